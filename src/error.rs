@@ -1,0 +1,119 @@
+//! The one error type. Whoever finds a fault states its cause; callers add the node and the file on the way up.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a program could not be read, lowered, run or written.
+///
+/// It prints as `file: node "name" (Op): cause`, followed by a `help:` line where a fix is known.
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Report>);
+
+#[derive(Clone, Debug, Default, thiserror::Error)]
+struct Report {
+    file: Option<PathBuf>,
+    node: Option<String>,
+    cause: String,
+    help: Option<String>,
+    needed_symbols: Vec<String>,
+}
+
+impl Error {
+    /// An error with this cause.
+    pub fn new(cause: impl fmt::Display) -> Self {
+        Self(Box::new(Report { cause: cause.to_string(), ..Report::default() }))
+    }
+
+    /// Says how to fix it.
+    pub fn help(mut self, help: impl fmt::Display) -> Self {
+        self.0.help = Some(help.to_string());
+        self
+    }
+
+    /// Names the file, unless one is named already.
+    pub fn in_file(mut self, file: impl AsRef<Path>) -> Self {
+        self.0.file.get_or_insert_with(|| file.as_ref().to_owned());
+        self
+    }
+
+    /// Names the place in the file, unless one is named already.
+    pub(crate) fn at(mut self, node: impl fmt::Display) -> Self {
+        self.0.node.get_or_insert_with(|| node.to_string());
+        self
+    }
+
+    /// Records the symbols whose values would cure this error, and asks for them.
+    pub(crate) fn needing(mut self, symbols: Vec<String>) -> Self {
+        let flags: Vec<_> = symbols.iter().map(|symbol| format!("--dim {symbol}=N")).collect();
+        self.0.needed_symbols = symbols;
+        if flags.is_empty() { self } else { self.help(format_args!("fix the size with {}", flags.join(" "))) }
+    }
+
+    pub(crate) fn needed_symbols(&self) -> &[String] {
+        &self.0.needed_symbols
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    /// Offers the known names nearest to a misspelt one.
+    pub(crate) fn suggest<'a>(self, wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let mut scored: Vec<_> = known.into_iter().map(|name| (strsim::jaro_winkler(wrong, name), name)).collect();
+        scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let nearest: Vec<_> = scored.iter().take(3).map(|(_, name)| format!("{name:?}")).collect();
+        if nearest.is_empty() { self } else { self.help(format_args!("the nearest names are {}", nearest.join(", "))) }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(file) = &self.file {
+            write!(f, "{}: ", file.display())?;
+        }
+        if let Some(node) = &self.node {
+            write!(f, "{node}: ")?;
+        }
+        f.write_str(&self.cause)?;
+        self.help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
+    }
+}
+
+// `unwrap` and `fn main() -> Result` print with `Debug`, and should read as well as the command does.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+/// An [`Error`] from format arguments.
+macro_rules! error {
+    ($($cause:tt)+) => { $crate::error::Error::new(format_args!($($cause)+)) };
+}
+
+/// Returns an [`Error`] made from format arguments.
+macro_rules! bail {
+    ($($cause:tt)+) => { return Err($crate::error::error!($($cause)+)) };
+}
+
+/// Returns an [`Error`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($cause:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            $crate::error::bail!($($cause)+);
+        }
+    }};
+}
+
+pub(crate) use {bail, ensure, error};

@@ -1,0 +1,220 @@
+//! The 50 primitives. `eval` defines what each computes, and `infer` what it accepts.
+//!
+//! Elementwise operands have one shape and, but for `select`'s condition, one dtype: broadcasting is a node of its own.
+//! Each primitive rounds its result to its dtype once. Integers wrap.
+
+use std::sync::Arc;
+
+use super::attr::keywords;
+use crate::shape::{Axes, Dim, Shape, other_axes};
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// An operation that every back end implements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Prim {
+    Const(Tensor),
+    /// `0, 1, .., len - 1` as i64.
+    Iota(Dim),
+    /// Sizes as an i64 tensor of a static shape.
+    Dim { values: Shape, shape: Shape },
+    /// Uniform in `[0, 1)`, f32 or f64: element `i` is `Stream::new(seed, stream).uniform(i)`.
+    /// The seed is the run's, unless it is fixed here. Every draw of a program has a stream of its own.
+    Random { dtype: DType, shape: Shape, stream: u32, seed: Option<u64> },
+
+    Unary(Unary),
+    /// Floats truncate and saturate to integers, with NaN as 0. Anything but 0 is true.
+    Cast(DType),
+    /// The same bits as another type of the same width, bool aside.
+    Bitcast(DType),
+
+    Binary(Binary),
+    Compare(Compare),
+    Bitwise(Bitwise),
+    /// `select(condition, then, otherwise)`.
+    Select,
+
+    Reshape(Shape),
+    /// Axis `i` of the result is axis `permutation[i]` of the operand.
+    Transpose(Axes),
+    /// Axis `i` of the operand becomes axis `axes[i]` of the result, and `axes` rises. Each operand size equals the
+    /// result's or is 1; for a symbolic size, the run decides which.
+    Broadcast { shape: Shape, axes: Axes },
+    /// `result[i] = x[starts + i * steps]` on every axis, all within the operand. Steps are 1 or more.
+    Slice { starts: Shape, sizes: Shape, steps: Axes },
+    /// `pad(x, value)`, with a 0-D value and amounts of 0 or more on every axis.
+    Pad { low: Shape, high: Shape },
+    Concat { axis: usize },
+    Reverse(Axes),
+    /// `gather(x, indices)`: `result[b, a, i, r] = x[b, a, indices[b, i], r]`, where each letter is a run of axes:
+    /// `b` the first `batch`, and `a` the rest before `axis`. Indices are i64; one out of range fails the run.
+    Gather { axis: usize, batch: usize },
+    /// `scatter(x, indices, updates)`: x, with each update combined into the element that `gather` would read for it,
+    /// in row-major order. With no `combine`, the last update replaces the element.
+    Scatter { axis: usize, batch: usize, combine: Option<Reduce> },
+
+    /// Drops the axes, which rise. Over no elements it gives the identity.
+    Reduce { op: Reduce, axes: Axes },
+    /// Drops the axes, which rise. Over no elements it gives NaN.
+    Mean { axes: Axes },
+    /// Drops the axis, which is not empty. Takes the first of a tie, with NaN largest.
+    ArgMax { axis: usize },
+    /// Inclusive, from the first element on.
+    Scan { op: Scan, axis: usize },
+    /// The indices of a stable ascending sort, with NaN last.
+    ArgSort { axis: usize },
+
+    Dot(Arc<Dot>),
+    Conv(Arc<Conv>),
+}
+
+keywords! {
+    /// `round` takes halves to the even neighbour. `sign` keeps NaN and zeros. `not` is logical on bool and bitwise on integers.
+    pub enum Unary {
+        Neg = "neg", Abs = "abs", Sign = "sign", Floor = "floor", Round = "round", Exp = "exp", Expm1 = "expm1",
+        Log = "log", Log1p = "log1p", Sqrt = "sqrt", Rsqrt = "rsqrt", Sin = "sin", Cos = "cos", Tanh = "tanh",
+        Erf = "erf", Not = "not",
+    }
+
+    /// Integer `div` rounds toward zero, and `rem` takes the dividend's sign; by an integer 0 they give 0 and the
+    /// dividend. `max` and `min` pass NaN on. An integer to a negative power is `1 / x^-y`, as `div` rounds it.
+    pub enum Binary {
+        Add = "add", Sub = "sub", Mul = "mul", Div = "div", Rem = "rem", Pow = "pow", Max = "max", Min = "min",
+        Atan2 = "atan2",
+    }
+
+    /// With a NaN, only `ne` holds.
+    pub enum Compare { Eq = "eq", Ne = "ne", Lt = "lt", Le = "le" }
+
+    /// `and`, `or` and `xor` take bool too. `shr` keeps the sign of a signed type. A shift by a negative amount, or by
+    /// the width or more, moves every bit out.
+    pub enum Bitwise { And = "and", Or = "or", Xor = "xor", Shl = "shl", Shr = "shr" }
+
+    /// `max` and `min` pass NaN on, and on bool they are "any" and "all". f16 and bf16 accumulate in f32 or wider.
+    pub enum Reduce { Sum = "sum", Prod = "prod", Max = "max", Min = "min" }
+
+    /// `linear` takes two operands, `a` and `b`: `y[0] = b[0]`, `y[i] = a[i] y[i - 1] + b[i]`. It is the gradient of the others.
+    pub enum Scan { Sum = "sum", Prod = "prod", Max = "max", LogSumExp = "logsumexp", Linear = "linear" }
+
+    /// Which of a convolution's three tensors is computed from the other two.
+    ///
+    /// | role | operands | result |
+    /// | --- | --- | --- |
+    /// | `output` | x, w | y: the convolution |
+    /// | `input` | y, w | x: the transposed convolution, which is x's gradient |
+    /// | `filter` | x, y | w: the filter's gradient |
+    pub enum ConvRole { Output = "output", Input = "input", Filter = "filter" }
+}
+
+/// A sum of products over paired axes. The result has the batch axes as listed, then the left operand's other
+/// axes, then the right one's. Index 0 is the left operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Dot {
+    pub batch: [Axes; 2],
+    pub contract: [Axes; 2],
+}
+
+/// Relates `x[N, C, i..]`, `w[M, C / groups, k..]` and `y[N, M, o..]` at `i = o * strides + k * dilations - pads`.
+/// The result sums the products of the other two tensors over every such triple that lies within all three.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Conv {
+    pub role: ConvRole,
+    /// The spatial sizes of the result. They stand in for the padding at the far end.
+    pub size: Shape,
+    pub strides: Axes,
+    pub dilations: Axes,
+    /// The padding before each spatial axis of x. It may be negative.
+    pub pads: Shape,
+    pub groups: usize,
+}
+
+impl Dot {
+    /// The axes of an operand of this rank that reach the result alone.
+    pub fn free(&self, side: usize, rank: usize) -> Axes {
+        other_axes(rank, &self.batch[side].iter().chain(&self.contract[side]).copied().collect::<Axes>())
+    }
+}
+
+impl Binary {
+    pub fn commutes(self) -> bool {
+        matches!(self, Self::Add | Self::Mul | Self::Max | Self::Min)
+    }
+}
+
+impl Reduce {
+    /// The op that combines two elements.
+    pub fn binary(self) -> Binary {
+        match self {
+            Self::Sum => Binary::Add,
+            Self::Prod => Binary::Mul,
+            Self::Max => Binary::Max,
+            Self::Min => Binary::Min,
+        }
+    }
+
+    /// The result over no elements.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        match self {
+            Self::Sum => Scalar::Int(0).cast(dtype),
+            Self::Prod => Scalar::Int(1).cast(dtype),
+            Self::Max => dtype.lowest(),
+            Self::Min => dtype.highest(),
+        }
+    }
+}
+
+impl Prim {
+    /// One of the 50 names.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Const(_) => "const",
+            Self::Iota(_) => "iota",
+            Self::Dim { .. } => "dim",
+            Self::Random { .. } => "random",
+            Self::Unary(op) => op.name(),
+            Self::Cast(_) => "cast",
+            Self::Bitcast(_) => "bitcast",
+            Self::Binary(op) => op.name(),
+            Self::Compare(_) => "compare",
+            Self::Bitwise(_) => "bitwise",
+            Self::Select => "select",
+            Self::Reshape(_) => "reshape",
+            Self::Transpose(_) => "transpose",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Slice { .. } => "slice",
+            Self::Pad { .. } => "pad",
+            Self::Concat { .. } => "concat",
+            Self::Reverse(_) => "reverse",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::Reduce { .. } => "reduce",
+            Self::Mean { .. } => "mean",
+            Self::ArgMax { .. } => "argmax",
+            Self::Scan { .. } => "scan",
+            Self::ArgSort { .. } => "argsort",
+            Self::Dot(_) => "dot",
+            Self::Conv(_) => "conv",
+        }
+    }
+
+    /// Whether each element of the result depends on the same element of each operand alone.
+    pub fn is_elementwise(&self) -> bool {
+        use Prim::*;
+        matches!(self, Unary(_) | Cast(_) | Bitcast(_) | Binary(_) | Compare(_) | Bitwise(_) | Select)
+    }
+
+    /// The same primitive with a function applied to each size in its attributes.
+    pub fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Self {
+        let mut prim = self.clone();
+        match &mut prim {
+            Self::Iota(len) => *len = f(*len),
+            Self::Dim { values: dims, .. }
+            | Self::Random { shape: dims, .. }
+            | Self::Reshape(dims)
+            | Self::Broadcast { shape: dims, .. } => *dims = dims.map(&f),
+            Self::Slice { starts: a, sizes: b, .. } | Self::Pad { low: a, high: b } => (*a, *b) = (a.map(&f), b.map(&f)),
+            Self::Conv(conv) => *conv = Arc::new(Conv { size: conv.size.map(&f), pads: conv.pads.map(&f), ..(**conv).clone() }),
+            _ => {}
+        }
+        prim
+    }
+}
