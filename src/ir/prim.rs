@@ -16,10 +16,18 @@ pub enum Prim {
     /// `0, 1, .., len - 1` as i64.
     Iota(Dim),
     /// Sizes as an i64 tensor of a static shape.
-    Dim { values: Shape, shape: Shape },
+    Dim {
+        values: Shape,
+        shape: Shape,
+    },
     /// Uniform in `[0, 1)`, f32 or f64: element `i` is `Stream::new(seed, stream).uniform(i)`.
     /// The seed is the run's, unless it is fixed here. Every draw of a program has a stream of its own.
-    Random { dtype: DType, shape: Shape, stream: u32, seed: Option<u64> },
+    Random {
+        dtype: DType,
+        shape: Shape,
+        stream: u32,
+        seed: Option<u64>,
+    },
 
     Unary(Unary),
     /// Floats truncate and saturate to integers, with NaN as 0. Anything but 0 is true.
@@ -38,30 +46,61 @@ pub enum Prim {
     Transpose(Axes),
     /// Axis `i` of the operand becomes axis `axes[i]` of the result, and `axes` rises. Each operand size equals the
     /// result's or is 1; for a symbolic size, the run decides which.
-    Broadcast { shape: Shape, axes: Axes },
+    Broadcast {
+        shape: Shape,
+        axes: Axes,
+    },
     /// `result[i] = x[starts + i * steps]` on every axis, all within the operand. Steps are 1 or more.
-    Slice { starts: Shape, sizes: Shape, steps: Axes },
+    Slice {
+        starts: Shape,
+        sizes: Shape,
+        steps: Axes,
+    },
     /// `pad(x, value)`, with a 0-D value and amounts of 0 or more on every axis.
-    Pad { low: Shape, high: Shape },
-    Concat { axis: usize },
+    Pad {
+        low: Shape,
+        high: Shape,
+    },
+    Concat {
+        axis: usize,
+    },
     Reverse(Axes),
     /// `gather(x, indices)`: `result[b, a, i, r] = x[b, a, indices[b, i], r]`, where each letter is a run of axes:
     /// `b` the first `batch`, and `a` the rest before `axis`. Indices are i64; one out of range fails the run.
-    Gather { axis: usize, batch: usize },
+    Gather {
+        axis: usize,
+        batch: usize,
+    },
     /// `scatter(x, indices, updates)`: x, with each update combined into the element that `gather` would read for it,
     /// in row-major order. With no `combine`, the last update replaces the element.
-    Scatter { axis: usize, batch: usize, combine: Option<Reduce> },
+    Scatter {
+        axis: usize,
+        batch: usize,
+        combine: Option<Reduce>,
+    },
 
     /// Drops the axes, which rise. Over no elements it gives the identity.
-    Reduce { op: Reduce, axes: Axes },
+    Reduce {
+        op: Reduce,
+        axes: Axes,
+    },
     /// Drops the axes, which rise. Over no elements it gives NaN.
-    Mean { axes: Axes },
+    Mean {
+        axes: Axes,
+    },
     /// Drops the axis, which is not empty. Takes the first of a tie, with NaN largest.
-    ArgMax { axis: usize },
+    ArgMax {
+        axis: usize,
+    },
     /// Inclusive, from the first element on.
-    Scan { op: Scan, axis: usize },
+    Scan {
+        op: Scan,
+        axis: usize,
+    },
     /// The indices of a stable ascending sort, with NaN last.
-    ArgSort { axis: usize },
+    ArgSort {
+        axis: usize,
+    },
 
     Dot(Arc<Dot>),
     Conv(Arc<Conv>),
@@ -134,12 +173,6 @@ impl Dot {
     }
 }
 
-impl Binary {
-    pub fn commutes(self) -> bool {
-        matches!(self, Self::Add | Self::Mul | Self::Max | Self::Min)
-    }
-}
-
 impl Reduce {
     /// The op that combines two elements.
     pub fn binary(self) -> Binary {
@@ -202,6 +235,21 @@ impl Prim {
         matches!(self, Unary(_) | Cast(_) | Bitcast(_) | Binary(_) | Compare(_) | Bitwise(_) | Select)
     }
 
+    /// Whether its two operands may change places.
+    pub fn commutes(&self) -> bool {
+        match self {
+            Self::Binary(op) => matches!(op, Binary::Add | Binary::Mul | Binary::Max | Binary::Min),
+            Self::Compare(op) => matches!(op, Compare::Eq | Compare::Ne),
+            Self::Bitwise(op) => matches!(op, Bitwise::And | Bitwise::Or | Bitwise::Xor),
+            _ => false,
+        }
+    }
+
+    /// Whether every size in its attributes is known.
+    pub fn is_static(&self) -> bool {
+        self.map_dims(|dim| Dim::Known(dim.known().unwrap_or(0))) == *self
+    }
+
     /// The same primitive with a function applied to each size in its attributes.
     pub fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Self {
         let mut prim = self.clone();
@@ -211,8 +259,12 @@ impl Prim {
             | Self::Random { shape: dims, .. }
             | Self::Reshape(dims)
             | Self::Broadcast { shape: dims, .. } => *dims = dims.map(&f),
-            Self::Slice { starts: a, sizes: b, .. } | Self::Pad { low: a, high: b } => (*a, *b) = (a.map(&f), b.map(&f)),
-            Self::Conv(conv) => *conv = Arc::new(Conv { size: conv.size.map(&f), pads: conv.pads.map(&f), ..(**conv).clone() }),
+            Self::Slice { starts: a, sizes: b, .. } | Self::Pad { low: a, high: b } => {
+                (*a, *b) = (a.map(&f), b.map(&f))
+            }
+            Self::Conv(conv) => {
+                *conv = Arc::new(Conv { size: conv.size.map(&f), pads: conv.pads.map(&f), ..(**conv).clone() })
+            }
             _ => {}
         }
         prim

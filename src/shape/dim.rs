@@ -66,6 +66,14 @@ pub enum Symbol {
     Element(String, usize),
 }
 
+impl Symbol {
+    /// The name of the size, or of the input that holds the element.
+    pub fn name(&self) -> &str {
+        let (Self::Size(name) | Self::Element(name, _)) = self;
+        name
+    }
+}
+
 impl Dim {
     /// The size 0.
     pub const ZERO: Self = Self::Known(0);

@@ -18,7 +18,7 @@ pub use dim::{Atom, Dim, Poly, Symbol, Term};
 pub use display::Name;
 pub use guard::{Bindings, Guard};
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 
 /// The largest size of an axis, and the most elements of a tensor.
 pub const MAX_SIZE: i64 = 1 << 40;
@@ -82,6 +82,22 @@ impl Shape {
     /// This shape with other sizes in place of a run of axes.
     pub fn splice(self, axes: std::ops::Range<usize>, sizes: &[Dim]) -> Self {
         self[..axes.start].iter().chain(sizes).chain(&self[axes.end..]).collect()
+    }
+
+    /// The shape that two shapes broadcast to, aligned at their last axes. Broadcasting each to it adds the guards.
+    pub fn broadcast(self, other: Self) -> Result<Self> {
+        if self == other || other.is_empty() {
+            return Ok(self);
+        }
+        let rank = self.rank().max(other.rank());
+        let size = |shape: Self, axis: usize| (axis + shape.rank()).checked_sub(rank).map_or(Dim::ONE, |at| shape[at]);
+        let joined = (0..rank).map(|axis| match (size(self, axis), size(other, axis)) {
+            (Dim::Known(a), Dim::Known(b)) if a != b && a != 1 && b != 1 => {
+                bail!("{self} and {other} do not broadcast: aligned at their last axes, {a} meets {b}")
+            }
+            (a, b) => Ok(a.broadcast(b)),
+        });
+        joined.collect()
     }
 
     /// Applies a function to each size.

@@ -181,3 +181,9 @@ elements! {
     f32, F32: Float, native!(f32);
     f64, F64: Float, native!(f64);
 }
+
+impl From<Scalar> for i128 {
+    fn from(value: Scalar) -> Self {
+        native!(i128)(value)
+    }
+}

@@ -1,0 +1,1 @@
+//! The fast executor of primitive graphs.

@@ -1,0 +1,24 @@
+//! Reading and writing programs and tensors. Readers only translate: what an op means is in `decomp`.
+
+pub mod file;
+pub mod onnx;
+
+use std::time::Duration;
+
+use crate::ir::{Graph, Sizes};
+
+/// What a reader must know before it starts.
+#[derive(Clone, Debug, Default)]
+pub struct ReadOptions {
+    /// Sizes of the inputs to fix.
+    pub sizes: Sizes,
+    /// Ops to leave whole. An op that we do not know can be read only if it is listed here.
+    pub keep: Vec<String>,
+}
+
+/// A program as it was read.
+pub struct Imported {
+    pub graph: Graph,
+    /// The part of the time that went into decoding protobuf or JSON.
+    pub decoding: Duration,
+}

@@ -1,0 +1,3 @@
+//! ONNX, in and out.
+
+pub mod proto;

@@ -1,0 +1,102 @@
+//! Giving symbols their values: from the user's `--shape` and `--dim`, and from the tensors of a run.
+
+use indexmap::IndexMap;
+
+use super::{Graph, Type};
+use crate::error::{Result, ensure, error};
+use crate::shape::{Atom, Bindings, Dim, Shape, Symbol};
+use crate::tensor::{Element, Tensor};
+
+/// Sizes to fix while lowering.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sizes {
+    /// Whole shapes, by input name.
+    pub shapes: IndexMap<String, Vec<usize>>,
+    /// Single symbols, by name.
+    pub dims: IndexMap<String, usize>,
+}
+
+impl Sizes {
+    /// Whether nothing is fixed.
+    pub fn is_empty(&self) -> bool {
+        self.shapes.is_empty() && self.dims.is_empty()
+    }
+
+    /// The values that these sizes give to the symbols of a model with these inputs.
+    pub(crate) fn resolve(&self, inputs: &[(&str, Type)]) -> Result<Bindings> {
+        let mut bindings = Bindings::default();
+        let symbols = || inputs.iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
+        for (name, &size) in &self.dims {
+            let symbol = symbols().find(|symbol| symbol.name() == name).ok_or_else(|| {
+                let known: indexmap::IndexSet<_> = symbols().map(Symbol::name).collect();
+                error!("no input has a size named {name:?}").suggest(name, known)
+            })?;
+            bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
+        }
+        for (name, sizes) in &self.shapes {
+            let (_, ty) = inputs.iter().find(|(input, _)| input == name).ok_or_else(|| {
+                error!("there is no input named {name:?}").suggest(name, inputs.iter().map(|input| input.0))
+            })?;
+            bind_axes(ty.shape, sizes, &mut bindings);
+            check_axes(name, ty.shape, sizes, &bindings)?;
+        }
+        Ok(bindings)
+    }
+}
+
+impl Graph {
+    /// The inputs' names and types.
+    pub fn signature(&self) -> Vec<(&str, Type)> {
+        self.inputs.iter().map(|(name, &input)| (name.as_str(), self[input].ty)).collect()
+    }
+
+    /// Checks a run's inputs, given in order, against their types and the guards, and binds every symbol.
+    pub fn bind(&self, tensors: &[Tensor]) -> Result<Bindings> {
+        ensure!(tensors.len() == self.inputs.len(), "{} inputs are given for {}", tensors.len(), self.inputs.len());
+        let inputs = || self.inputs.iter().map(|(name, &input)| (name, self[input].ty)).zip(tensors);
+        let mut bindings = Bindings::default();
+        for ((name, ty), tensor) in inputs() {
+            ensure!(tensor.dtype() == ty.dtype, "input {name:?} must be {ty}, but it is {}", Type::of(tensor));
+            bind_axes(ty.shape, tensor.shape(), &mut bindings);
+        }
+        for &symbol in &self.elements {
+            if let Symbol::Element(name, index) = symbol
+                && let Some(tensor) = self.inputs.get_index_of(name).map(|position| &tensors[position])
+                && *index < tensor.numel()
+            {
+                bindings.bind(symbol, i64::from_scalar(tensor.get(*index)));
+            }
+        }
+        inputs().try_for_each(|((name, ty), tensor)| check_axes(name, ty.shape, tensor.shape(), &bindings))?;
+        for (guard, origin) in self.guards() {
+            if guard.map(|dim| bindings.apply(dim)).holds() != Some(true) {
+                let cause = error!("the inputs' sizes must satisfy {guard}, but they give {bindings}");
+                return Err(self.blame(origin, cause));
+            }
+        }
+        Ok(bindings)
+    }
+
+    /// The elements of integer inputs that sizes are read from.
+    pub fn size_elements(&self) -> &[&'static Symbol] {
+        &self.elements
+    }
+}
+
+fn bind_axes(shape: Shape, sizes: &[usize], bindings: &mut Bindings) {
+    for (dim, &size) in shape.iter().zip(sizes) {
+        if let Some(Atom::Symbol(symbol @ Symbol::Size(_))) = dim.atom() {
+            bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
+        }
+    }
+}
+
+fn check_axes(name: &str, shape: Shape, sizes: &[usize], bindings: &Bindings) -> Result<()> {
+    let fits = |(&dim, &size)| bindings.apply(dim) == Dim::from(size);
+    if shape.rank() == sizes.len() && shape.iter().zip::<&[usize]>(sizes).all(fits) {
+        return Ok(());
+    }
+    let with =
+        if shape.is_static() || shape.rank() != sizes.len() { String::new() } else { format!(" with {bindings}") };
+    Err(error!("input {name:?} must have the shape {shape}{with}, but it has {sizes:?}"))
+}

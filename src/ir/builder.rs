@@ -1,0 +1,321 @@
+//! The one way to make a graph. It types each node, merges equal ones, and folds what is constant or does nothing.
+//!
+//! Operators on [`Expr`] cannot return errors. The builder keeps the first one, hands back a placeholder, and reports
+//! it from [`Builder::status`] and [`Builder::finish`].
+
+use std::cell::{Ref, RefCell};
+use std::hash::BuildHasher;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use hashbrown::HashTable;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
+
+use super::infer::{check_shape, infer};
+use super::{Args, Call, Composite, Expr, Graph, Node, Op, Origin, Prim, Role, Source, Type, Value};
+use super::{Values, Weight};
+use crate::error::{Error, Result, ensure, error};
+use crate::shape::{Dim, Guard, Shape};
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// The most nodes of a graph.
+const MAX_NODES: usize = 1 << 24;
+
+/// Says which composites become calls. The others are decomposed where they are called.
+pub type Keep = Rc<dyn Fn(&dyn Composite) -> bool>;
+
+/// Builds a graph, one [`Expr`] at a time.
+#[derive(Default)]
+pub struct Builder {
+    pub(super) state: RefCell<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) graph: Graph,
+    /// Every primitive, with its hash.
+    primitives: HashTable<(u64, Value)>,
+    /// For each node, whether only a run can give its value.
+    pub(super) varies: Vec<bool>,
+    pub(super) known_sizes: FxHashMap<Value, Option<Shape>>,
+    origin: Origin,
+    error: Option<Error>,
+    pub(super) streams: u32,
+    /// `None` keeps all.
+    keep: Option<Keep>,
+}
+
+impl Builder {
+    /// An empty builder.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds an input.
+    pub fn input(&self, name: impl Into<String>, ty: Type) -> Expr<'_> {
+        let name = name.into();
+        if let Err(cause) = check_shape(ty.shape, &mut Vec::new()) {
+            self.fail(error!("input {name:?}: {}", cause.cause()));
+        }
+        let input = self.push(Op::Input, &[], ty);
+        let taken = self.state.borrow_mut().graph.inputs.insert(name.clone(), input.value()).is_some();
+        if taken {
+            self.fail(error!("two inputs are named {name:?}"));
+        }
+        input
+    }
+
+    /// Adds a named tensor of the model. Only floats can be weights: any other becomes a constant.
+    pub fn weight(&self, name: impl Into<String>, tensor: Tensor) -> Expr<'_> {
+        if !tensor.dtype().is_float() {
+            return self.constant(tensor);
+        }
+        let role = if tensor.shape().is_empty() { Role::Scalar } else { Role::Trainable };
+        self.add_weight(Arc::new(Weight { name: name.into(), tensor, role }))
+    }
+
+    pub(crate) fn add_weight(&self, weight: Arc<Weight>) -> Expr<'_> {
+        let ty = Type::of(&weight.tensor);
+        self.push(Op::Weight(weight), &[], ty)
+    }
+
+    /// A constant.
+    pub fn constant(&self, tensor: Tensor) -> Expr<'_> {
+        let ty = Type::of(&tensor);
+        self.merge(Prim::Const(tensor), &[], ty)
+    }
+
+    /// A 0-D constant.
+    pub fn scalar(&self, dtype: DType, value: impl Into<Scalar>) -> Expr<'_> {
+        self.constant(Tensor::from_scalars(dtype, &[], [value.into()]))
+    }
+
+    /// One value throughout.
+    pub fn full(&self, ty: Type, value: impl Into<Scalar>) -> Expr<'_> {
+        self.scalar(ty.dtype, value).broadcast_in(ty.shape, &[])
+    }
+
+    /// `0, 1, .., len - 1` as i64.
+    pub fn iota(&self, len: impl Into<Dim>) -> Expr<'_> {
+        self.apply(Prim::Iota(len.into()), &[])
+    }
+
+    /// Each element's position along one axis of this shape, as i64.
+    pub fn positions(&self, shape: Shape, axis: usize) -> Expr<'_> {
+        self.iota(shape[axis]).broadcast_in(shape, &[axis])
+    }
+
+    /// A size as a 0-D i64.
+    pub fn size(&self, size: impl Into<Dim>) -> Expr<'_> {
+        self.apply(Prim::Dim { values: Shape::from([size.into()]), shape: Shape::scalar() }, &[])
+    }
+
+    /// Sizes as a 1-D i64.
+    pub fn sizes(&self, sizes: impl Into<Shape>) -> Expr<'_> {
+        let values = sizes.into();
+        self.apply(Prim::Dim { values, shape: Shape::from([values.len()]) }, &[])
+    }
+
+    /// A stream of random numbers that no node made so far draws from.
+    pub fn fresh_stream(&self) -> u32 {
+        let mut state = self.state.borrow_mut();
+        state.streams = state.streams.wrapping_add(1);
+        state.streams.wrapping_sub(1)
+    }
+
+    /// Applies a primitive.
+    pub fn apply<'g>(&'g self, prim: Prim, args: &[Expr<'g>]) -> Expr<'g> {
+        let types: SmallVec<[Type; 4]> = args.iter().map(|arg| arg.ty()).collect();
+        let mut guards = Vec::new();
+        match infer(&prim, &types, &mut guards) {
+            Ok(ty) => {
+                self.assume(guards);
+                self.apply_typed(prim, args, ty)
+            }
+            Err(cause) => {
+                let ty = types.last().copied().unwrap_or(Type::new(DType::I64, [0]));
+                match prim {
+                    Prim::Reshape(shape) | Prim::Broadcast { shape, .. } => {
+                        self.placeholder(cause, Type { shape, ..ty })
+                    }
+                    _ => self.placeholder(cause, ty),
+                }
+            }
+        }
+    }
+
+    /// Applies a primitive whose type and guards are already known.
+    pub(crate) fn apply_typed<'g>(&'g self, prim: Prim, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
+        self.fold(&prim, args, ty).unwrap_or_else(|| self.merge(prim, args, ty))
+    }
+
+    /// Calls a composite. Absent operands are `None`, and may be left off the end.
+    pub fn call<'g>(&'g self, op: impl Composite, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
+        self.call_shared(Arc::new(op), operands)
+    }
+
+    /// Calls a composite whose type is known only at run time.
+    pub fn call_shared<'g>(&'g self, op: Arc<dyn Composite>, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
+        self.status()?;
+        let args = Args::new(self, operands);
+        args.check_presence(&*op)?;
+        if !self.keeps(&*op) {
+            let results = op.decompose(args);
+            return self.status().and(results);
+        }
+        let types = op.infer(args)?;
+        ensure!(!types.is_empty(), "{} has no result", op.name());
+        let given = operands.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let absent = (0..given).filter(|&position| operands[position].is_none()).collect();
+        let present: Values = operands.iter().flatten().copied().collect();
+        Ok(self.push_call(Arc::new(Call { op, absent, results: types.len() }), &present, &types))
+    }
+
+    pub(crate) fn push_call<'g>(&'g self, call: Arc<Call>, present: &[Expr<'g>], types: &[Type]) -> Values<'g> {
+        let first = self.push(Op::Call(call), present, types[0]);
+        let rest = (1..types.len()).map(|position| self.push(Op::Result(position), &[first], types[position]));
+        std::iter::once(first).chain(rest).collect()
+    }
+
+    /// The types that a rule gives to operands like these. Its guards are kept, and its nodes are not.
+    pub(super) fn trace(
+        &self,
+        args: Args,
+        rule: &dyn for<'g> Fn(Args<'_, 'g>) -> Result<Values<'g>>,
+    ) -> Result<Vec<Type>> {
+        let scratch = Self::new();
+        scratch.set_keep(Rc::new(|_| false));
+        let operands: Vec<_> =
+            args.all().iter().map(|arg| arg.map(|arg| scratch.push(Op::Input, &[], arg.ty()))).collect();
+        let results = rule(Args::new(&scratch, &operands));
+        let types = scratch.status().and(results)?.iter().map(|result| result.ty()).collect();
+        self.assume(scratch.graph().guards.keys().copied());
+        Ok(types)
+    }
+
+    pub(crate) fn set_keep(&self, keep: Keep) {
+        self.state.borrow_mut().keep = Some(keep);
+    }
+
+    fn keeps(&self, op: &dyn Composite) -> bool {
+        self.state.borrow().keep.as_ref().is_none_or(|keep| keep(op))
+    }
+
+    /// Demands a condition on sizes: now if it can be decided, else when the graph runs.
+    pub fn require(&self, guard: Guard, cause: impl FnOnce() -> String) -> Result<()> {
+        let mut guards = Vec::new();
+        super::infer::require(guard, &mut guards, cause)?;
+        self.assume(guards);
+        Ok(())
+    }
+
+    fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
+        for guard in guards {
+            let State { graph, origin, .. } = &mut *self.state.borrow_mut();
+            graph.guards.entry(guard).or_insert(*origin);
+        }
+    }
+
+    /// Says that the nodes made from now on come from this node of the user's model.
+    pub fn begin(&self, name: impl Into<String>, op: impl Into<String>) {
+        let state = &mut *self.state.borrow_mut();
+        state.origin = Origin { source: Some(state.graph.sources.len() as u32), backward: false };
+        Arc::make_mut(&mut state.graph.sources).push(Source { name: name.into(), op: op.into() });
+    }
+
+    pub(crate) fn set_origin(&self, origin: Origin) {
+        self.state.borrow_mut().origin = origin;
+    }
+
+    /// Names the current source node in an error.
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        let state = self.state.borrow();
+        state.graph.blame(state.origin, error)
+    }
+
+    /// The first error so far, naming its source node.
+    pub fn status(&self) -> Result<()> {
+        self.state.borrow().error.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        let error = self.blame(error);
+        self.state.borrow_mut().error.get_or_insert(error);
+    }
+
+    /// Records an error, and gives a value to carry on with.
+    pub(crate) fn placeholder(&self, error: Error, ty: Type) -> Expr<'_> {
+        self.fail(error);
+        self.push(Op::Input, &[], ty)
+    }
+
+    /// Takes the graph that computes these named outputs. The builder's expressions must not be used afterwards.
+    pub(crate) fn finish<'g, S: Into<String>>(
+        &'g self,
+        outputs: impl IntoIterator<Item = (S, Expr<'g>)>,
+    ) -> Result<Graph> {
+        let outputs = outputs.into_iter().map(|(name, output)| (name.into(), output.value())).collect();
+        self.status()?;
+        let mut graph = Graph { outputs, ..self.state.take().graph };
+        graph.prune();
+        Ok(graph)
+    }
+
+    /// The nodes so far. Adding one while this is held panics.
+    pub(crate) fn graph(&self) -> Ref<'_, Graph> {
+        Ref::map(self.state.borrow(), |state| &state.graph)
+    }
+
+    fn merge<'g>(&'g self, prim: Prim, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
+        let key = canonical(&prim, args.iter().map(|arg| arg.value()));
+        let hash = FxBuildHasher.hash_one((&prim, &key));
+        let state = self.state.borrow();
+        let same = |&(stored, value): &(u64, Value)| {
+            let node = &state.graph[value];
+            stored == hash && node.prim() == Some(&prim) && canonical(&prim, node.args.iter().copied()) == key
+        };
+        if let Some(&(_, value)) = state.primitives.find(hash, same) {
+            return Expr::new(self, value);
+        }
+        drop(state);
+        let made = self.push(Op::Prim(prim), args, ty);
+        self.state.borrow_mut().primitives.insert_unique(hash, (hash, made.value()), |&(hash, _)| hash);
+        made
+    }
+
+    fn push<'g>(&'g self, op: Op, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
+        assert!(args.iter().all(|arg| std::ptr::eq(arg.builder(), self)), "an operand belongs to another builder");
+        let state = &mut *self.state.borrow_mut();
+        let value = Value(state.graph.nodes.len() as u32);
+        if value.index() == MAX_NODES {
+            state.error.get_or_insert(error!("the graph is over the limit of {MAX_NODES} nodes"));
+        }
+        let varies = match &op {
+            Op::Input | Op::Call(_) | Op::Prim(Prim::Random { .. } | Prim::Dim { .. }) => true,
+            _ if args.iter().any(|arg| state.varies[arg.value().index()]) => true,
+            Op::Prim(prim) => !prim.is_static(),
+            Op::Weight(_) | Op::Result(_) => false,
+        };
+        if let Op::Prim(Prim::Random { stream, .. }) = op {
+            state.streams = state.streams.max(stream.saturating_add(1));
+        }
+        state.varies.push(varies);
+        state.graph.nodes.push(Node {
+            op,
+            args: args.iter().map(|arg| arg.value()).collect(),
+            ty,
+            origin: state.origin,
+        });
+        Expr::new(self, value)
+    }
+}
+
+/// The operands in an order that is the same for equal nodes.
+fn canonical(prim: &Prim, args: impl Iterator<Item = Value>) -> SmallVec<[Value; 4]> {
+    let mut args: SmallVec<_> = args.collect();
+    if prim.commutes() {
+        args.sort_unstable();
+    }
+    args
+}

@@ -1,0 +1,223 @@
+//! Composites: the ops that a back end might have a kernel for, and that lower to primitives where it has none.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Attr, Builder, Expr, Type};
+use crate::error::{Result, ensure};
+use crate::tensor::Tensor;
+
+/// The results of a composite.
+pub type Values<'g> = SmallVec<[Expr<'g>; 3]>;
+
+/// A composite's name, operands and attributes. [`composite!`](crate::composite) writes this.
+pub trait Declaration: Any + Debug + Send + Sync {
+    /// Its name in the text form.
+    fn name(&self) -> &str;
+
+    /// What it computes, for the operator reference.
+    fn doc(&self) -> &str;
+
+    /// Its operands' names. One that ends in `?` is optional, and a last one that ends in `...` takes any number.
+    fn operands(&self) -> &[&str];
+
+    /// Its attributes, by name.
+    fn attributes(&self) -> Vec<(&'static str, Attr)>;
+
+    /// A copy with these attributes changed.
+    fn configured(&self, attributes: &[(&str, Attr)]) -> Result<Arc<dyn Composite>>;
+}
+
+/// An op that is defined by its decomposition.
+pub trait Composite: Declaration {
+    /// Checks the operands and builds the results, for known and symbolic sizes alike.
+    ///
+    /// Required operands are present. The result must differentiate correctly by itself: a lowered graph gets saved
+    /// and differentiated without [`Self::gradient`].
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>>;
+
+    /// The types of the results: by default, those that the decomposition gives.
+    fn infer(&self, args: Args) -> Result<Vec<Type>> {
+        args.builder().trace(args, &|args| self.decompose(args))
+    }
+
+    /// Runs its reference kernel, if it has one. `seed` is the run's, for a random op.
+    fn fused(&self, _args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {
+        None
+    }
+
+    /// Its own gradient, where the derived one would be larger or less accurate.
+    fn gradient(&self) -> Option<&dyn Gradient> {
+        None
+    }
+
+    /// Calls to test it on, as operand types and then attributes: `f32[n, 3], _, i64[n] in 0..3; axis=1`.
+    ///
+    /// `_` is an absent operand. Without a range, floats are drawn from `-2..2` and integers from `0..2`.
+    fn samples(&self) -> &[&str];
+
+    /// The ops of other formats that are read as it, such as `onnx:Celu` and `paddle:celu`.
+    fn sources(&self) -> &[&str] {
+        &[]
+    }
+}
+
+/// A composite's own gradient rule.
+pub trait Gradient {
+    /// The cotangents of the operands, by position and in their dtypes. `None`, or a short list, stands for zeros.
+    /// Those that are not wanted are dropped, so a rule may build them all.
+    fn pull_back<'g>(&self, call: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>>;
+}
+
+/// What a gradient rule is given.
+#[derive(Clone, Copy)]
+pub struct Pullback<'a, 'g> {
+    /// The operands.
+    pub args: Args<'a, 'g>,
+    /// The results.
+    pub results: &'a [Expr<'g>],
+    /// The cotangent of each result; `None` is zero, and at least one is not.
+    pub cotangents: &'a [Option<Expr<'g>>],
+}
+
+/// The operands of a call, some of which may be absent.
+#[derive(Clone, Copy)]
+pub struct Args<'a, 'g> {
+    builder: &'g Builder,
+    operands: &'a [Option<Expr<'g>>],
+}
+
+impl<'a, 'g> Args<'a, 'g> {
+    /// These operands, by position.
+    pub fn new(builder: &'g Builder, operands: &'a [Option<Expr<'g>>]) -> Self {
+        Self { builder, operands }
+    }
+
+    /// The builder that they belong to.
+    pub fn builder(self) -> &'g Builder {
+        self.builder
+    }
+
+    /// A required operand. Panics if the declaration does not require it and it is absent.
+    pub fn get(self, position: usize) -> Expr<'g> {
+        self.optional(position).expect("the builder checks that required operands are present")
+    }
+
+    /// An optional operand.
+    pub fn optional(self, position: usize) -> Option<Expr<'g>> {
+        self.operands.get(position).copied().flatten()
+    }
+
+    /// Every operand, by position.
+    pub fn all(self) -> &'a [Option<Expr<'g>>] {
+        self.operands
+    }
+
+    /// A required operand, which must be a float.
+    pub fn float(self, position: usize) -> Result<Expr<'g>> {
+        let operand = self.get(position);
+        ensure!(operand.dtype().is_float(), "operand {position} must be a float tensor, but it is {}", operand.ty());
+        Ok(operand)
+    }
+
+    pub(super) fn check_presence(self, op: &dyn Composite) -> Result<()> {
+        let names = op.operands();
+        let variadic = names.last().is_some_and(|name| name.ends_with("..."));
+        let given = self.operands.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let signature = || format!("{}({})", op.name(), names.join(", "));
+        ensure!(variadic || given <= names.len(), "{given} operands are too many for {}", signature());
+        for (position, name) in names.iter().enumerate() {
+            let present = self.optional(position).is_some();
+            ensure!(present || name.ends_with('?') || name.ends_with("?..."), "{} lacks {name}", signature());
+        }
+        Ok(())
+    }
+}
+
+impl dyn Composite {
+    /// The composite as its own type.
+    pub fn downcast<T: Composite>(&self) -> Option<&T> {
+        (self as &dyn Any).downcast_ref()
+    }
+}
+
+/// The results of a decomposition, as a list.
+#[macro_export]
+macro_rules! values {
+    ($($value:expr),+ $(,)?) => { $crate::build::Values::from_slice(&[$($value),+]) };
+}
+
+/// Declares a composite: a struct of attributes with their defaults, its name, and its operands.
+///
+/// ```
+/// use unfuse::build::{Args, Composite, Values};
+///
+/// unfuse::composite! {
+///     /// `x` times `factor`.
+///     pub struct Scale: "scale"("x") { factor: f64 = 1.0 }
+/// }
+///
+/// impl Composite for Scale {
+///     fn decompose<'g>(&self, args: Args<'_, 'g>) -> unfuse::Result<Values<'g>> {
+///         Ok(unfuse::values![args.float(0)? * self.factor])
+///     }
+///
+///     fn samples(&self) -> &[&str] {
+///         &["f32[n, 3]; factor=2"]
+///     }
+/// }
+/// ```
+#[macro_export]
+macro_rules! composite {
+    ($(
+        $(#[doc = $doc:literal])*
+        $vis:vis struct $Op:ident: $name:literal ($($operand:literal),*) {
+            $($(#[$meta:meta])* $field:ident: $T:ty = $default:expr),* $(,)?
+        }
+    )+) => {$(
+        $(#[doc = $doc])*
+        #[derive(Clone, Debug)]
+        $vis struct $Op {
+            $($(#[$meta])* pub $field: $T),*
+        }
+
+        #[allow(clippy::derivable_impls)]
+        impl Default for $Op {
+            fn default() -> Self {
+                Self { $($field: $default),* }
+            }
+        }
+
+        impl $crate::build::Declaration for $Op {
+            fn name(&self) -> &str {
+                $name
+            }
+
+            fn doc(&self) -> &str {
+                concat!($($doc, "\n"),*)
+            }
+
+            fn operands(&self) -> &[&str] {
+                &[$($operand),*]
+            }
+
+            fn attributes(&self) -> Vec<(&'static str, $crate::build::Attr)> {
+                vec![$((stringify!($field), $crate::build::AttrValue::to_attr(&self.$field))),*]
+            }
+
+            fn configured(
+                &self,
+                attributes: &[(&str, $crate::build::Attr)],
+            ) -> $crate::Result<std::sync::Arc<dyn $crate::build::Composite>> {
+                $crate::build::Attr::check_names($name, attributes, &[$(stringify!($field)),*])?;
+                Ok(std::sync::Arc::new(Self {
+                    $($field: $crate::build::Attr::find(attributes, stringify!($field))?
+                        .unwrap_or_else(|| Clone::clone(&self.$field))),*
+                }))
+            }
+        }
+    )+};
+}

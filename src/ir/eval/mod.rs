@@ -1,0 +1,70 @@
+//! The plain evaluator, which defines what each primitive means.
+//!
+//! It computes element by element, floats in f64 and integers exactly, and rounds each result to its dtype once.
+
+mod along;
+mod contraction;
+mod element;
+mod movement;
+
+use super::{Prim, Type};
+use crate::error::{Result, ensure, error};
+use crate::shape::Shape;
+use crate::tensor::{Scalar, Stream, Tensor};
+
+/// Evaluates a primitive. Its sizes and those of `ty`, the type of its result, are known, and `random` has its seed.
+pub fn eval(prim: &Prim, args: &[Tensor], ty: Type) -> Result<Tensor> {
+    let shape = &known(ty.shape)?;
+    let numel = shape.iter().product::<usize>();
+    let fits = Vec::<u8>::new().try_reserve_exact(numel.saturating_mul(ty.dtype.size())).is_ok();
+    ensure!(fits, "there is not enough memory for {ty}");
+    let fill =
+        |element: &mut dyn FnMut(usize) -> Scalar| Tensor::from_scalars(ty.dtype, shape, (0..numel).map(element));
+    if let Prim::Gather { axis, .. } | Prim::Scatter { axis, .. } = *prim {
+        movement::check_indices(&args[1], args[0].shape()[axis])?;
+    }
+    if numel == 0 {
+        return Ok(fill(&mut |_| Scalar::Int(0)));
+    }
+    let operand = |position: usize, index: usize| args[position].get(index);
+    Ok(match *prim {
+        Prim::Const(ref tensor) => tensor.clone(),
+        Prim::Iota(_) => fill(&mut |index| Scalar::Int(index as i128)),
+        Prim::Dim { values, .. } => Tensor::new(shape, known_signed(values)?),
+        Prim::Random { dtype, stream, seed, .. } => {
+            let stream = Stream::new(seed.ok_or_else(|| error!("random has no seed"))?, stream);
+            fill(&mut |index| stream.uniform(index as u64, dtype).into())
+        }
+        Prim::Unary(op) => fill(&mut |i| element::unary(op, operand(0, i), ty.dtype)),
+        Prim::Cast(dtype) => args[0].cast(dtype),
+        Prim::Bitcast(dtype) => Tensor::from_bytes(dtype, shape, args[0].bytes().clone())?,
+        Prim::Binary(op) => fill(&mut |i| element::binary(op, operand(0, i), operand(1, i))),
+        Prim::Compare(op) => fill(&mut |i| element::compare(op, operand(0, i), operand(1, i)).into()),
+        Prim::Bitwise(op) => fill(&mut |i| element::bitwise(op, operand(0, i).into(), operand(1, i).into())),
+        Prim::Select => fill(&mut |i| operand(if operand(0, i) == Scalar::Int(1) { 1 } else { 2 }, i)),
+        Prim::Reshape(_) => args[0].reshape(shape),
+        Prim::Transpose(ref permutation) => movement::transpose(&args[0], permutation),
+        Prim::Broadcast { ref axes, .. } => movement::broadcast(&args[0], shape, axes),
+        Prim::Slice { starts, ref steps, .. } => movement::slice(&args[0], &known(starts)?, shape, steps),
+        Prim::Pad { low, .. } => movement::pad(&args[0], &args[1], &known(low)?, shape),
+        Prim::Concat { axis } => movement::concat(args, axis, shape),
+        Prim::Reverse(ref axes) => movement::reverse(&args[0], axes),
+        Prim::Gather { axis, batch } => movement::gather(&args[0], &args[1], axis, batch, shape),
+        Prim::Scatter { axis, batch, combine } => movement::scatter(args, axis, batch, combine),
+        Prim::Reduce { op, ref axes } => along::fold(&args[0], axes, ty.dtype, |row| along::reduce(op, row, ty.dtype)),
+        Prim::Mean { ref axes } => along::fold(&args[0], axes, ty.dtype, along::mean),
+        Prim::ArgMax { axis } => along::fold(&args[0], &[axis], ty.dtype, along::argmax),
+        Prim::Scan { op, axis } => along::map(args, axis, ty.dtype, |rows| along::scan(op, rows)),
+        Prim::ArgSort { axis } => along::map(args, axis, ty.dtype, |rows| along::argsort(&rows[0])),
+        Prim::Dot(ref dot) => contraction::dot(dot, args, shape),
+        Prim::Conv(ref conv) => contraction::conv(conv, &known_signed(conv.pads)?, args, shape),
+    })
+}
+
+fn known(dims: Shape) -> Result<Vec<usize>> {
+    dims.known().ok_or_else(|| error!("the sizes {dims} must be known and not negative"))
+}
+
+fn known_signed(dims: Shape) -> Result<Vec<i64>> {
+    dims.iter().map(|dim| dim.require_known("a size")).collect()
+}

@@ -1,0 +1,272 @@
+//! A finished graph: nodes in topological order, each the definition of one value.
+
+use std::fmt;
+use std::ops::Index;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
+use super::{Composite, Prim};
+use crate::error::Error;
+use crate::shape::{Guard, Shape, Symbol};
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// The handle of a node, and of the tensor that it defines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(pub(crate) u32);
+
+/// The dtype and shape of a value.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Type {
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its sizes, which may be symbolic.
+    pub shape: Shape,
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    /// Earlier values. A call's absent operands are left out.
+    pub args: SmallVec<[Value; 4]>,
+    pub ty: Type,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// Named in [`Graph::inputs`].
+    Input,
+    Weight(Arc<Weight>),
+    Prim(Prim),
+    /// The call itself is its first result. The others follow it at once.
+    Call(Arc<Call>),
+    /// A further result of the call that is its operand.
+    Result(usize),
+}
+
+/// A named float tensor of the model.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    pub name: String,
+    pub tensor: Tensor,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Keeps its name through every pass, and is never folded.
+    Trainable,
+    /// 0-D: a constant, unless a gradient is asked for it by name.
+    Scalar,
+    /// Its value went into a size or an attribute, so it has no gradient.
+    Attribute,
+}
+
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub op: Arc<dyn Composite>,
+    /// The positions of the optional operands that are left out.
+    pub absent: SmallVec<[usize; 2]>,
+    /// How many results it has.
+    pub results: usize,
+}
+
+/// The node of the user's model that a node came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Origin {
+    /// Its position in [`Graph::sources`].
+    pub source: Option<u32>,
+    /// Whether the node belongs to that source's gradient.
+    pub backward: bool,
+}
+
+/// A node of the user's model, in the model's own words.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub name: String,
+    pub op: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(super) nodes: Vec<Node>,
+    pub(super) inputs: IndexMap<String, Value>,
+    pub(super) outputs: IndexMap<String, Value>,
+    pub(super) guards: IndexMap<Guard, Origin, rustc_hash::FxBuildHasher>,
+    pub(super) sources: Arc<Vec<Source>>,
+    /// Every [`Symbol::Element`] that a size may hold.
+    pub(super) elements: Vec<&'static Symbol>,
+}
+
+impl Value {
+    /// Its position among the nodes.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl Type {
+    /// The type with this dtype and shape.
+    pub fn new(dtype: DType, shape: impl Into<Shape>) -> Self {
+        Self { dtype, shape: shape.into() }
+    }
+
+    /// The type of a tensor.
+    pub fn of(tensor: &Tensor) -> Self {
+        Self::new(tensor.dtype(), tensor.shape())
+    }
+}
+
+impl Node {
+    pub fn prim(&self) -> Option<&Prim> {
+        match &self.op {
+            Op::Prim(prim) => Some(prim),
+            _ => None,
+        }
+    }
+
+    /// The data of a constant or a weight.
+    pub fn tensor(&self) -> Option<&Tensor> {
+        match &self.op {
+            Op::Prim(Prim::Const(tensor)) => Some(tensor),
+            Op::Weight(weight) => Some(&weight.tensor),
+            _ => None,
+        }
+    }
+
+    /// How many values it defines, counting a call's further results as the call's.
+    pub fn results(&self) -> usize {
+        match &self.op {
+            Op::Call(call) => call.results,
+            Op::Result(_) => 0,
+            _ => 1,
+        }
+    }
+}
+
+impl Call {
+    /// Puts the operands that are present back at their positions.
+    pub fn spread<T>(&self, present: impl IntoIterator<Item = T>) -> Vec<Option<T>> {
+        let mut operands: Vec<_> = present.into_iter().map(Some).collect();
+        self.absent.iter().for_each(|&position| operands.insert(position, None));
+        operands
+    }
+}
+
+impl Graph {
+    /// Node `i` defines `Value(i)`.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> + ExactSizeIterator {
+        self.nodes.iter().enumerate().map(|(index, node)| (Value(index as u32), node))
+    }
+
+    pub fn inputs(&self) -> &IndexMap<String, Value> {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &IndexMap<String, Value> {
+        &self.outputs
+    }
+
+    /// The weights, used or not.
+    pub fn weights(&self) -> impl Iterator<Item = (Value, &Weight)> {
+        self.iter().filter_map(|(value, node)| match &node.op {
+            Op::Weight(weight) => Some((value, &**weight)),
+            _ => None,
+        })
+    }
+
+    pub fn guards(&self) -> impl Iterator<Item = (Guard, Origin)> {
+        self.guards.iter().map(|(&guard, &origin)| (guard, origin))
+    }
+
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
+    }
+
+    pub fn source(&self, origin: Origin) -> Option<&Source> {
+        origin.source.map(|index| &self.sources[index as usize])
+    }
+
+    /// Names the source node in an error.
+    pub fn blame(&self, origin: Origin, error: Error) -> Error {
+        match self.source(origin) {
+            Some(source) if origin.backward => error.at(format_args!("the gradient of {source}")),
+            Some(source) => error.at(source),
+            None => error,
+        }
+    }
+
+    /// The one value of a constant whose elements are all that value by construction.
+    pub fn splat(&self, value: Value) -> Option<Scalar> {
+        let node = &self[value];
+        let stored = if let Prim::Broadcast { .. } = node.prim()? { &self[node.args[0]] } else { node };
+        match stored.prim()? {
+            Prim::Const(tensor) if tensor.numel() == 1 => Some(tensor.get(0)),
+            _ => None,
+        }
+    }
+
+    /// The number of operations, leaving out inputs, weights, constants and sizes, broadcast or not.
+    pub fn operation_count(&self) -> usize {
+        let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
+        let counts = |node: &&Node| match &node.op {
+            Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),
+            Op::Prim(_) | Op::Call(_) => !is_leaf(node),
+            Op::Input | Op::Weight(_) | Op::Result(_) => false,
+        };
+        self.nodes.iter().filter(counts).count()
+    }
+
+    /// Drops what no output needs. Inputs and named weights stay, and so do all results of a call that stays.
+    pub(super) fn prune(&mut self) {
+        let mut live: Vec<bool> = self.nodes.iter().map(|node| matches!(node.op, Op::Input | Op::Weight(_))).collect();
+        self.outputs.values().for_each(|output| live[output.index()] = true);
+        for (value, node) in self.iter().rev() {
+            if live[value.index()] {
+                node.args.iter().for_each(|arg| live[arg.index()] = true);
+                live[value.index()..][..node.results()].fill(true);
+            }
+        }
+        let (mut renamed, mut kept) = (Vec::with_capacity(live.len()), 0);
+        self.nodes.retain_mut(|node| {
+            let stays = live[renamed.len()];
+            renamed.push(Value(kept));
+            kept += u32::from(stays);
+            node.args.iter_mut().for_each(|arg| *arg = renamed[arg.index()]);
+            stays
+        });
+        self.inputs.values_mut().chain(self.outputs.values_mut()).for_each(|value| *value = renamed[value.index()]);
+    }
+}
+
+impl Index<Value> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: Value) -> &Node {
+        &self.nodes[value.index()]
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{}", self.dtype, self.shape)
+    }
+}
+
+impl fmt::Debug for Type {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "node {:?} ({})", self.name, self.op.escape_debug())
+    }
+}

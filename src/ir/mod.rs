@@ -1,0 +1,30 @@
+//! The graph, the builder that makes it, and the meaning of its primitives.
+//!
+//! A graph is an arena in topological order, and only the builder makes one. So every node has been typed, equal
+//! primitives are one node, and whatever must hold between sizes is either proved or among the graph's guards.
+
+mod attr;
+mod bind;
+mod builder;
+mod composite;
+mod eval;
+mod expr;
+mod fold;
+mod graph;
+mod infer;
+mod prim;
+mod replay;
+mod sizes;
+mod spelling;
+mod verify;
+
+pub(crate) use attr::keywords;
+pub use attr::{Attr, AttrValue};
+pub use bind::Sizes;
+pub use builder::Builder;
+pub use composite::{Args, Composite, Declaration, Gradient, Pullback, Values};
+pub use eval::eval;
+pub use expr::{Expr, Operand, concat, select, stack};
+pub use graph::{Call, Graph, Node, Op, Origin, Role, Source, Type, Value, Weight};
+pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
+pub(crate) use {fold::reshapes_only_ones, infer::infer};

@@ -1,0 +1,83 @@
+//! The loop that every pass shares: build a graph again, node by node, changing some.
+
+use super::{Attr, Builder, Expr, Graph, Node, Op, Value, Values};
+use crate::error::{Result, error};
+use crate::shape::{Bindings, Dim};
+
+/// A pass's answer for one node, given its operands in the new graph: its results, or `None` to copy it.
+pub type Rewrite<'a, 'g> = dyn FnMut(Value, &Node, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
+
+impl Builder {
+    /// A builder that starts with a graph's sources and guards.
+    pub(crate) fn continuing(graph: &Graph) -> Self {
+        let builder = Self::new();
+        let mut state = builder.state.borrow_mut();
+        state.graph.sources = graph.sources.clone();
+        state.graph.guards = graph.guards.clone();
+        state.graph.elements = graph.elements.clone();
+        state.graph.nodes.reserve(2 * graph.nodes.len());
+        drop(state);
+        builder
+    }
+
+    /// Builds a graph's nodes again, and returns what each of its values became.
+    pub(crate) fn replay<'g>(&'g self, graph: &Graph, rewrite: &mut Rewrite<'_, 'g>) -> Result<Vec<Expr<'g>>> {
+        let mut images: Vec<Expr> = Vec::with_capacity(graph.nodes.len());
+        let mut input_names = graph.inputs.keys();
+        for (value, node) in graph.iter().filter(|(_, node)| node.results() > 0) {
+            self.set_origin(node.origin);
+            let args: Values = node.args.iter().map(|arg| images[arg.index()]).collect();
+            let name = matches!(node.op, Op::Input).then(|| input_names.next()).flatten();
+            match (rewrite(value, node, &args).map_err(|error| self.blame(error))?, &node.op) {
+                (Some(results), _) => images.extend(results),
+                (None, Op::Prim(prim)) => images.push(self.apply_typed(prim.clone(), &args, node.ty)),
+                (None, Op::Weight(weight)) => images.push(self.add_weight(weight.clone())),
+                (None, Op::Call(call)) => {
+                    let types: Vec<_> =
+                        graph.nodes[value.index()..][..call.results].iter().map(|node| node.ty).collect();
+                    images.extend(self.push_call(call.clone(), &args, &types));
+                }
+                (None, _) => images.push(self.input(name.expect("inputs are named in node order"), node.ty)),
+            }
+            assert_eq!(images.len(), value.index() + node.results(), "a pass keeps the number of a node's results");
+            self.status()?;
+        }
+        Ok(images)
+    }
+
+    /// Finishes with the outputs of the graph that was replayed.
+    pub(crate) fn finish_like<'g>(&'g self, graph: &Graph, images: &[Expr<'g>]) -> Result<Graph> {
+        self.finish(graph.outputs.iter().map(|(name, output)| (name, images[output.index()])))
+    }
+}
+
+impl Graph {
+    /// The same graph with some symbols fixed.
+    pub fn specialize(&self, bindings: &Bindings) -> Result<Self> {
+        let fix = |dim: Dim| bindings.apply(dim);
+        let builder = Builder::continuing(self);
+        builder.state.borrow_mut().graph.guards.clear();
+        for (guard, origin) in self.guards() {
+            builder.set_origin(origin);
+            let checked = builder.require(guard.map(fix), || format!("{guard} does not hold with {bindings}"));
+            checked.map_err(|error| builder.blame(error))?;
+        }
+        let mut input_names = self.inputs.keys();
+        let images = builder.replay(self, &mut |_, node, args| {
+            Ok(match &node.op {
+                Op::Input => {
+                    let name = input_names.next().ok_or_else(|| error!("an input has no name"))?;
+                    Some(crate::values![builder.input(name, super::Type::new(node.ty.dtype, node.ty.shape.map(fix)))])
+                }
+                Op::Prim(prim) => Some(crate::values![builder.apply(prim.map_dims(fix), args)]),
+                Op::Call(call) => {
+                    let fixed = call.op.attributes().into_iter().map(|(name, attr)| (name, attr.map_dims(&fix)));
+                    let op = call.op.configured(&fixed.collect::<Vec<(_, Attr)>>())?;
+                    Some(builder.call_shared(op, &call.spread(args.iter().copied()))?)
+                }
+                Op::Weight(_) | Op::Result(_) => None,
+            })
+        })?;
+        builder.finish_like(self, &images)
+    }
+}

@@ -1,0 +1,200 @@
+//! Reading a value while the graph is built: as a constant, or as the sizes that a small integer tensor holds.
+//!
+//! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Binary, Bitwise, Builder, Compare, Expr, Node, Op, Prim, Reduce, Role, Type, Unary, Value, eval};
+use crate::shape::{Dim, Shape, Symbol};
+use crate::tensor::{DType, Element, Scalar, Tensor};
+
+/// The most elements of a tensor that is followed as sizes.
+const MAX_FOLLOWED: i64 = 256;
+
+/// The most elements of a step on the way to a constant.
+const MAX_COMPUTED: i64 = 1 << 20;
+
+impl Expr<'_> {
+    /// Its value, if that follows from constants and weights alone.
+    ///
+    /// The weights that it reads become attributes, and have no gradient: ask only for a value that the op needs fixed.
+    pub fn constant(self) -> Option<Tensor> {
+        let builder = self.builder();
+        if builder.state.borrow().varies[self.value().index()] {
+            return None;
+        }
+        let mut tensors: FxHashMap<Value, Tensor> = FxHashMap::default();
+        let needed = builder.cone(self.value(), |_, _| true);
+        for &value in &needed {
+            let graph = builder.graph();
+            let node = &graph[value];
+            let tensor = node.tensor().cloned().or_else(|| {
+                let args: Vec<_> = node.args.iter().map(|arg| tensors[arg].clone()).collect();
+                let prim = node.prim().filter(|_| node.ty.shape.numel().surely_at_most(MAX_COMPUTED))?;
+                eval(prim, &args, node.ty).ok()
+            })?;
+            tensors.insert(value, tensor);
+        }
+        for value in needed {
+            if let Op::Weight(weight) = &mut builder.state.borrow_mut().graph.nodes[value.index()].op {
+                Arc::make_mut(weight).role = Role::Attribute;
+            }
+        }
+        tensors.remove(&self.value())
+    }
+
+    /// Its elements as sizes, in row-major order, if it is a small integer or bool tensor that follows from
+    /// constants, sizes and integer inputs. An element of an input becomes a symbol, bound when the graph runs.
+    pub fn sizes(self) -> Option<Shape> {
+        let builder = self.builder();
+        let unsettled = |value: Value, node: &Node| {
+            let state = builder.state.borrow();
+            is_followed(node.ty) && state.varies[value.index()] && !state.known_sizes.contains_key(&value)
+        };
+        for value in builder.cone(self.value(), unsettled) {
+            if !builder.state.borrow().known_sizes.contains_key(&value) {
+                let sizes = builder.settle(value);
+                builder.state.borrow_mut().known_sizes.insert(value, sizes);
+            }
+        }
+        builder.state.borrow().known_sizes[&self.value()]
+    }
+}
+
+impl Builder {
+    /// The symbol for an element of an integer input.
+    pub(crate) fn element(&self, input: &str, index: usize) -> Dim {
+        let dim = Dim::from(Symbol::Element(input.to_owned(), index));
+        let (symbol, elements) = (dim.symbols()[0], &mut self.state.borrow_mut().graph.elements);
+        if !elements.contains(&symbol) {
+            elements.push(symbol);
+        }
+        dim
+    }
+
+    /// Arithmetic on sizes and constants gives sizes, so it needs no nodes.
+    pub(super) fn fold_sizes<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
+        let operands: Vec<_> = args.iter().map(|arg| Some((arg.shape(), arg.sizes()?))).collect::<Option<_>>()?;
+        let values = follow(prim, &operands, ty)?;
+        // A larger result is better computed than spelt out.
+        let modest = values.len() <= operands.iter().map(|(_, sizes)| sizes.len()).sum();
+        (modest && (ty.dtype == DType::I64 || values.is_static()))
+            .then(|| self.apply(Prim::Dim { values, shape: ty.shape }, &[]).cast(ty.dtype))
+    }
+
+    /// A value and what it is computed from, in order, going no further than the nodes that `opens` accepts.
+    fn cone(&self, root: Value, opens: impl Fn(Value, &Node) -> bool) -> Vec<Value> {
+        let graph = self.graph();
+        let (mut seen, mut pending) = (std::collections::BTreeSet::from([root]), vec![root]);
+        while let Some(value) = pending.pop() {
+            if opens(value, &graph[value]) {
+                pending.extend(graph[value].args.iter().filter(|&&arg| seen.insert(arg)));
+            }
+        }
+        seen.into_iter().collect()
+    }
+
+    /// The sizes of a value whose operands are settled.
+    fn settle(&self, value: Value) -> Option<Shape> {
+        let node = self.graph()[value].clone();
+        if !is_followed(node.ty) {
+            return None;
+        }
+        if let Some(tensor) = Expr::new(self, value).constant() {
+            return tensor.scalars().map(|value| i64::try_from(i128::from(value)).ok()).collect();
+        }
+        if let Op::Input = node.op {
+            let name = self.graph().inputs.iter().find(|(_, input)| **input == value)?.0.clone();
+            let count = node.ty.shape.numel().known().filter(|_| node.ty.dtype.is_integer())?;
+            return Some((0..count as usize).map(|index| self.element(&name, index)).collect());
+        }
+        let state = self.state.borrow();
+        let operand = |&arg: &Value| Some((state.graph[arg].ty.shape, (*state.known_sizes.get(&arg)?)?));
+        follow(node.prim()?, &node.args.iter().map(operand).collect::<Option<Vec<_>>>()?, node.ty)
+    }
+}
+
+fn is_followed(ty: Type) -> bool {
+    !ty.dtype.is_float() && ty.shape.is_static() && ty.shape.numel().surely_at_most(MAX_FOLLOWED)
+}
+
+/// The sizes that a primitive gives, from each operand's shape and sizes.
+fn follow(prim: &Prim, operands: &[(Shape, Shape)], ty: Type) -> Option<Shape> {
+    // Arithmetic in a narrower type wraps within the range that sizes really take.
+    let wide = ty.dtype == DType::Bool || matches!(ty.dtype, DType::I32 | DType::I64);
+    if !is_followed(ty) || !wide {
+        return None;
+    }
+    let sizes = match *prim {
+        Prim::Dim { values, .. } => values,
+        _ if prim.is_elementwise() => {
+            let at = |index| operands.iter().map(|(_, sizes)| sizes[index]).collect::<Vec<_>>();
+            (0..operands[0].1.len()).map(|index| follow_element(prim, &at(index), ty.dtype)).collect::<Option<_>>()?
+        }
+        Prim::Reduce { op, ref axes } if axes.len() == operands[0].0.rank() && !operands[0].1.is_empty() => {
+            let mut sizes = operands[0].1.iter().copied();
+            let first = sizes.next()?;
+            [sizes.try_fold(first, |a, b| follow_element(&Prim::Binary(Reduce::binary(op)), &[a, b], ty.dtype))?].into()
+        }
+        Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Pad { .. } => {
+            follow_move(prim, operands, None, ty)?
+        }
+        Prim::Concat { .. } | Prim::Reverse(_) => follow_move(prim, operands, None, ty)?,
+        Prim::Gather { .. } | Prim::Scatter { combine: None, .. } => follow_move(prim, operands, Some(1), ty)?,
+        _ => return None,
+    };
+    sizes.iter().all(|size| !size.overflowed()).then_some(sizes)
+}
+
+/// Moves the elements' numbers with the plain evaluator, and looks them up. The operand at `indices` is read as it is.
+fn follow_move(prim: &Prim, operands: &[(Shape, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
+    let (mut pool, mut tensors) = (Vec::new(), Vec::new());
+    for (position, &(shape, sizes)) in operands.iter().enumerate() {
+        let numbers: Vec<i64> = match indices == Some(position) {
+            true => sizes.iter().map(|size| size.known()).collect::<Option<_>>()?,
+            false => (pool.len() as i64..).take(sizes.len()).collect(),
+        };
+        pool.extend_from_slice(&sizes);
+        tensors.push(Tensor::new(&shape.known()?, numbers));
+    }
+    let moved = prim.is_static().then(|| eval(prim, &tensors, Type { dtype: DType::I64, ..ty }).ok())??;
+    Some(moved.scalars().map(|number| pool[i64::from_scalar(number) as usize]).collect())
+}
+
+fn follow_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
+    let differs =
+        |a: Dim, b: Dim| a.equals(b).map_or_else(|| a.less_than(b) + b.less_than(a), |same| i64::from(!same).into());
+    let quotient = |a: Dim, b: Dim| match b.known() {
+        _ if Dim::ZERO.surely_at_most(a) && Dim::ZERO.surely_at_most(b) => Some(a / b),
+        Some(1..) => Some(a.maximum(0) / b - (-a).maximum(0) / b),
+        _ => None,
+    };
+    let logical = dtype == DType::Bool;
+    Some(match (prim, operands) {
+        (Prim::Cast(DType::Bool), &[a]) => differs(a, Dim::ZERO),
+        (Prim::Cast(_), &[a]) => a.known().map_or(a, |value| i64::from_scalar(Scalar::from(value).cast(dtype)).into()),
+        (Prim::Unary(Unary::Neg), &[a]) => -a,
+        (Prim::Unary(Unary::Abs), &[a]) => a.maximum(-a),
+        (Prim::Unary(Unary::Sign), &[a]) => a.maximum(-1).minimum(1),
+        (Prim::Unary(Unary::Not), &[a]) if logical => Dim::ONE - a,
+        (Prim::Binary(Binary::Add), &[a, b]) => a + b,
+        (Prim::Binary(Binary::Sub), &[a, b]) => a - b,
+        (Prim::Binary(Binary::Mul), &[a, b]) => a * b,
+        (Prim::Binary(Binary::Div), &[a, b]) => quotient(a, b)?,
+        (Prim::Binary(Binary::Rem), &[a, b]) => a - quotient(a, b)? * b,
+        (Prim::Binary(Binary::Pow), &[a, Dim::Known(power @ 0..8)]) => (0..power).map(|_| a).product(),
+        (Prim::Binary(Binary::Max), &[a, b]) => a.maximum(b),
+        (Prim::Binary(Binary::Min), &[a, b]) => a.minimum(b),
+        (Prim::Compare(Compare::Eq), &[a, b]) => Dim::ONE - differs(a, b),
+        (Prim::Compare(Compare::Ne), &[a, b]) => differs(a, b),
+        (Prim::Compare(Compare::Lt), &[a, b]) => a.less_than(b),
+        (Prim::Compare(Compare::Le), &[a, b]) => Dim::ONE - b.less_than(a),
+        (Prim::Bitwise(Bitwise::And), &[a, b]) if logical => a.minimum(b),
+        (Prim::Bitwise(Bitwise::Or), &[a, b]) if logical => a.maximum(b),
+        (Prim::Bitwise(Bitwise::Xor), &[a, b]) if logical => differs(a, b),
+        (Prim::Select, &[condition, then, otherwise]) => condition.choose(then, otherwise),
+        _ => return None,
+    })
+}

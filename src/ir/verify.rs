@@ -1,0 +1,69 @@
+//! The verifier. It checks, for a graph from any pass, that
+//!
+//! - operands come before their users, and a call's further results follow it;
+//! - each primitive has the type that inference gives it, and each weight that of its data;
+//! - the inputs are named, in order, and no weight shares a name with an input or another weight;
+//! - every symbol can be bound from the inputs.
+
+use rustc_hash::FxHashSet;
+
+use super::{Graph, Node, Op, Type, Value, infer};
+use crate::error::{Result, ensure};
+use crate::shape::{Atom, Dim, Shape, Symbol};
+
+impl Graph {
+    /// Checks the graph's invariants, and names the node that breaks one.
+    pub fn verify(&self) -> Result<()> {
+        let unnamed = self.iter().filter(|(_, node)| matches!(node.op, Op::Input)).map(|(value, _)| value);
+        ensure!(unnamed.eq(self.inputs.values().copied()), "the inputs' names do not follow the input nodes");
+        self.iter()
+            .try_for_each(|(value, node)| self.verify_node(value, node).map_err(|e| self.blame(node.origin, e)))?;
+        self.verify_names()
+    }
+
+    /// The part of [`Self::verify`] that the builder cannot see to, since it needs the whole graph.
+    pub fn verify_names(&self) -> Result<()> {
+        let mut names: FxHashSet<&str> = self.inputs.keys().map(String::as_str).collect();
+        for (_, weight) in self.weights() {
+            ensure!(names.insert(&weight.name), "two inputs or weights are named {:?}", weight.name);
+        }
+        let axes = self.inputs.values().flat_map(|&input| self[input].ty.shape.dims());
+        let bound: FxHashSet<&Atom> = axes.filter_map(|dim| dim.atom()).collect();
+        let can_bind = |symbol: &Symbol| match symbol {
+            Symbol::Size(_) => bound.contains(&Atom::Symbol(symbol.clone())),
+            Symbol::Element(name, index) => self.inputs.get(name).map(|&input| self[input].ty).is_some_and(|ty| {
+                ty.dtype.is_integer() && ty.shape.numel().known().is_some_and(|numel| (*index as u64) < numel as u64)
+            }),
+        };
+        let check = |dim: Dim| {
+            let unbound = dim.symbols().into_iter().find(|symbol| !can_bind(symbol));
+            ensure!(unbound.is_none(), "no input gives the size {dim} a value");
+            Ok(())
+        };
+        let mut seen: FxHashSet<Shape> = FxHashSet::default();
+        for node in self.nodes.iter().filter(|node| seen.insert(node.ty.shape)) {
+            node.ty.shape.iter().copied().try_for_each(check).map_err(|error| self.blame(node.origin, error))?;
+        }
+        self.guards()
+            .try_for_each(|(guard, at)| guard.sides().into_iter().try_for_each(check).map_err(|e| self.blame(at, e)))
+    }
+
+    fn verify_node(&self, value: Value, node: &Node) -> Result<()> {
+        ensure!(node.args.iter().all(|&arg| arg < value), "an operand comes after its user");
+        let expected = match &node.op {
+            Op::Input | Op::Call(_) => node.ty,
+            Op::Weight(weight) => Type::of(&weight.tensor),
+            Op::Prim(prim) => {
+                infer(prim, &node.args.iter().map(|&arg| self[arg].ty).collect::<Vec<_>>(), &mut Vec::new())?
+            }
+            Op::Result(position) => {
+                let call = node.args[0];
+                let in_place = call.index() + position == value.index() && *position < self[call].results();
+                ensure!(in_place, "result {position} does not follow its call");
+                node.ty
+            }
+        };
+        ensure!(node.ty == expected, "a value is typed {} but is {expected}", node.ty);
+        Ok(())
+    }
+}
