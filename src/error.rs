@@ -16,10 +16,20 @@ pub struct Error(Box<Report>);
 #[derive(Clone, Debug, Default, thiserror::Error)]
 struct Report {
     file: Option<PathBuf>,
+    position: Option<Position>,
     node: Option<String>,
     cause: String,
     help: Option<String>,
     needed_symbols: Vec<String>,
+}
+
+/// A place in a text, and the characters around it.
+#[derive(Clone, Debug)]
+struct Position {
+    line: usize,
+    column: usize,
+    before: String,
+    after: String,
 }
 
 impl Error {
@@ -43,6 +53,27 @@ impl Error {
     /// Names the place in the file, unless one is named already.
     pub(crate) fn at(mut self, node: impl fmt::Display) -> Self {
         self.0.node.get_or_insert_with(|| node.to_string());
+        self
+    }
+
+    /// Points at a byte of a text.
+    pub(crate) fn at_offset(mut self, text: &str, offset: usize) -> Self {
+        let (before, after) = text.split_at(offset);
+        let line_start = &before[before.rfind('\n').map_or(0, |newline| newline + 1)..];
+        let column = line_start.chars().count();
+        let printable = |c: char| if c.is_control() { ' ' } else { c };
+        self.0.position.get_or_insert_with(|| Position {
+            line: before.matches('\n').count() + 1,
+            column: column + 1,
+            before: line_start.chars().skip(column.saturating_sub(60)).map(printable).collect(),
+            after: after.lines().next().unwrap_or("").chars().take(60).map(printable).collect(),
+        });
+        self
+    }
+
+    /// Says what was being done.
+    pub(crate) fn context(mut self, doing: impl fmt::Display) -> Self {
+        self.0.cause = format!("{doing}: {}", self.0.cause);
         self
     }
 
@@ -72,13 +103,19 @@ impl Error {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if let Some(file) = &self.file {
-            write!(f, "{}: ", file.display())?;
+        match (&self.file, &self.position) {
+            (Some(file), Some(at)) => write!(f, "{}:{}:{}: ", file.display(), at.line, at.column)?,
+            (None, Some(at)) => write!(f, "line {}, column {}: ", at.line, at.column)?,
+            (Some(file), None) => write!(f, "{}: ", file.display())?,
+            (None, None) => {}
         }
         if let Some(node) = &self.node {
             write!(f, "{node}: ")?;
         }
         f.write_str(&self.cause)?;
+        if let Some(Position { before, after, .. }) = &self.position {
+            write!(f, "\n  | {before}{after}\n  | {:1$}^", "", before.chars().count())?;
+        }
         self.help.iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
     }
 }

@@ -1,7 +1,10 @@
 //! Reading and writing programs and tensors. Readers only translate: what an op means is in `decomp`.
 
 pub mod file;
+pub mod foreign;
 pub mod onnx;
+pub mod tensors;
+pub mod text;
 
 use std::time::Duration;
 

@@ -52,6 +52,10 @@ impl Attr {
         Ok(())
     }
 
+    pub(crate) fn is_symbolic(&self) -> bool {
+        matches!(self, Self::Size(_)) || matches!(self, Self::List(items) if items.iter().any(Self::is_symbolic))
+    }
+
     pub(crate) fn map_dims(&self, f: &impl Fn(Dim) -> Dim) -> Self {
         match self {
             Self::Size(dim) => f(*dim).to_attr(),

@@ -5,18 +5,36 @@ use indexmap::IndexMap;
 use super::{Graph, Type};
 use crate::error::{Result, ensure, error};
 use crate::shape::{Atom, Bindings, Dim, Shape, Symbol};
-use crate::tensor::{Element, Tensor};
+use crate::tensor::{Element, Tensor, Tensors};
 
 /// Sizes to fix while lowering.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
-    /// Whole shapes, by input name.
-    pub shapes: IndexMap<String, Vec<usize>>,
-    /// Single symbols, by name.
-    pub dims: IndexMap<String, usize>,
+    shapes: IndexMap<String, Vec<usize>>,
+    dims: IndexMap<String, usize>,
+    /// Whether a shape for something that is no input is passed over.
+    lenient: bool,
 }
 
 impl Sizes {
+    /// Also fixes the whole shape of an input.
+    pub fn shape(mut self, input: impl Into<String>, shape: &[usize]) -> Self {
+        self.shapes.insert(input.into(), shape.into());
+        self
+    }
+
+    /// Also fixes one named size.
+    pub fn dim(mut self, name: impl Into<String>, size: usize) -> Self {
+        self.dims.insert(name.into(), size);
+        self
+    }
+
+    /// Also fixes the shape of each input that is among these tensors.
+    pub fn shapes_of(mut self, tensors: &Tensors) -> Self {
+        self.shapes.extend(tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shape().into())));
+        Self { lenient: true, ..self }
+    }
+
     /// Whether nothing is fixed.
     pub fn is_empty(&self) -> bool {
         self.shapes.is_empty() && self.dims.is_empty()
@@ -33,7 +51,8 @@ impl Sizes {
             })?;
             bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
         }
-        for (name, sizes) in &self.shapes {
+        let is_input = |name: &str| inputs.iter().any(|input| input.0 == name);
+        for (name, sizes) in self.shapes.iter().filter(|(name, _)| !self.lenient || is_input(name)) {
             let (_, ty) = inputs.iter().find(|(input, _)| input == name).ok_or_else(|| {
                 error!("there is no input named {name:?}").suggest(name, inputs.iter().map(|input| input.0))
             })?;
@@ -48,6 +67,23 @@ impl Graph {
     /// The inputs' names and types.
     pub fn signature(&self) -> Vec<(&str, Type)> {
         self.inputs.iter().map(|(name, &input)| (name.as_str(), self[input].ty)).collect()
+    }
+
+    /// Named tensors in the order of the inputs. Others are passed over, unless they would seem to replace a weight.
+    pub fn arrange(&self, tensors: &Tensors) -> Result<Vec<Tensor>> {
+        let extra = || tensors.keys().map(String::as_str).filter(|name| !self.inputs.contains_key(*name));
+        if extra().next().is_some()
+            && let Some((_, weight)) = self.weights().find(|(_, weight)| tensors.contains_key(&weight.name))
+        {
+            return Err(
+                error!("{:?} is a weight, not an input", weight.name).help("--weights makes the weights inputs")
+            );
+        }
+        let find = |(name, &input): (&String, &super::Value)| {
+            let missing = || error!("the input {name:?}, {}, is not given", self[input].ty).suggest(name, extra());
+            tensors.get(name).cloned().ok_or_else(missing)
+        };
+        self.inputs.iter().map(find).collect()
     }
 
     /// Checks a run's inputs, given in order, against their types and the guards, and binds every symbol.

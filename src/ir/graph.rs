@@ -8,8 +8,8 @@ use indexmap::IndexMap;
 use smallvec::SmallVec;
 
 use super::{Composite, Prim};
-use crate::error::Error;
-use crate::shape::{Guard, Shape, Symbol};
+use crate::error::{Error, Result};
+use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The handle of a node, and of the tensor that it defines.
@@ -136,6 +136,17 @@ impl Node {
         }
     }
 
+    /// The name of its primitive or composite.
+    pub fn op_name(&self) -> &str {
+        match &self.op {
+            Op::Input => "input",
+            Op::Weight(_) => "weight",
+            Op::Prim(prim) => prim.name(),
+            Op::Call(call) => call.op.name(),
+            Op::Result(_) => "result",
+        }
+    }
+
     /// How many values it defines, counting a call's further results as the call's.
     pub fn results(&self) -> usize {
         match &self.op {
@@ -147,6 +158,17 @@ impl Node {
 }
 
 impl Call {
+    /// The composite with a function applied to each size in its attributes.
+    pub fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Result<Arc<dyn Composite>> {
+        let changed = self
+            .op
+            .attributes()
+            .into_iter()
+            .filter_map(|(name, attr)| Some((name, attr.map_dims(&f))).filter(|_| attr.is_symbolic()));
+        let changed: Vec<_> = changed.collect();
+        if changed.is_empty() { Ok(self.op.clone()) } else { self.op.configured(&changed) }
+    }
+
     /// Puts the operands that are present back at their positions.
     pub fn spread<T>(&self, present: impl IntoIterator<Item = T>) -> Vec<Option<T>> {
         let mut operands: Vec<_> = present.into_iter().map(Some).collect();
@@ -193,6 +215,18 @@ impl Graph {
         origin.source.map(|index| &self.sources[index as usize])
     }
 
+    /// The types of all results of a node.
+    pub fn result_types(&self, value: Value) -> Vec<Type> {
+        self.nodes[value.index()..][..self[value].results()].iter().map(|node| node.ty).collect()
+    }
+
+    /// The same graph with other outputs.
+    pub fn with_outputs(&self, outputs: IndexMap<String, Value>) -> Self {
+        let mut graph = Self { outputs, ..self.clone() };
+        graph.prune();
+        graph
+    }
+
     /// Names the source node in an error.
     pub fn blame(&self, origin: Origin, error: Error) -> Error {
         match self.source(origin) {
@@ -212,15 +246,19 @@ impl Graph {
         }
     }
 
-    /// The number of operations, leaving out inputs, weights, constants and sizes, broadcast or not.
     pub fn operation_count(&self) -> usize {
+        self.operations().count()
+    }
+
+    /// The nodes that compute: no inputs or weights, and no constants or sizes, broadcast or not.
+    pub fn operations(&self) -> impl Iterator<Item = &Node> {
         let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
-        let counts = |node: &&Node| match &node.op {
+        let counts = move |node: &&Node| match &node.op {
             Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),
             Op::Prim(_) | Op::Call(_) => !is_leaf(node),
             Op::Input | Op::Weight(_) | Op::Result(_) => false,
         };
-        self.nodes.iter().filter(counts).count()
+        self.nodes.iter().filter(counts)
     }
 
     /// Drops what no output needs. Inputs and named weights stay, and so do all results of a call that stays.

@@ -1,8 +1,11 @@
 //! The loop that every pass shares: build a graph again, node by node, changing some.
 
-use super::{Attr, Builder, Expr, Graph, Node, Op, Value, Values};
+use rustc_hash::FxHashMap;
+
+use super::{Builder, Expr, Graph, Node, Op, Role, Type, Value, Values};
 use crate::error::{Result, error};
 use crate::shape::{Bindings, Dim};
+use crate::values;
 
 /// A pass's answer for one node, given its operands in the new graph: its results, or `None` to copy it.
 pub type Rewrite<'a, 'g> = dyn FnMut(Value, &Node, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
@@ -33,9 +36,7 @@ impl Builder {
                 (None, Op::Prim(prim)) => images.push(self.apply_typed(prim.clone(), &args, node.ty)),
                 (None, Op::Weight(weight)) => images.push(self.add_weight(weight.clone())),
                 (None, Op::Call(call)) => {
-                    let types: Vec<_> =
-                        graph.nodes[value.index()..][..call.results].iter().map(|node| node.ty).collect();
-                    images.extend(self.push_call(call.clone(), &args, &types));
+                    images.extend(self.push_call(call.clone(), &args, &graph.result_types(value)))
                 }
                 (None, _) => images.push(self.input(name.expect("inputs are named in node order"), node.ty)),
             }
@@ -67,17 +68,26 @@ impl Graph {
             Ok(match &node.op {
                 Op::Input => {
                     let name = input_names.next().ok_or_else(|| error!("an input has no name"))?;
-                    Some(crate::values![builder.input(name, super::Type::new(node.ty.dtype, node.ty.shape.map(fix)))])
+                    Some(values![builder.input(name, Type::new(node.ty.dtype, node.ty.shape.map(fix)))])
                 }
-                Op::Prim(prim) => Some(crate::values![builder.apply(prim.map_dims(fix), args)]),
-                Op::Call(call) => {
-                    let fixed = call.op.attributes().into_iter().map(|(name, attr)| (name, attr.map_dims(&fix)));
-                    let op = call.op.configured(&fixed.collect::<Vec<(_, Attr)>>())?;
-                    Some(builder.call_shared(op, &call.spread(args.iter().copied()))?)
-                }
+                Op::Prim(prim) => Some(values![builder.apply(prim.map_dims(fix), args)]),
+                Op::Call(call) => Some(builder.call_shared(call.map_dims(fix)?, &call.spread(args.iter().copied()))?),
                 Op::Weight(_) | Op::Result(_) => None,
             })
         })?;
+        builder.finish_like(self, &images)
+    }
+
+    /// The same graph with its trainable weights as further inputs.
+    pub fn with_weights_as_inputs(&self) -> Result<Self> {
+        let builder = Builder::continuing(self);
+        let mut leaves: FxHashMap<Value, Expr> = FxHashMap::default();
+        let weights = self.weights().filter(|(_, weight)| weight.role == Role::Trainable);
+        let inputs = self.inputs.iter().map(|(name, &input)| (input, name));
+        for (leaf, name) in inputs.chain(weights.map(|(leaf, weight)| (leaf, &weight.name))) {
+            leaves.insert(leaf, builder.input(name, self[leaf].ty));
+        }
+        let images = builder.replay(self, &mut |value, _, _| Ok(leaves.get(&value).map(|&input| values![input])))?;
         builder.finish_like(self, &images)
     }
 }

@@ -27,6 +27,9 @@ use crate::shape::MAX_SIZE;
 #[derive(Clone)]
 pub struct Tensor(Arc<Data>);
 
+/// Tensors by name, in order.
+pub type Tensors = indexmap::IndexMap<String, Tensor>;
+
 struct Data {
     dtype: DType,
     shape: SmallVec<[usize; 4]>,
@@ -90,6 +93,25 @@ impl Tensor {
 
     fn wrap(dtype: DType, shape: &[usize], bytes: Bytes) -> Self {
         Self(Arc::new(Data { dtype, shape: shape.into(), bytes, aligned: OnceLock::new() }))
+    }
+
+    /// Refuses a tensor that the system has no memory for, before anything tries to make it.
+    pub(crate) fn check_room(dtype: DType, shape: &[usize]) -> Result<()> {
+        let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        ensure!(
+            bytes < 1 << 20 || memmap2::MmapMut::map_anon(bytes).is_ok(),
+            "there is not enough memory for {dtype}{shape:?}"
+        );
+        Ok(())
+    }
+
+    /// A copy that shares nothing with a mapped file, and starts on a cache line.
+    pub(crate) fn to_owned_memory(&self) -> Self {
+        let mut room = vec![0u8; self.bytes().len() + 64];
+        let start = room.as_ptr().addr().wrapping_neg() % 64;
+        let range = start..start + self.bytes().len();
+        room[range.clone()].copy_from_slice(self.bytes());
+        Self::wrap(self.dtype(), self.shape(), Bytes::from(room).slice(range))
     }
 
     /// The type of the elements.

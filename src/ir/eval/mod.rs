@@ -8,7 +8,7 @@ mod element;
 mod movement;
 
 use super::{Prim, Type};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::shape::Shape;
 use crate::tensor::{Scalar, Stream, Tensor};
 
@@ -16,8 +16,7 @@ use crate::tensor::{Scalar, Stream, Tensor};
 pub fn eval(prim: &Prim, args: &[Tensor], ty: Type) -> Result<Tensor> {
     let shape = &known(ty.shape)?;
     let numel = shape.iter().product::<usize>();
-    let fits = Vec::<u8>::new().try_reserve_exact(numel.saturating_mul(ty.dtype.size())).is_ok();
-    ensure!(fits, "there is not enough memory for {ty}");
+    Tensor::check_room(ty.dtype, shape)?;
     let fill =
         |element: &mut dyn FnMut(usize) -> Scalar| Tensor::from_scalars(ty.dtype, shape, (0..numel).map(element));
     if let Prim::Gather { axis, .. } | Prim::Scatter { axis, .. } = *prim {

@@ -1,0 +1,100 @@
+//! Seeded random inputs, at sizes that satisfy a graph's guards.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use indexmap::IndexMap;
+use itertools::Itertools;
+
+use super::{CheckOptions, Reference};
+use crate::error::{Result, error};
+use crate::ir::{Graph, Type};
+use crate::shape::{Bindings, Dim, Guard, Symbol};
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// The largest value that is tried for a symbol.
+const MAX_TRIED: i64 = 4096;
+
+type Assignment = IndexMap<&'static Symbol, i64>;
+
+/// A tensor of values drawn evenly from a range. Integers and bools round down.
+pub fn draw(random: &mut Rng, dtype: DType, shape: &[usize], range: Range<f64>) -> Tensor {
+    let value = |_| range.start + random.f64() * (range.end - range.start);
+    let values = (0..shape.iter().product::<usize>()).map(value);
+    Tensor::from_scalars(dtype, shape, values.map(|value| if dtype.is_float() { value } else { value.floor() }))
+}
+
+/// Sets of inputs: one for a static graph; for a dynamic one, sizes of 1, unequal ones, equal ones, and a mix.
+pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>> {
+    let axes = graph.signature().into_iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
+    let symbols: Vec<_> = axes.chain(graph.size_elements().iter().copied()).unique().collect();
+    let starts: [fn(usize) -> i64; 4] = [|_| 1, |at| 2 + at as i64 % 5, |_| 7, |at| if at % 2 == 0 { 1 } else { 4 }];
+    let assignments = starts.into_iter().filter_map(|start| {
+        let value = |(at, symbol): (usize, &&'static Symbol)| {
+            (*symbol, if let Symbol::Size(_) = symbol { start(at) } else { start(at) / 2 })
+        };
+        repair(graph, symbols.iter().enumerate().map(value).collect())
+    });
+    let mut random = Rng::with_seed(options.seed);
+    let (mut trials, mut refusal) = (Vec::new(), error!("no small sizes satisfy the program's guards"));
+    for bindings in assignments.map(|assignment| bind(&assignment)).unique() {
+        // Indices and labels of 1 may be out of range where 0 is not.
+        let runs = [2.0, 1.0].into_iter().find_map(|integers| {
+            let inputs = graph.signature().into_iter().map(|(name, ty)| {
+                let usual = if ty.dtype.is_float() { -2.0..2.0 } else { 0.0..integers };
+                input(&mut random, name, ty, &bindings, options.ranges.get(name).cloned().unwrap_or(usual))
+            });
+            let tried = inputs
+                .collect::<Result<Vec<_>>>()
+                .and_then(|inputs| Reference::default().run(graph, &inputs).map(|_| inputs));
+            tried.map_err(|cause| refusal = cause).ok()
+        });
+        trials.extend(runs);
+    }
+    match trials.is_empty() {
+        true => Err(refusal.help("give inputs with -i, or sizes with --shape and --dim")),
+        false => Ok(trials),
+    }
+}
+
+fn input(random: &mut Rng, name: &str, ty: Type, bindings: &Bindings, range: Range<f64>) -> Result<Tensor> {
+    let shape = bindings.sizes(ty.shape)?;
+    Tensor::check_room(DType::F64, &shape)?;
+    let drawn = draw(random, ty.dtype, &shape, range);
+    if bindings.get(&Symbol::Element(name.into(), 0)).is_none() {
+        return Ok(drawn);
+    }
+    let element = |index| bindings.get(&Symbol::Element(name.into(), index)).map_or(drawn.get(index), Scalar::from);
+    Ok(Tensor::from_scalars(ty.dtype, &shape, (0..drawn.numel()).map(element)))
+}
+
+fn bind(assignment: &Assignment) -> Bindings {
+    let mut bindings = Bindings::default();
+    assignment.iter().for_each(|(symbol, &value)| bindings.bind(symbol, value));
+    bindings
+}
+
+fn holds(guard: Guard, assignment: &Assignment) -> bool {
+    guard.map(|dim| dim.substitute(&|symbol| assignment.get(symbol).copied().map(Dim::Known))).holds() == Some(true)
+}
+
+/// Mends one broken guard after another, each by the smallest change of one symbol that keeps the earlier ones.
+fn repair(graph: &Graph, mut assignment: Assignment) -> Option<Assignment> {
+    let guards: Vec<_> = graph.guards().map(|(guard, _)| guard).collect();
+    for _ in 0..4 * assignment.len() + 16 {
+        let Some(broken) = guards.iter().position(|&guard| !holds(guard, &assignment)) else { return Some(assignment) };
+        let symbols: Vec<_> = guards[broken].sides().iter().flat_map(|side| side.symbols()).unique().collect();
+        let mend = |kept: &[Guard]| {
+            let distances = (1..MAX_TRIED).flat_map(|distance| [distance, -distance]);
+            distances.cartesian_product(symbols.iter().rev()).find_map(|(change, symbol)| {
+                let mut tried = assignment.clone();
+                let value = tried.get_mut(symbol)?;
+                *value += change;
+                let usable = *value >= i64::from(matches!(symbol, Symbol::Size(_)));
+                (usable && kept.iter().rev().all(|&guard| holds(guard, &tried))).then_some(tried)
+            })
+        };
+        assignment = mend(&guards[..=broken]).or_else(|| mend(&guards[broken..=broken]))?;
+    }
+    None
+}

@@ -1,0 +1,120 @@
+//! Checking a lowering: its values against the fused kernels, and its gradients against their central differences.
+
+mod gradient;
+mod inputs;
+mod reference;
+mod values;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use indexmap::{IndexMap, IndexSet};
+
+pub use reference::Reference;
+
+use crate::error::{Result, error};
+use crate::exec::Executable;
+use crate::ir::{Graph, Op};
+use crate::tensor::{Tensor, Tensors};
+use crate::vjp::GradOptions;
+use crate::{decomp, simplify};
+
+/// What to check, and on what.
+#[derive(Clone, Debug)]
+pub struct CheckOptions {
+    /// The inputs. Without them, random ones are drawn, at several sizes for a dynamic program.
+    pub inputs: Option<Tensors>,
+    /// The values to draw an input from, where the usual `-2..2` for floats and `0..2` for integers will not do.
+    pub ranges: IndexMap<String, Range<f64>>,
+    /// Also check these gradients.
+    pub grad: Option<GradOptions>,
+    /// Whether the lowering that is checked includes [`simplify`](crate::Program::simplify).
+    pub simplify: bool,
+    /// The seed of the inputs and of the program's random ops.
+    pub seed: u64,
+    /// How many threads run the lowered program; by default, one for each core.
+    pub threads: Option<usize>,
+}
+
+/// What a check that passed has covered.
+#[derive(Clone, Debug, Default)]
+pub struct CheckReport {
+    /// One for each set of inputs.
+    pub trials: Vec<Trial>,
+    /// How many calls were compared with a fused kernel.
+    pub compared: usize,
+    /// The nodes that have no fused kernel. Their primitives were compared with the plain evaluator.
+    pub without_kernel: IndexSet<String>,
+}
+
+/// One set of inputs that agreed.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// The values of the dynamic sizes, such as `n = 1, h = 5`; empty for a static program.
+    pub sizes: String,
+    /// The largest error of any value, as a share of its tensor's scale.
+    pub error: f64,
+    /// The largest error of a gradient, as a share of its norm, if gradients were checked.
+    pub gradient_error: Option<f64>,
+}
+
+impl Default for CheckOptions {
+    fn default() -> Self {
+        Self { inputs: None, ranges: IndexMap::new(), grad: None, simplify: true, seed: 0, threads: None }
+    }
+}
+
+/// Passes, or names the first source node that differs.
+pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
+    let values = values::Check::new(graph, options)?;
+    let gradients = options.grad.as_ref().map(|grad| gradient::Check::new(graph, grad, options)).transpose()?;
+    let trials = match &options.inputs {
+        Some(given) => vec![graph.arrange(given)?],
+        None => inputs::trials(graph, options)?,
+    };
+    let mut report = CheckReport::default();
+    for inputs in trials {
+        let bindings = graph.bind(&inputs)?;
+        let sizes = if bindings == Default::default() { String::new() } else { bindings.to_string() };
+        let with_sizes =
+            |cause: crate::Error| if sizes.is_empty() { cause } else { cause.context(format!("with {sizes}")) };
+        let error = values.run(&inputs, &mut report.without_kernel).map_err(with_sizes)?;
+        let gradient_error = gradients.as_ref().map(|check| check.run(&inputs)).transpose().map_err(with_sizes)?;
+        report.trials.push(Trial { sizes, error, gradient_error });
+    }
+    let calls = graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
+    report.compared = calls.filter(|node| !report.without_kernel.contains(&reference::describe(graph, node))).count();
+    Ok(report)
+}
+
+/// A graph lowered as the options say, ready to run.
+struct Lowered<'a> {
+    executable: Executable,
+    options: &'a CheckOptions,
+}
+
+impl<'a> Lowered<'a> {
+    fn new(graph: &Graph, options: &'a CheckOptions) -> Result<Self> {
+        let primitives = decomp::decompose(graph, &[])?;
+        let lowered = if options.simplify { simplify::simplify(&primitives)? } else { primitives };
+        lowered.verify().map_err(|cause| error!("the lowered graph is malformed: {cause}"))?;
+        Ok(Self { executable: Executable::new(Arc::new(lowered)), options })
+    }
+
+    fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.executable.run(inputs, self.options.seed, self.options.threads)
+    }
+}
+
+impl fmt::Display for CheckReport {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for Trial { sizes, error, gradient_error } in &self.trials {
+            write!(f, "ok{}{sizes}: largest error {error:.1e}", if sizes.is_empty() { "" } else { " with " })?;
+            gradient_error.iter().try_for_each(|error| write!(f, ", of gradients {error:.1e}"))?;
+            writeln!(f)?;
+        }
+        write!(f, "composites compared with their fused kernels: {}", self.compared)?;
+        self.without_kernel.iter().try_for_each(|node| write!(f, "\nno fused kernel to compare with: {node}"))
+    }
+}

@@ -1,0 +1,139 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueHint};
+
+const EXAMPLES: &str = "\
+Examples:
+  lower examples/instance_norm.uf                    print its primitives
+  lower examples/instance_norm.uf --grad -o g.onnx   write its gradient graph
+  lower check examples/instance_norm.uf --grad       compare it with the fused kernel
+  lower ops celu                                     see how one op lowers";
+
+/// Takes tensor programs apart: composite ops in, 50 primitives out.
+#[derive(Parser)]
+#[command(name = "lower", bin_name = "lower", version, after_help = EXAMPLES)]
+#[command(arg_required_else_help = true)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true, disable_help_subcommand = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub model: Option<Model>,
+    /// Write .uf, .onnx, .mlir, .dot, .svg or .html, in place of text on stdout
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a model
+    Run {
+        #[command(flatten)]
+        model: Model,
+        #[command(flatten)]
+        data: Data,
+        /// Run the original graph on the fused reference kernels
+        #[arg(long)]
+        fused: bool,
+        /// Write the outputs here, in place of a summary on stdout
+        #[arg(short, long, value_name = "FILE.safetensors")]
+        output: Option<PathBuf>,
+    },
+    /// Compare a lowered model with the fused kernels, on given or random inputs
+    Check {
+        #[command(flatten)]
+        model: Model,
+        #[command(flatten)]
+        data: Data,
+    },
+    /// Time a model: from file to ready plan, and the median of warm calls
+    Bench {
+        #[command(flatten)]
+        model: Model,
+        #[command(flatten)]
+        data: Data,
+    },
+    /// List the ops, or show how one lowers
+    Ops {
+        /// A primitive or a composite, by our name or its source's
+        name: Option<String>,
+        /// Write ONNX tests of the primitives here, to test a back end with
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+        cases: Option<PathBuf>,
+        /// Print the operator reference, as Markdown
+        #[arg(long, conflicts_with_all = ["name", "cases"])]
+        markdown: bool,
+    },
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Clone)]
+pub struct Model {
+    /// A .onnx file, Paddle's .json, or a .uf file
+    #[arg(value_name = "MODEL")]
+    pub path: PathBuf,
+    /// Add gradients
+    #[arg(long)]
+    pub grad: bool,
+    /// Differentiate for these inputs or weights [default: every float one]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', requires = "grad")]
+    pub wrt: Vec<String>,
+    /// Differentiate only these outputs [default: every float one]
+    #[arg(long, value_name = "Y,Z", value_delimiter = ',', requires = "grad")]
+    pub of: Vec<String>,
+    /// Leave these composites whole
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub keep: Vec<String>,
+    /// Fix an input's shape; `x=` for 0-D
+    #[arg(long, value_name = "X=2,3,4", value_parser = shape)]
+    pub shape: Vec<(String, Vec<usize>)>,
+    /// Fix one dynamic size
+    #[arg(long, value_name = "BATCH=8", value_parser = dim)]
+    pub dim: Vec<(String, usize)>,
+    /// Write the weights here, and make them inputs
+    #[arg(long, value_name = "FILE.safetensors")]
+    pub weights: Option<PathBuf>,
+    /// Skip the clean-up by equality saturation
+    #[arg(long)]
+    pub no_simplify: bool,
+    /// Show the graph as it was read
+    #[arg(long)]
+    pub no_decompose: bool,
+    /// Report nodes and time for each pass, and the count of each op
+    #[arg(long)]
+    pub stats: bool,
+    /// Report as one line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Data {
+    /// Inputs: a .safetensors file, or NAME=FILE.npy; may be repeated
+    #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub input: Vec<PathBuf>,
+    /// Seed the random numbers
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// Use this many threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    pub threads: Option<usize>,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    text.trim().parse().map_err(|_| format!("{text:?} is not a size"))
+}
+
+fn shape(text: &str) -> Result<(String, Vec<usize>), String> {
+    let (name, sizes) = text.rsplit_once('=').ok_or("write it as NAME=2,3,4")?;
+    Ok((name.into(), sizes.split_terminator(',').map(size).collect::<Result<_, _>>()?))
+}
+
+fn dim(text: &str) -> Result<(String, usize), String> {
+    let (name, value) = text.rsplit_once('=').ok_or("write it as NAME=8")?;
+    Ok((name.into(), size(value)?))
+}

@@ -1,0 +1,183 @@
+//! Printing a graph. One graph always gives the same text.
+
+use std::borrow::Cow;
+use std::fmt::{self, Display, Formatter};
+
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use super::VERSION;
+use crate::ir::{Attr, Graph, Node, Op, Prim, Role, Value, infer};
+use crate::shape::{Guard, Name};
+use crate::tensor::{DType, Scalar, Tensor, Tensors};
+
+/// The most elements of a tensor that is spelt out.
+const MAX_INLINE: usize = 32;
+
+/// A graph with a name for each value that is printed.
+pub struct Listing<'a> {
+    graph: &'a Graph,
+    /// `None` for a number that appears only as an operand.
+    names: Vec<Option<Cow<'a, str>>>,
+    weights_file: Option<String>,
+}
+
+/// The shortest spelling that reads back as the same element.
+pub fn spell_number(value: Scalar, dtype: DType) -> String {
+    match value {
+        Scalar::Int(value) if dtype == DType::Bool => (value != 0).to_string(),
+        Scalar::Float(exact) if dtype != DType::F64 => {
+            let short = (exact as f32).to_string().parse().map(Scalar::Float).ok();
+            Attr::Number(short.filter(|short| short.cast(dtype) == value).unwrap_or(value)).to_string()
+        }
+        _ => Attr::Number(value).to_string(),
+    }
+}
+
+impl<'a> Listing<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        let mut listing = Self { graph, names: vec![None; graph.nodes().len()], weights_file: None };
+        let mut taken = FxHashSet::default();
+        let weights = graph.weights().map(|(value, weight)| (&weight.name, value));
+        let named = |values: &'a indexmap::IndexMap<String, Value>| values.iter().map(|(name, &value)| (name, value));
+        for (name, value) in named(graph.inputs()).chain(weights).chain(named(graph.outputs())) {
+            if listing.names[value.index()].is_none() && taken.insert(name.as_str()) {
+                listing.names[value.index()] = Some(name.into());
+            }
+        }
+        let mut fresh = (0..).map(|count| format!("v{count}")).filter(|name| !taken.contains(name.as_str()));
+        for (value, _) in graph.iter().zip(listing.printed()).filter(|(_, printed)| *printed).map(|(node, _)| node) {
+            listing.names[value.index()].get_or_insert_with(|| fresh.next().unwrap_or_default().into());
+        }
+        listing
+    }
+
+    /// Refers large tensors to this file, in place of leaving their numbers out.
+    pub fn stored_in(self, weights_file: &str) -> Self {
+        Self { weights_file: Some(weights_file.into()), ..self }
+    }
+
+    /// The tensors that are too large to spell out.
+    pub fn stored(&self) -> Tensors {
+        let large = |(value, node): (Value, &Node)| {
+            Some((self.name(value)?.into(), node.tensor().filter(|tensor| tensor.numel() > MAX_INLINE)?.clone()))
+        };
+        self.graph.iter().filter_map(large).collect()
+    }
+
+    /// The name of a value that has a line of its own, or is an input.
+    pub fn name(&self, value: Value) -> Option<&str> {
+        self.names[value.index()].as_deref()
+    }
+
+    /// The statement that defines a value, if one does.
+    pub fn statement(&self, value: Value) -> Option<impl Display> {
+        let node = &self.graph[value];
+        self.name(value).filter(|_| !matches!(node.op, Op::Input | Op::Result(_)))?;
+        Some(fmt::from_fn(move |f| {
+            let results = (value.0..).take(node.results()).map(Value);
+            let targets = results
+                .format_with(", ", |result, f| f(&format_args!("{}: {}", self.spelt(result), self.graph[result].ty)));
+            write!(f, "{targets} = ")?;
+            self.definition(value, node, f)
+        }))
+    }
+
+    fn spelt(&self, value: Value) -> Name<'_> {
+        Name(self.name(value).unwrap_or_default())
+    }
+
+    fn printed(&self) -> Vec<bool> {
+        let graph = self.graph;
+        let mut printed: Vec<bool> = graph.iter().map(|(value, _)| graph.splat(value).is_none()).collect();
+        graph.outputs().values().for_each(|output| printed[output.index()] = true);
+        for (_, node) in graph.iter().filter(|&(value, _)| self.as_splat(value).is_none()) {
+            let named = (0..node.args.len()).filter(|&position| self.literal(node, position).is_none());
+            named.for_each(|position| printed[node.args[position].index()] = true);
+        }
+        printed
+    }
+
+    /// The number of a value that `const(number)` builds: a 0-D constant, or a broadcast of one.
+    fn as_splat(&self, value: Value) -> Option<Scalar> {
+        let stored = self.graph[value].args.first().copied().unwrap_or(value);
+        self.graph.splat(value).filter(|_| self.graph[stored].ty.shape.is_empty())
+    }
+
+    /// An operand that can be written as a number, because the others give its type.
+    fn literal(&self, node: &Node, position: usize) -> Option<Scalar> {
+        let typed_by_others = match node.prim()? {
+            Prim::Select => position > 0 && self.graph.splat(node.args[0]).is_none(),
+            Prim::Pad { .. } => position == 1,
+            prim => prim.is_elementwise() && node.args.iter().any(|&arg| self.graph.splat(arg).is_none()),
+        };
+        self.as_splat(node.args[position]).filter(|_| typed_by_others)
+    }
+
+    fn definition(&self, value: Value, node: &Node, f: &mut Formatter) -> fmt::Result {
+        if let Some(number) = self.as_splat(value) {
+            return write!(f, "const({})", spell_number(number, node.ty.dtype));
+        }
+        let operands = node.args.iter().enumerate().map(|(position, &arg)| match self.literal(node, position) {
+            Some(number) => spell_number(number, self.graph[arg].ty.dtype),
+            None => self.spelt(arg).to_string(),
+        });
+        let (op, operands, attributes): (_, Vec<_>, _) = match &node.op {
+            Op::Weight(weight) if weight.role != Role::Attribute => {
+                return self.data("weight", value, &weight.tensor, f);
+            }
+            Op::Weight(weight) => return self.data("const", value, &weight.tensor, f),
+            Op::Prim(Prim::Const(tensor)) => return self.data("const", value, tensor, f),
+            Op::Prim(prim) => (prim.name(), operands.collect(), prim.attributes()),
+            Op::Call(call) => {
+                let operands = call.spread(operands).into_iter().map(|operand| operand.unwrap_or_else(|| "_".into()));
+                (call.op.name(), operands.collect(), call.op.attributes())
+            }
+            Op::Input | Op::Result(_) => return Ok(()),
+        };
+        let attributes = attributes.iter().map(|(name, attr)| format!("{name}={attr}"));
+        write!(f, "{}({})", Name(op), operands.into_iter().chain(attributes).format(", "))
+    }
+
+    fn data(&self, op: &str, value: Value, tensor: &Tensor, f: &mut Formatter) -> fmt::Result {
+        let numbers = tensor.scalars().map(|number| spell_number(number, tensor.dtype()));
+        match &self.weights_file {
+            _ if tensor.numel() <= MAX_INLINE => write!(f, "{op}(values=[{}])", numbers.format(", ")),
+            Some(_) => write!(f, "{op}(stored={})", self.spelt(value)),
+            None => write!(f, "{op}(...)"),
+        }
+    }
+
+    /// The guards that reading the primitives back would not add by itself.
+    fn stated_guards(&self) -> impl Iterator<Item = Guard> {
+        let (graph, mut implied) = (self.graph, Vec::new());
+        for node in graph.nodes().iter().filter(|_| graph.guards().next().is_some()) {
+            let types: Vec<_> = node.args.iter().map(|&arg| graph[arg].ty).collect();
+            node.prim().map(|prim| infer(prim, &types, &mut implied));
+        }
+        let implied: FxHashSet<Guard> = implied.into_iter().collect();
+        graph.guards().map(|(guard, _)| guard).filter(move |guard| !implied.contains(guard))
+    }
+}
+
+impl Display for Listing<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let graph = self.graph;
+        if let Some(file) = &self.weights_file {
+            writeln!(f, "unfuse {VERSION}")?;
+            if !self.stored().is_empty() {
+                writeln!(f, "weights {}", serde_json::Value::from(file.as_str()))?;
+            }
+            writeln!(f)?;
+        }
+        let inputs = graph.signature().into_iter().map(|(name, ty)| format!("{}: {ty}", Name(name)));
+        writeln!(f, "fn main({}) {{", inputs.format(", "))?;
+        self.stated_guards().try_for_each(|guard| writeln!(f, "  require {guard}"))?;
+        graph.iter().filter_map(|(value, _)| self.statement(value)).try_for_each(|line| writeln!(f, "  {line}"))?;
+        let outputs = graph.outputs().iter().map(|(name, &output)| match self.name(output) == Some(name) {
+            true => Name(name).to_string(),
+            false => format!("{} = {}", Name(name), self.spelt(output)),
+        });
+        writeln!(f, "  return {}\n}}", outputs.format(", "))
+    }
+}

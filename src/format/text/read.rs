@@ -1,0 +1,340 @@
+//! The statements of the text form, built into a graph as they are read.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::VERSION;
+use super::lexer::Token;
+use super::syntax::Cursor;
+use crate::error::{Result, bail, ensure, error};
+use crate::format::{file, tensors};
+use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Graph, Prim, Type, Values, select};
+use crate::tensor::{DType, Scalar, Tensor, Tensors};
+use crate::{decomp, values};
+
+/// Parses a program. `folder` is where its file of weights may lie.
+pub fn parse(text: &str, folder: Option<&Path>) -> Result<Graph> {
+    let builder = Builder::new();
+    let mut reader = Reader::new(text, &builder)?;
+    reader.header(folder)?;
+    let outputs = reader.function()?;
+    let graph = builder.finish(outputs)?;
+    graph.verify_names().map(|()| graph)
+}
+
+/// One of a composite's sample calls, as a program.
+pub struct Sample {
+    pub graph: Graph,
+    /// The values to draw an input from, where the sample says.
+    pub ranges: IndexMap<String, Range<f64>>,
+}
+
+/// Reads `f32[n, 3], _, i64[n] in 0..3; axis=1`.
+pub fn sample(op: &dyn Composite, text: &str) -> Result<Sample> {
+    let builder = Builder::new();
+    let (types, attributes) = text.split_once(';').unwrap_or((text, ""));
+    let (types, attributes) = (format!("{types})"), format!("{attributes})"));
+    let (mut ranges, mut names) =
+        (IndexMap::new(), op.operands().iter().map(Some).chain(std::iter::repeat(None)).enumerate());
+    let operands = Cursor::new(&types, &builder)?.list(")", |cursor| {
+        let name = match names.next() {
+            Some((_, Some(name))) => name.trim_end_matches(['?', '.']).to_owned(),
+            unnamed => format!("x{}", unnamed.map_or(0, |(position, _)| position)),
+        };
+        let input = (!cursor.eat("_")?).then(|| cursor.ty()).transpose()?.map(|ty| builder.input(&name, ty));
+        if cursor.eat("in")? {
+            let low = f64::from_attr(&cursor.attr()?)?;
+            cursor.expect("..")?;
+            ranges.insert(name, low..f64::from_attr(&cursor.attr()?)?);
+        }
+        Ok(input)
+    })?;
+    let mut reader = Reader::new(&attributes, &builder)?;
+    builder.begin("out", op.name());
+    let arguments = reader.arguments()?;
+    let results = builder.call_shared(reader.configure(op, arguments.attributes)?, &operands)?;
+    let name = |position| if position == 0 { "out".into() } else { format!("out{position}") };
+    Ok(Sample {
+        graph: builder.finish(results.into_iter().enumerate().map(|(at, result)| (name(at), result)))?,
+        ranges,
+    })
+}
+
+struct Reader<'t, 'g> {
+    cursor: Cursor<'t, 'g>,
+    /// The cursor at the start of the text.
+    start: Cursor<'t, 'g>,
+    builder: &'g Builder,
+    scope: FxHashMap<Cow<'t, str>, Expr<'g>>,
+    stored: Tensors,
+    last_stream: Option<i128>,
+}
+
+#[derive(Clone, Copy)]
+enum Argument<'g> {
+    Absent,
+    Literal(Scalar),
+    Value(Expr<'g>),
+}
+
+#[derive(Default)]
+struct Arguments<'t, 'g> {
+    operands: Vec<Argument<'g>>,
+    attributes: Vec<(&'t str, Attr)>,
+}
+
+impl<'t, 'g> Reader<'t, 'g> {
+    fn new(text: &'t str, builder: &'g Builder) -> Result<Self> {
+        let cursor = Cursor::new(text, builder)?;
+        let (scope, stored) = Default::default();
+        Ok(Self { start: cursor.clone(), cursor, builder, scope, stored, last_stream: None })
+    }
+
+    fn header(&mut self, folder: Option<&Path>) -> Result<()> {
+        if self.cursor.eat("unfuse")? {
+            match self.cursor.token {
+                Token::Number(Scalar::Int(1..=VERSION)) => self.cursor.advance()?,
+                Token::Number(Scalar::Int(version @ 1..)) => {
+                    return Err(error!("it has format version {version}, and the newest known is {VERSION}")
+                        .help("upgrade unfuse"));
+                }
+                _ => return Err(self.cursor.unexpected("a format version")),
+            };
+        }
+        if self.cursor.eat("weights")? {
+            let name = self.cursor.name()?;
+            let folder =
+                folder.ok_or_else(|| error!("its weights are in {name:?}").help("load the program from its file"))?;
+            let bytes = file::map_within(folder, Path::new(&*name))?;
+            self.stored = tensors::from_safetensors(&bytes).map_err(|cause| cause.context(format_args!("{name:?}")))?;
+        }
+        Ok(())
+    }
+
+    fn function(&mut self) -> Result<IndexMap<Cow<'t, str>, Expr<'g>>> {
+        self.cursor.expect("fn")?;
+        self.cursor.name()?;
+        self.cursor.expect("(")?;
+        let inputs = self
+            .cursor
+            .list(")", |cursor| Ok((cursor.offset, cursor.name()?, cursor.expect(":").and_then(|()| cursor.ty())?)))?;
+        for (offset, name, ty) in inputs {
+            let input = self.builder.input(&*name, ty);
+            let defined = self.builder.status().and_then(|()| self.define(name, input));
+            defined.map_err(|error| self.cursor.locate(offset, error))?;
+        }
+        self.cursor.expect("{")?;
+        while !self.cursor.eat("return")? {
+            let offset = self.cursor.offset;
+            self.statement().map_err(|error| self.cursor.locate(offset, error))?;
+        }
+        let mut outputs = IndexMap::new();
+        self.cursor.list("}", |cursor| {
+            let (offset, name) = (cursor.offset, cursor.is_before("=").then(|| cursor.name()).transpose()?);
+            cursor.eat("=")?;
+            let (own, value) = lookup(cursor, &self.scope)?;
+            match outputs.insert(name.unwrap_or(own), value) {
+                None => Ok(()),
+                Some(_) => {
+                    Err(cursor.locate(offset, error!("two outputs have this name").help("write `other = name`")))
+                }
+            }
+        })?;
+        if self.cursor.token == Token::End { Ok(outputs) } else { Err(self.cursor.unexpected("the end of the text")) }
+    }
+
+    fn define(&mut self, name: Cow<'t, str>, value: Expr<'g>) -> Result<()> {
+        ensure!(!self.scope.contains_key(&name), "{name:?} is defined twice");
+        self.scope.insert(name, value);
+        Ok(())
+    }
+
+    /// `a: f32[n], b = op(x, 1.0, axis=0)` or `require n <= 512`
+    fn statement(&mut self) -> Result<()> {
+        if self.cursor.eat("require")? {
+            let guard = self.cursor.guard()?;
+            self.builder.set_origin(Default::default());
+            return self.builder.require(guard, || format!("{guard} never holds"));
+        }
+        if !matches!(self.cursor.token, Token::Word(_) | Token::Quoted(_)) {
+            return Err(self.cursor.unexpected("a statement or `return`"));
+        }
+        let targets = self.cursor.list("=", |cursor| {
+            let name = (!cursor.eat("_")?).then(|| cursor.name()).transpose()?;
+            Ok((name, cursor.eat(":")?.then(|| cursor.ty()).transpose()?))
+        })?;
+        let (offset, op) = (self.cursor.offset, self.cursor.name()?);
+        let (name, declared) = (targets[0].0.as_deref().unwrap_or("_"), targets[0].1);
+        self.builder.begin(name, &*op);
+        self.cursor.expect("(")?;
+        let results = self.arguments().and_then(|arguments| self.apply(&op, name, declared, arguments));
+        let results = self
+            .builder
+            .status()
+            .and(results)
+            .map_err(|error| self.cursor.locate(offset, self.builder.blame(error)))?;
+        ensure!(
+            targets.len() <= results.len(),
+            "{} names are given to {} results of {op}",
+            targets.len(),
+            results.len()
+        );
+        for ((name, declared), result) in targets.into_iter().zip(results) {
+            let typed =
+                declared.filter(|ty| ty.dtype == result.dtype()).map_or(result, |ty| result.assume_shape(ty.shape));
+            if let Some(ty) = declared.filter(|ty| *ty != typed.ty() || self.builder.status().is_err()) {
+                return Err(self.builder.blame(error!("the result is declared {ty}, but it is {}", result.ty())));
+            }
+            name.map(|name| self.define(name, typed)).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn arguments(&mut self) -> Result<Arguments<'t, 'g>> {
+        let mut arguments = Arguments::default();
+        self.cursor.list(")", |cursor| {
+            match cursor.token {
+                Token::Word(key) if cursor.is_before("=") => {
+                    cursor.advance().and_then(|_| cursor.advance())?;
+                    arguments.attributes.push((key, cursor.attr()?));
+                }
+                Token::Mark("...") => {
+                    return Err(
+                        error!("its numbers were left out of this listing").help("save the program with -o FILE.uf")
+                    );
+                }
+                Token::Word("_") => cursor.advance().map(|_| arguments.operands.push(Argument::Absent))?,
+                _ => arguments.operands.push(match cursor.literal()? {
+                    Some(literal) => Argument::Literal(number(&literal)?),
+                    None => Argument::Value(lookup(cursor, &self.scope)?.1),
+                }),
+            }
+            Ok(())
+        })?;
+        Ok(arguments)
+    }
+
+    fn apply(&mut self, op: &str, name: &str, declared: Option<Type>, given: Arguments<'t, 'g>) -> Result<Values<'g>> {
+        let builder = self.builder;
+        if op == "const" || op == "weight" {
+            let ty =
+                declared.ok_or_else(|| error!("it needs a type").help(format!("write `{name}: f32[3] = {op}(..)`")))?;
+            return self.data(ty, op, name, &given).map(|data| values![data]);
+        }
+        // A number takes the dtype of the first tensor that is not a condition.
+        let tensors = given.operands.iter().skip(usize::from(op == "select"));
+        let dtype =
+            tensors.filter_map(|operand| if let Argument::Value(x) = operand { Some(x.dtype()) } else { None }).next();
+        let dtype = dtype.or(declared.map(|ty| ty.dtype)).unwrap_or(DType::F32);
+        let operand = |argument: &Argument<'g>| match *argument {
+            Argument::Absent => Ok(None),
+            Argument::Literal(value) => held(value, dtype).map(|value| Some(builder.scalar(dtype, value))),
+            Argument::Value(value) => Ok(Some(value)),
+        };
+        let operands: Vec<_> = given.operands.iter().map(operand).collect::<Result<_>>()?;
+        let Some(prim) = Prim::from_attributes(op, &given.attributes)? else {
+            let composite = decomp::find(op).ok_or_else(|| {
+                let composites = decomp::composites();
+                error!("there is no op named {op:?}")
+                    .suggest(op, Prim::NAMES.into_iter().chain(composites.iter().map(|op| op.name())))
+            })?;
+            return builder.call_shared(self.configure(&*composite, given.attributes)?, &operands);
+        };
+        let operands: Values =
+            operands.into_iter().collect::<Option<_>>().ok_or_else(|| error!("{op} has no optional operand"))?;
+        Ok(values![match (&prim, &operands[..]) {
+            (Prim::Select, &[condition, then, otherwise]) => select(condition, then, otherwise),
+            (_, &[a, b]) if prim.is_elementwise() => a.binary(prim, b.into()),
+            _ => builder.apply(prim, &operands),
+        }])
+    }
+
+    /// `const(2.0)`, `const(values=[1, 2])` or `weight(stored=key)`
+    fn data(&self, ty: Type, op: &str, name: &str, given: &Arguments) -> Result<Expr<'g>> {
+        let shape = || ty.shape.known().ok_or_else(|| error!("the shape {} must be known", ty.shape));
+        let tensor = match (&given.operands[..], &given.attributes[..]) {
+            (&[Argument::Literal(value)], []) if op == "const" => {
+                return Ok(self.builder.full(ty, held(value, ty.dtype)?));
+            }
+            ([], [("values", Attr::List(items))]) => {
+                ensure!(ty.shape.numel() == items.len() as i64, "{} values do not fill {ty}", items.len());
+                let values: Vec<_> = items.iter().map(|item| held(number(item)?, ty.dtype)).try_collect()?;
+                let flat = Tensor::from_scalars(ty.dtype, &[values.len()], values);
+                Tensor::from_bytes(ty.dtype, &shape()?, flat.bytes().clone())?
+            }
+            ([], [("stored", Attr::Text(key))]) => {
+                let tensor = self.stored.get(key).ok_or_else(|| error!("the file of weights has no tensor {key:?}"))?;
+                ensure!(
+                    Type::of(tensor) == ty,
+                    "it is declared {ty}, but the file of weights holds {}",
+                    Type::of(tensor)
+                );
+                tensor.clone()
+            }
+            _ => bail!("{op} takes `values=[..]` or `stored=name`"),
+        };
+        Ok(if op == "weight" { self.builder.weight(name, tensor) } else { self.builder.constant(tensor) })
+    }
+
+    /// Spells out shortened attribute names, and gives a random op a stream of its own.
+    fn configure(&mut self, op: &dyn Composite, mut attributes: Vec<(&'t str, Attr)>) -> Result<Arc<dyn Composite>> {
+        let known: Vec<_> = op.attributes().into_iter().map(|(name, _)| name).collect();
+        for (key, _) in attributes.iter_mut().filter(|(key, _)| key.len() >= 3) {
+            *key = known.iter().filter(|name| name.starts_with(*key)).exactly_one().map_or(*key, |name| name);
+        }
+        if known.contains(&"stream") && attributes.iter().all(|(key, _)| *key != "stream") {
+            let stream = self.last_stream.map_or_else(|| self.largest_written_stream(), Ok)? + 1;
+            self.last_stream = Some(stream);
+            attributes.push(("stream", Attr::Number(Scalar::Int(stream))));
+        }
+        op.configured(&attributes)
+    }
+
+    fn largest_written_stream(&self) -> Result<i128> {
+        let (mut cursor, mut largest) = (self.start.clone(), -1);
+        while cursor.token != Token::End {
+            let named = matches!(cursor.advance()?, Token::Word(key) if key.len() >= 3 && "stream".starts_with(key));
+            if named
+                && cursor.eat("=")?
+                && let Token::Number(Scalar::Int(stream)) = cursor.token
+            {
+                largest = largest.max(stream);
+            }
+        }
+        Ok(largest)
+    }
+}
+
+fn lookup<'t, 'g>(
+    cursor: &mut Cursor<'t, 'g>,
+    scope: &FxHashMap<Cow<'t, str>, Expr<'g>>,
+) -> Result<(Cow<'t, str>, Expr<'g>)> {
+    let (offset, name) = (cursor.offset, cursor.name()?);
+    let value = scope.get(&name).ok_or_else(|| {
+        let known = scope.keys().map(|known| &**known).sorted();
+        cursor.locate(offset, error!("{name:?} is not defined above this line").suggest(&name, known))
+    })?;
+    Ok((name, *value))
+}
+
+fn number(attr: &Attr) -> Result<Scalar> {
+    match *attr {
+        Attr::Number(value) => Ok(value),
+        Attr::Bool(value) => Ok(value.into()),
+        _ => bail!("expected a number, found {attr}"),
+    }
+}
+
+/// A float type rounds a number. Any other must hold it exactly.
+fn held(value: Scalar, dtype: DType) -> Result<Scalar> {
+    let cast = value.cast(dtype);
+    let exact = cast == value || matches!(value, Scalar::Float(value) if cast.to_f64() == value);
+    ensure!(dtype.is_float() || exact, "{dtype} cannot hold {}", Attr::Number(value));
+    Ok(cast)
+}

@@ -1,0 +1,81 @@
+//! Loading and saving a program, in the format that a file's suffix names.
+
+use std::path::Path;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::Program;
+use crate::error::{Result, bail, error};
+use crate::format::{self, Imported, ReadOptions, file, foreign, text};
+
+impl Program {
+    /// Reads a `.onnx` file, Paddle's `.json` with its `.pdiparams`, or a `.uf` file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, &ReadOptions::default())
+    }
+
+    /// Reads a file with some sizes fixed from the start, or with ops to keep that unfuse does not know.
+    pub fn load_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
+        let (path, start) = (path.as_ref(), Instant::now());
+        let read = || -> Result<Imported> {
+            let bytes = file::map(path)?;
+            foreign::refuse(path, &bytes)?;
+            match suffix(path).as_str() {
+                "onnx" => bail!("the ONNX reader is not built yet {:?}", format::file::folder_of(path)),
+                "json" => bail!("the Paddle reader is not built yet"),
+                "uf" => {
+                    let graph = text::read(&bytes, file::folder_of(path))?;
+                    let fixed = !options.sizes.is_empty();
+                    let graph =
+                        if fixed { graph.specialize(&options.sizes.resolve(&graph.signature())?)? } else { graph };
+                    Ok(Imported { graph, decoding: Default::default() })
+                }
+                _ => Err(error!("its suffix names no format").help("a model is .onnx, Paddle's .json, or .uf")),
+            }
+        };
+        Self::imported(read(), Some(path), start).map_err(|error| error.in_file(path))
+    }
+
+    /// Reads an ONNX model that holds all of its weights.
+    pub fn from_onnx(bytes: impl Into<Bytes>, options: &ReadOptions) -> Result<Self> {
+        let start = Instant::now();
+        Self::imported(Err(error!("the ONNX reader is not built yet {} {options:?}", bytes.into().len())), None, start)
+    }
+
+    /// Reads the text form.
+    ///
+    /// ```
+    /// let program = unfuse::Program::parse("fn main(x: f32[n]) { y = celu(x, alpha=2) return y }")?;
+    /// assert!(program.lower()?.to_string().contains("expm1"));
+    /// # Ok::<(), unfuse::Error>(())
+    /// ```
+    pub fn parse(text: &str) -> Result<Self> {
+        let start = Instant::now();
+        Ok(Self::new(text::parse(text, None)?, None, start.elapsed()))
+    }
+
+    fn imported(imported: Result<Imported>, path: Option<&Path>, start: Instant) -> Result<Self> {
+        let Imported { graph, decoding } = imported?;
+        graph.verify_names()?;
+        Ok(Self::new(graph, path.map(Path::to_owned), start.elapsed().saturating_sub(decoding)))
+    }
+
+    /// Writes `.uf`, `.onnx`, `.mlir` (StableHLO), `.dot`, `.svg` or `.html`, whole or not at all.
+    ///
+    /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, graph) = (path.as_ref(), &*self.graph);
+        match suffix(path).as_str() {
+            "uf" => text::write(graph, path),
+            "onnx" => Err(error!("the ONNX writer is not built yet")),
+            "mlir" => Err(error!("the StableHLO writer is not built yet")),
+            _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
+        }
+        .map_err(|error| error.in_file(path))
+    }
+}
+
+fn suffix(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}

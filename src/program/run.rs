@@ -1,0 +1,96 @@
+//! Running a program. It is lowered at its first run, and planned once for each set of sizes.
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use super::Program;
+use crate::check::Reference;
+use crate::error::Result;
+use crate::exec::Executable;
+use crate::ir::{Graph, Op};
+use crate::shape::Bindings;
+use crate::tensor::{Tensor, Tensors};
+use crate::{decomp, simplify};
+
+/// How to run a program.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunOptions {
+    /// One seed always gives the same random numbers. Without one, each run draws afresh.
+    pub seed: Option<u64>,
+    /// How many threads to use; by default, one for each core. Results do not depend on it.
+    pub threads: Option<usize>,
+    /// Run composites on their slow and exact reference kernels, and do not lower them.
+    pub fused: bool,
+}
+
+#[derive(Default)]
+pub struct Runner {
+    general: OnceLock<Result<Executable>>,
+    /// For an op that must be unrolled: the program at the sizes of the last run.
+    unrolled: Mutex<Option<(Bindings, Arc<Executable>)>>,
+}
+
+impl Program {
+    /// Runs it on inputs given by name, and returns the outputs by name.
+    ///
+    /// ```
+    /// use unfuse::{Program, Tensor, Tensors};
+    ///
+    /// let program = Program::parse("fn main(x: f32[n]) { y = relu6(x) return y }")?;
+    /// let outputs = program.run(&Tensors::from([("x".into(), Tensor::new(&[3], vec![-1f32, 2.0, 9.0]))]))?;
+    /// assert_eq!(outputs["y"].as_slice::<f32>(), [0.0, 2.0, 6.0]);
+    /// # Ok::<(), unfuse::Error>(())
+    /// ```
+    pub fn run(&self, inputs: &Tensors) -> Result<Tensors> {
+        self.run_with(inputs, RunOptions::default())
+    }
+
+    /// Runs it with a seed, a number of threads, or on the fused kernels.
+    pub fn run_with(&self, inputs: &Tensors, options: RunOptions) -> Result<Tensors> {
+        let outputs = self.call(&self.arrange(inputs)?, options)?;
+        Ok(self.graph.outputs().keys().cloned().zip(outputs).collect())
+    }
+
+    /// Runs it on inputs in the order of [`Self::inputs`], and returns those of [`Self::outputs`].
+    pub fn call(&self, inputs: &[Tensor], options: RunOptions) -> Result<Vec<Tensor>> {
+        let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
+        match options.fused {
+            true => Reference { seed, ..Reference::default() }.run(&self.graph, inputs),
+            false => self.with_executable(inputs, |executable| executable.run(inputs, seed, options.threads)),
+        }
+        .map_err(|error| self.blame(error))
+    }
+
+    /// Does ahead of time all that a first run on inputs like these would do before it computes.
+    pub fn prepare(&self, inputs: &[Tensor], options: RunOptions) -> Result<()> {
+        self.with_executable(inputs, |executable| executable.prepare(inputs, options.threads))
+            .map_err(|error| self.blame(error))
+    }
+
+    /// Named inputs in the order that [`Self::call`] takes.
+    pub fn arrange(&self, inputs: &Tensors) -> Result<Vec<Tensor>> {
+        self.graph.arrange(inputs).map_err(|error| self.blame(error))
+    }
+
+    fn with_executable<T>(&self, inputs: &[Tensor], action: impl FnOnce(&Executable) -> Result<T>) -> Result<T> {
+        match self.runner.general.get_or_init(|| compile(self.graph.clone())) {
+            Ok(executable) => action(executable),
+            Err(error) if error.needed_symbols().is_empty() => Err(error.clone()),
+            Err(_) => action(&*self.unrolled(self.graph.bind(inputs)?)?),
+        }
+    }
+
+    fn unrolled(&self, bindings: Bindings) -> Result<Arc<Executable>> {
+        let mut last = self.runner.unrolled.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, executable)) = last.as_ref().filter(|(sizes, _)| *sizes == bindings) {
+            return Ok(executable.clone());
+        }
+        let executable = Arc::new(compile(Arc::new(self.graph.specialize(&bindings)?))?);
+        *last = Some((bindings, executable.clone()));
+        Ok(executable)
+    }
+}
+
+fn compile(graph: Arc<Graph>) -> Result<Executable> {
+    let lowered = graph.nodes().iter().all(|node| !matches!(node.op, Op::Call(_)));
+    Ok(Executable::new(if lowered { graph } else { Arc::new(simplify::simplify(&decomp::decompose(&graph, &[])?)?) }))
+}

@@ -1,0 +1,4 @@
+//! Every test of the public API, in one binary so that it links once.
+
+mod common;
+mod registry;

@@ -1,0 +1,112 @@
+//! Tests that every composite gets from its samples.
+
+use unfuse::build::composites;
+use unfuse::{CheckOptions, GradOptions, Program, Result};
+
+use crate::common::snapshot;
+
+/// Runs a test on each sample, and reports all that fail. `OP=celu` narrows it to one composite.
+fn for_each_sample(test: impl Fn(&Program, CheckOptions) -> Result<()>) {
+    for_each_changed_sample(str::to_owned, test);
+}
+
+fn for_each_changed_sample(change: impl Fn(&str) -> String, test: impl Fn(&Program, CheckOptions) -> Result<()>) {
+    let mut failures = Vec::new();
+    for op in composites().iter().filter(|op| std::env::var("OP").ok().is_none_or(|only| only == op.name())) {
+        for sample in op.samples() {
+            let outcome =
+                Program::sample(&**op, &change(sample)).and_then(|(program, options)| test(&program, options));
+            failures.extend(outcome.err().map(|error| format!("{}({sample}): {error}", op.name())));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn has_gradient(program: &Program) -> bool {
+    [program.inputs(), program.outputs()].iter().all(|values| values.iter().any(|(_, ty)| ty.dtype.is_float()))
+}
+
+fn with_gradients(options: CheckOptions) -> CheckOptions {
+    CheckOptions { grad: Some(GradOptions::default()), ..options }
+}
+
+fn is_dynamic(program: &Program) -> bool {
+    program.inputs().iter().any(|(_, ty)| !ty.shape.is_static())
+}
+
+#[test]
+fn every_composite_is_documented_and_has_samples() {
+    for op in composites() {
+        assert!(!op.doc().trim().is_empty() && !op.samples().is_empty(), "{}", op.name());
+    }
+}
+
+#[test]
+fn lowerings_match_fused_kernels() {
+    for_each_sample(|program, options| {
+        program.check(&CheckOptions { simplify: false, ..options.clone() })?;
+        program.check(&options).map(drop)
+    });
+}
+
+#[test]
+fn gradients_match_central_differences() {
+    for_each_sample(
+        |program, options| {
+            if has_gradient(program) { program.check(&with_gradients(options)).map(drop) } else { Ok(()) }
+        },
+    );
+}
+
+#[test]
+fn decompositions_differentiate_by_themselves() {
+    for_each_sample(|program, options| match has_gradient(program) {
+        true => program.lower()?.check(&with_gradients(options)).map(drop),
+        false => Ok(()),
+    });
+}
+
+/// In f64: at a size of 1, a norm's second derivative cancels terms of `epsilon^-1.5`, which f32 cannot do.
+#[test]
+fn second_gradients_match_central_differences() {
+    let in_f64 = |sample: &str| sample.replace("bf16", "f64").replace("f16", "f64").replace("f32", "f64");
+    for_each_changed_sample(in_f64, |program, options| match has_gradient(program) {
+        true => program.grad(&GradOptions::default())?.check(&with_gradients(options)).map(drop),
+        false => Ok(()),
+    });
+}
+
+#[test]
+fn text_parses_back_to_the_same_graph() {
+    for_each_sample(|program, _| {
+        let gradient = has_gradient(program).then(|| program.grad(&GradOptions::default())?.lower()).transpose()?;
+        for program in [program.clone(), program.lower()?].into_iter().chain(gradient) {
+            let folder = tempfile::tempdir().unwrap();
+            program.save(folder.path().join("saved.uf"))?;
+            assert_eq!(Program::load(folder.path().join("saved.uf"))?.to_string(), program.to_string());
+        }
+        Ok(())
+    });
+}
+
+/// The first static and the first dynamic sample: decomposed, simplified, and with gradients.
+#[test]
+fn lowered_graphs() {
+    for op in composites().iter().filter(|op| std::env::var("OP").ok().is_none_or(|only| only == op.name())) {
+        let programs: Vec<_> = op.samples().iter().map(|sample| Program::sample(&**op, sample).unwrap().0).collect();
+        let mut text = String::new();
+        for program in
+            [false, true].into_iter().filter_map(|dynamic| programs.iter().find(|p| is_dynamic(p) == dynamic))
+        {
+            let (decomposed, simplified) = (program.decompose(&[] as &[&str]).unwrap(), program.lower().unwrap());
+            text += &format!("# source\n{program}\n# decomposed\n{decomposed}\n");
+            if simplified.to_string() != decomposed.to_string() {
+                text += &format!("# simplified\n{simplified}\n");
+            }
+            if has_gradient(program) {
+                text += &format!("# gradient\n{}\n", program.grad(&GradOptions::default()).unwrap().lower().unwrap());
+            }
+        }
+        snapshot("composites", op.name(), &text);
+    }
+}
