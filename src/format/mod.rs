@@ -3,6 +3,8 @@
 pub mod file;
 pub mod foreign;
 pub mod onnx;
+mod portable;
+pub mod stablehlo;
 pub mod tensors;
 pub mod text;
 

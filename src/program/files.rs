@@ -68,8 +68,8 @@ impl Program {
         let (path, graph) = (path.as_ref(), &*self.graph);
         match suffix(path).as_str() {
             "uf" => text::write(graph, path),
-            "onnx" => Err(error!("the ONNX writer is not built yet")),
-            "mlir" => Err(error!("the StableHLO writer is not built yet")),
+            "onnx" => format::onnx::write(graph, path),
+            "mlir" => file::write(path, |out| format::stablehlo::write(graph, out)),
             _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
         }
         .map_err(|error| error.in_file(path))

@@ -1,3 +1,6 @@
 //! ONNX, in and out.
 
 pub mod proto;
+mod write;
+
+pub use write::write;
