@@ -27,7 +27,7 @@ impl Builder {
             return Some(self.constant(Tensor::new(&ty.shape.known()?, known)));
         }
         let &x = args.first()?;
-        if does_nothing(prim, args, ty) {
+        if does_nothing(prim, x.ty(), args.len(), ty) {
             return Some(x);
         }
         self.join_moves(prim, x, ty).or_else(|| {
@@ -47,32 +47,19 @@ impl Builder {
     }
 
     fn join_moves<'g>(&'g self, prim: &Prim, x: Expr<'g>, ty: Type) -> Option<Expr<'g>> {
-        if !matches!(prim, Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. }) {
-            return None;
+        if let Prim::Broadcast { axes, .. } = prim
+            && !axes.is_empty()
+            && let Some(value) = x.splat()
+        {
+            return Some(self.full(ty, value));
         }
-        let (inner, source) = {
+        let (joined, source) = {
             let graph = self.graph();
             let node = &graph[x.value()];
-            (node.prim()?.clone(), node.args.first().map(|&arg| Expr::new(self, arg)))
+            let &source = node.args.first()?;
+            (joined_move(prim, node.prim()?, graph[source].ty.shape, node.ty.shape)?, source)
         };
-        let through = |outer: &[usize], inner: &[usize]| inner.iter().map(|&axis| outer[axis]).collect::<Axes>();
-        let joined = match (prim, inner) {
-            (Prim::Broadcast { axes, .. }, Prim::Const(one)) if one.numel() == 1 && !axes.is_empty() => {
-                return Some(self.full(ty, one.get(0)));
-            }
-            (Prim::Reshape(_), Prim::Reshape(_)) => prim.clone(),
-            (Prim::Transpose(outer), Prim::Transpose(inner)) => Prim::Transpose(through(&inner, outer)),
-            (&Prim::Broadcast { shape, ref axes }, Prim::Broadcast { axes: inner, .. }) => {
-                // Sizes that only the two guards together relate would need a third.
-                let plain = source?.shape().iter().zip(&inner).all(|(&size, &axis)| size == 1 || size == x.dim(axis));
-                plain.then(|| Prim::Broadcast { shape, axes: through(axes, &inner) })?
-            }
-            (&Prim::Broadcast { shape, ref axes }, Prim::Reshape(to)) => {
-                Prim::Broadcast { shape, axes: through(axes, &embedding(source?.shape(), to)?) }
-            }
-            _ => return None,
-        };
-        Some(self.apply_typed(joined, &[source?], ty))
+        Some(self.apply_typed(joined, &[Expr::new(self, source)], ty))
     }
 
     /// Moving or computing on uniform tensors gives a uniform tensor, of any shape.
@@ -112,24 +99,48 @@ impl Builder {
     }
 }
 
-fn does_nothing(prim: &Prim, args: &[Expr], ty: Type) -> bool {
+/// Whether a primitive gives its first operand back, from that operand's type and the number of operands.
+pub fn does_nothing(prim: &Prim, first: Type, operands: usize, ty: Type) -> bool {
     match prim {
-        Prim::Cast(_) | Prim::Bitcast(_) | Prim::Reshape(_) | Prim::Broadcast { .. } => args[0].ty() == ty,
+        Prim::Cast(_) | Prim::Bitcast(_) | Prim::Reshape(_) | Prim::Broadcast { .. } => first == ty,
         Prim::Transpose(permutation) => permutation.is_sorted(),
         Prim::Slice { starts, steps, .. } => {
-            args[0].ty() == ty && starts.iter().all(|&start| start == 0) && steps.iter().all(|&step| step == 1)
+            first == ty && starts.iter().all(|&start| start == 0) && steps.iter().all(|&step| step == 1)
         }
         Prim::Pad { low, high } => low.iter().chain(high.iter()).all(|&amount| amount == 0),
-        Prim::Concat { .. } => args.len() == 1,
+        Prim::Concat { .. } => operands == 1,
         Prim::Reverse(axes) => axes.iter().all(|&axis| ty.shape[axis] == 1),
         Prim::Reduce { axes, .. } | Prim::Mean { axes } => axes.is_empty(),
         _ => false,
     }
 }
 
-/// Where the axes of `from` lie in `to`, if `to` only adds axes of size 1.
-fn embedding(from: Shape, to: Shape) -> Option<Axes> {
-    let mut candidates = to.iter().enumerate();
-    let axes = from.iter().map(|size| candidates.find(|&(_, candidate)| candidate == size).map(|(axis, _)| axis));
-    axes.collect::<Option<_>>().filter(|_| reshapes_only_ones(from, to))
+/// The one move that does `inner`, from the shape `source` to `middle`, and then `outer`.
+pub fn joined_move(outer: &Prim, inner: &Prim, source: Shape, middle: Shape) -> Option<Prim> {
+    let through = |outer: &[usize], inner: &[usize]| inner.iter().map(|&axis| outer[axis]).collect::<Axes>();
+    Some(match (outer, inner) {
+        (Prim::Reshape(_), Prim::Reshape(_)) => outer.clone(),
+        (Prim::Transpose(outer), Prim::Transpose(inner)) => Prim::Transpose(through(inner, outer)),
+        (Prim::Reverse(outer), Prim::Reverse(inner)) => {
+            Prim::Reverse((0..middle.rank()).filter(|axis| outer.contains(axis) != inner.contains(axis)).collect())
+        }
+        (&Prim::Broadcast { shape, ref axes }, Prim::Broadcast { axes: inner, .. }) => {
+            Prim::Broadcast { shape, axes: through(axes, inner) }
+        }
+        (&Prim::Broadcast { shape, ref axes }, Prim::Reshape(_)) if reshapes_only_ones(source, middle) => {
+            let real = axes.iter().zip(middle.dims()).filter(|&(_, &size)| size != 1).map(|(&axis, _)| axis);
+            Prim::Broadcast { shape, axes: placement(source, real, shape.rank())? }
+        }
+        _ => return None,
+    })
+}
+
+/// Rising axes below `rank` for a shape: the `real` ones for its sizes other than 1, and any that is free for a 1.
+fn placement(shape: Shape, mut real: impl Iterator<Item = usize>, rank: usize) -> Option<Axes> {
+    let mut axes = Axes::new();
+    for &size in shape.iter() {
+        let next = axes.last().map_or(0, |last| last + 1);
+        axes.push(if size == 1 { Some(next) } else { real.next() }.filter(|axis| (next..rank).contains(axis))?);
+    }
+    Some(axes)
 }

@@ -191,6 +191,11 @@ impl Graph {
         &self.inputs
     }
 
+    pub fn input_name(&self, input: Value) -> Option<&str> {
+        let position = self.inputs.binary_search_by(|_, value| value.cmp(&input)).ok()?;
+        self.inputs.get_index(position).map(|(name, _)| name.as_str())
+    }
+
     pub fn outputs(&self) -> &IndexMap<String, Value> {
         &self.outputs
     }

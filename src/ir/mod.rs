@@ -27,4 +27,7 @@ pub use eval::eval;
 pub use expr::{Expr, Operand, concat, select, stack};
 pub use graph::{Call, Graph, Node, Op, Origin, Role, Source, Type, Value, Weight};
 pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
-pub(crate) use {fold::reshapes_only_ones, infer::infer};
+pub(crate) use {
+    fold::{does_nothing, joined_move, reshapes_only_ones},
+    infer::infer,
+};

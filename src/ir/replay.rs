@@ -26,11 +26,9 @@ impl Builder {
     /// Builds a graph's nodes again, and returns what each of its values became.
     pub(crate) fn replay<'g>(&'g self, graph: &Graph, rewrite: &mut Rewrite<'_, 'g>) -> Result<Vec<Expr<'g>>> {
         let mut images: Vec<Expr> = Vec::with_capacity(graph.nodes.len());
-        let mut input_names = graph.inputs.keys();
         for (value, node) in graph.iter().filter(|(_, node)| node.results() > 0) {
             self.set_origin(node.origin);
             let args: Values = node.args.iter().map(|arg| images[arg.index()]).collect();
-            let name = matches!(node.op, Op::Input).then(|| input_names.next()).flatten();
             match (rewrite(value, node, &args).map_err(|error| self.blame(error))?, &node.op) {
                 (Some(results), _) => images.extend(results),
                 (None, Op::Prim(prim)) => images.push(self.apply_typed(prim.clone(), &args, node.ty)),
@@ -38,7 +36,7 @@ impl Builder {
                 (None, Op::Call(call)) => {
                     images.extend(self.push_call(call.clone(), &args, &graph.result_types(value)))
                 }
-                (None, _) => images.push(self.input(name.expect("inputs are named in node order"), node.ty)),
+                (None, _) => images.push(self.input(graph.input_name(value).expect("an input has a name"), node.ty)),
             }
             assert_eq!(images.len(), value.index() + node.results(), "a pass keeps the number of a node's results");
             self.status()?;
@@ -63,11 +61,10 @@ impl Graph {
             let checked = builder.require(guard.map(fix), || format!("{guard} does not hold with {bindings}"));
             checked.map_err(|error| builder.blame(error))?;
         }
-        let mut input_names = self.inputs.keys();
-        let images = builder.replay(self, &mut |_, node, args| {
+        let images = builder.replay(self, &mut |value, node, args| {
             Ok(match &node.op {
                 Op::Input => {
-                    let name = input_names.next().ok_or_else(|| error!("an input has no name"))?;
+                    let name = self.input_name(value).ok_or_else(|| error!("an input has no name"))?;
                     Some(values![builder.input(name, Type::new(node.ty.dtype, node.ty.shape.map(fix)))])
                 }
                 Op::Prim(prim) => Some(values![builder.apply(prim.map_dims(fix), args)]),

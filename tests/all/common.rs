@@ -31,3 +31,8 @@ pub fn assert_close(found: &Tensor, expected: &[f64], tolerance: f64) {
     let close = |(&a, &b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan() || ((a - b) / b).abs() <= tolerance;
     assert!(found.len() == expected.len() && found.iter().zip(expected).all(close), "{found:?} is not {expected:?}");
 }
+
+/// The seeds of a property test. `SEEDS=100` runs a hundred times as many.
+pub fn seeds(count: u64) -> std::ops::Range<u64> {
+    0..count * std::env::var("SEEDS").map_or(1, |factor| factor.parse().unwrap())
+}
