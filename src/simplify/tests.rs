@@ -34,7 +34,6 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("exact_cast", "p = cast(a, to=f64) y = cast(p, to=f16)"),
     ("exact_cast", "p = cast(k, to=i64) y = cast(p, to=i8)"),
     ("join_moves", "p = transpose(a, axes=[1, 0]) q = exp(p) y = transpose(q, axes=[1, 0])"),
-    ("move_of_splat", "p = mul(k, 0) y = reshape(p, shape=[n * m])"),
     ("transpose_of_ones", "p = reshape(v, shape=[1, m]) y = transpose(p, axes=[1, 0])"),
     ("transpose_of_broadcast", "p = broadcast(v, shape=[n, m], axes=[1]) y = transpose(p, axes=[1, 0])"),
     ("reshape_of_broadcast", "p = broadcast(v, shape=[n, 2, m], axes=[2]) y = reshape(p, shape=[2 * n, m])"),

@@ -44,12 +44,6 @@ pub fn join_moves(e: &mut Rewriter, m: &Match) -> Option<Id> {
     e.make(joined, &[source])
 }
 
-/// A move of a tensor that is one number throughout → that number
-pub fn move_of_splat(e: &mut Rewriter, m: &Match) -> Option<Id> {
-    let moves = matches!(m.prim, Prim::Reshape(_) | Prim::Transpose(_) | Prim::Slice { .. } | Prim::Reverse(_));
-    e.full(m.ty, m.args[0].splat.filter(|_| moves)?)
-}
-
 /// A transpose that moves only axes of size 1 → a reshape
 pub fn transpose_of_ones(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let (Prim::Transpose(permutation), [x]) = (m.prim, m.args) else { return None };
@@ -59,7 +53,7 @@ pub fn transpose_of_ones(e: &mut Rewriter, m: &Match) -> Option<Id> {
 /// `transpose(broadcast(x))` → `broadcast(transpose(x))`
 pub fn transpose_of_broadcast(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let Prim::Transpose(permutation) = m.prim else { return None };
-    let (x, axes) = m.args[0].broadcast().filter(|_| m.args[0].splat.is_none())?;
+    let (x, axes) = m.args[0].broadcast()?;
     let inverse = inverse_permutation(permutation);
     let landing: Axes = axes.iter().map(|&axis| inverse[axis]).collect();
     let rising = sorted(landing.clone());
@@ -87,7 +81,7 @@ fn respread(source: Shape, axes: &[usize], from: Shape, to: Shape) -> Option<(Sh
 /// `reshape(broadcast(x))` → `broadcast(reshape(x))`, unless it mixes repeated axes with real ones
 pub fn reshape_of_broadcast(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let (Prim::Reshape(_), [arg]) = (m.prim, m.args) else { return None };
-    let (x, axes) = arg.broadcast().filter(|_| arg.splat.is_none())?;
+    let (x, axes) = arg.broadcast()?;
     let (shape, landing) = respread(e.shape(x), axes, arg.ty.shape, m.ty.shape)?;
     let moved = e.reshape(x, shape)?;
     e.broadcast(moved, m.ty.shape, landing)

@@ -31,7 +31,7 @@ macro_rules! rules {
 pub const RULES: &[Rule] = rules! {
     algebra: neutral_operand, absorbing_operand, same_operands, double_negation, absorb_negation, lift_negation,
         small_power, exact_reciprocal, reciprocal_root, known_selection, exact_cast;
-    layout: join_moves, move_of_splat, transpose_of_ones, transpose_of_broadcast, reshape_of_broadcast,
+    layout: join_moves, transpose_of_ones, transpose_of_broadcast, reshape_of_broadcast,
         reshape_of_transpose, compute_before_broadcast, compute_before_transpose, compute_before_reshape;
     contraction: dot_of_transpose, transpose_of_dot, dot_of_reshape, reduce_ones, reduce_of_transpose, reduce_of_reshape;
     windows: window_of_transpose, slice_of_slice, slice_of_broadcast, slice_of_concat, slice_of_pad, pad_of_pad,

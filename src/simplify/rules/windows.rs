@@ -79,7 +79,7 @@ pub fn slice_of_slice(e: &mut Rewriter, m: &Match) -> Option<Id> {
 /// `slice(broadcast(x))` → `broadcast(slice(x))`
 pub fn slice_of_broadcast(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let &Prim::Slice { starts, sizes, ref steps } = m.prim else { return None };
-    let (x, axes) = m.args[0].broadcast().filter(|_| m.args[0].splat.is_none())?;
+    let (x, axes) = m.args[0].broadcast()?;
     let window = |(&axis, &size): (&usize, &Dim)| match m.args[0].ty.shape[axis] {
         whole if size == 1 || (starts[axis], sizes[axis], steps[axis]) == (Dim::ZERO, whole, 1) => {
             Some((Dim::ZERO, size, 1))
