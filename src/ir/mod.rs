@@ -7,7 +7,7 @@ mod attr;
 mod bind;
 mod builder;
 mod composite;
-mod eval;
+pub(crate) mod eval;
 mod expr;
 mod fold;
 mod graph;

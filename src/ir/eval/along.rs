@@ -83,7 +83,7 @@ pub fn scan(op: Scan, rows: &[Vec<Scalar>]) -> Vec<Scalar> {
     y
 }
 
-fn log_add_exp(a: f64, b: f64) -> f64 {
+pub fn log_add_exp(a: f64, b: f64) -> f64 {
     // Equal infinities have no difference.
     let gap = if a == b { 0.0 } else { (a - b).abs() };
     a.max(b) + (-gap).exp().ln_1p()

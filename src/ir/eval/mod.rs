@@ -7,6 +7,8 @@ mod contraction;
 mod element;
 mod movement;
 
+pub use self::along::log_add_exp;
+pub use self::element::{binary, bitwise, unary};
 use super::{Prim, Type};
 use crate::error::{Result, error};
 use crate::shape::Shape;
