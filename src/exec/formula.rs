@@ -1,0 +1,172 @@
+//! A value that has not been computed yet: elementwise primitives over strided views of buffers.
+//!
+//! Moving such a value only changes its views. All views of a formula have a common shape.
+
+use smallvec::SmallVec;
+
+use super::layout::{Layout, Movement, Sizes, common_shape};
+use super::row::{Elementwise, Kind};
+use super::step::View;
+use crate::ir::{Binary, Unary};
+use crate::tensor::{DType, Scalar};
+
+/// The position of a term.
+pub type TermId = usize;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Term {
+    Load(View),
+    /// As its dtype's `Kind` holds it.
+    Constant(u64, DType),
+    /// With the dtype of the result.
+    Apply(Elementwise, SmallVec<[TermId; 3]>, DType),
+}
+
+/// Distinct terms, each after those that it reads.
+#[derive(Clone, Debug, Default)]
+pub struct Terms(Vec<Term>);
+
+#[derive(Clone, Debug)]
+pub struct Formula {
+    pub terms: Terms,
+    pub root: TermId,
+    /// The number of elements.
+    pub count: usize,
+}
+
+impl Term {
+    pub fn dtype(&self) -> DType {
+        match *self {
+            Self::Load(View { dtype, .. }) | Self::Constant(_, dtype) | Self::Apply(_, _, dtype) => dtype,
+        }
+    }
+
+    /// Roughly its number of vector instructions.
+    fn cost(&self) -> usize {
+        use Unary::*;
+        match self {
+            Self::Constant(..) => 0,
+            Self::Apply(Elementwise::Unary(Exp | Expm1), ..) => 14,
+            Self::Apply(Elementwise::Unary(Log | Log1p | Tanh | Erf | Sin | Cos), ..) => 24,
+            Self::Apply(Elementwise::Binary(Binary::Pow | Binary::Rem | Binary::Atan2), ..) => 48,
+            Self::Apply(Elementwise::Unary(Sqrt | Rsqrt) | Elementwise::Binary(Binary::Div), ..) => 4,
+            Self::Load(_) | Self::Apply(..) => 1,
+        }
+    }
+}
+
+impl Terms {
+    pub fn push(&mut self, term: Term) -> TermId {
+        self.0.iter().position(|known| *known == term).unwrap_or_else(|| {
+            self.0.push(term);
+            self.0.len() - 1
+        })
+    }
+
+    /// Adds the terms of another, and gives their new positions. `load` adds the term that stands for a view.
+    pub fn import(&mut self, other: &Self, mut load: impl FnMut(&mut Self, &View) -> TermId) -> Vec<TermId> {
+        let mut ids = Vec::with_capacity(other.len());
+        for term in other.iter() {
+            ids.push(match term {
+                Term::Load(view) => load(self, view),
+                Term::Constant(..) => self.push(term.clone()),
+                Term::Apply(op, args, dtype) => {
+                    self.push(Term::Apply(*op, args.iter().map(|&arg| ids[arg]).collect(), *dtype))
+                }
+            });
+        }
+        ids
+    }
+
+    pub fn load(&mut self, view: &View) -> TermId {
+        self.push(Term::Load(view.clone()))
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> + Clone {
+        self.iter().filter_map(|term| if let Term::Load(view) = term { Some(view) } else { None })
+    }
+
+    pub fn views_mut(&mut self) -> impl Iterator<Item = &mut View> {
+        self.0.iter_mut().filter_map(|term| if let Term::Load(view) = term { Some(view) } else { None })
+    }
+
+    pub fn cost(&self) -> usize {
+        self.iter().map(Term::cost).sum()
+    }
+}
+
+impl std::ops::Deref for Terms {
+    type Target = [Term];
+
+    fn deref(&self) -> &[Term] {
+        &self.0
+    }
+}
+
+impl Formula {
+    pub fn load(view: View) -> Self {
+        Self { count: view.layout.count(), terms: Terms(vec![Term::Load(view)]), root: 0 }
+    }
+
+    pub fn constant(value: Scalar, dtype: DType, count: usize) -> Self {
+        Self { terms: Terms(vec![Term::Constant(Kind::of(dtype).bits(value), dtype)]), root: 0, count }
+    }
+
+    /// A primitive on operands whose views have a common shape.
+    pub fn apply(op: Elementwise, dtype: DType, first: Self, rest: &[Self]) -> Self {
+        let Self { mut terms, root, count } = first;
+        let rest = rest.iter().map(|operand| terms.import(&operand.terms, Terms::load)[operand.root]);
+        let args = std::iter::once(root).chain(rest).collect();
+        Self { root: terms.push(Term::Apply(op, args, dtype)), terms, count }
+    }
+
+    /// A binary primitive on this and an operand whose views have a common shape with its own.
+    pub fn binary(self, op: Binary, other: Self) -> Self {
+        Self::apply(Elementwise::Binary(op), self.dtype(), self, &[other])
+    }
+
+    pub fn cast(self, dtype: DType) -> Self {
+        if self.dtype() == dtype { self } else { Self::apply(Elementwise::Cast(dtype), dtype, self, &[]) }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.terms[self.root].dtype()
+    }
+
+    /// The view that it is, if it computes nothing.
+    pub fn as_view(&self) -> Option<&View> {
+        if let Term::Load(view) = &self.terms[self.root] { Some(view) } else { None }
+    }
+
+    pub fn computes(&self) -> bool {
+        matches!(self.terms[self.root], Term::Apply(..))
+    }
+
+    pub fn layouts(&self) -> impl Iterator<Item = &Layout> + Clone {
+        self.terms.views().map(|view| &view.layout)
+    }
+
+    /// The common shape of its views and some more layouts.
+    pub fn shape_with<'a>(&'a self, others: impl IntoIterator<Item = &'a Layout>) -> Option<Sizes> {
+        common_shape(self.count, self.layouts().chain(others))
+    }
+
+    /// The layout that reads the most memory, and so should set the order of a loop.
+    pub fn dominant(&self) -> Option<&Layout> {
+        let weight = |layout: &Layout| if layout.overlaps() { layout.distinct() / 2 } else { layout.distinct() };
+        self.layouts().min_by_key(|layout| std::cmp::Reverse(weight(layout)))
+    }
+
+    /// The same formula over other elements.
+    pub fn with_views(&self, count: usize, mut replace: impl FnMut(&View) -> Option<View>) -> Option<Self> {
+        let mut formula = Self { count, ..self.clone() };
+        for view in formula.terms.views_mut() {
+            *view = replace(view)?;
+        }
+        Some(formula)
+    }
+
+    pub fn moved(&self, shape: &[usize], movement: &Movement) -> Option<Self> {
+        self.with_views(movement.axes.iter().map(|walk| walk.size).product(), |view| view.moved(shape, movement))
+    }
+}

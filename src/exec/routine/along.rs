@@ -1,0 +1,198 @@
+//! `argmax`, `scan` and `argsort`, on dense operands of shape `[outer, len, inner]` in f32, f64 or i64.
+//!
+//! A task walks down a strip of neighbouring columns at once, so that its loops run along memory.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use pulp::Arch;
+
+use super::{Context, Elements, Routine, pieces};
+use crate::error::Result;
+use crate::exec::number::Number;
+use crate::exec::step::{BufferId, View};
+use crate::ir::{Scan, eval};
+use crate::tensor::{DType, Element};
+
+const STRIP: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum AlongOp {
+    ArgMax,
+    Scan(Scan),
+    ArgSort,
+}
+
+pub struct Along {
+    pub op: AlongOp,
+    pub operands: Vec<View>,
+    pub result: BufferId,
+    pub sizes: [usize; 3],
+    pub arch: Arch,
+}
+
+impl Routine for Along {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        let work = match self.operands[0].dtype {
+            DType::F32 => Self::strip::<f32, f64>,
+            DType::F64 => Self::strip::<f64, f64>,
+            _ => Self::strip::<i64, i64>,
+        };
+        let [outer, len, inner] = self.sizes;
+        let (strips, effort) = (inner.div_ceil(STRIP), if self.op == AlongOp::ArgSort { 16 } else { 1 });
+        context.for_ranges(outer * strips, len * inner.min(STRIP) * effort, &|range| {
+            for (block, strips) in pieces(range, strips) {
+                // SAFETY: the caller's, and each strip of each block has its own part of the result.
+                strips.for_each(|strip| unsafe {
+                    work(self, context, block, strip * STRIP..inner.min((strip + 1) * STRIP))
+                });
+            }
+        });
+        Ok(())
+    }
+}
+
+/// Neighbouring columns of `len` elements each.
+#[derive(Clone, Copy)]
+struct Strip {
+    len: usize,
+    width: usize,
+    /// The elements from one row to the next.
+    pitch: usize,
+}
+
+impl Along {
+    /// A scan keeps its running totals as `Total`.
+    unsafe fn strip<T: Number, Total: Number>(&self, context: &Context, block: usize, columns: Range<usize>) {
+        let [_, len, inner] = self.sizes;
+        let (strip, start) = (Strip { len, width: columns.len(), pitch: inner }, block * len * inner + columns.start);
+        let operand = |view: &View| context.elements::<T>(view.buffer).offset(view.layout.offset).skip(start);
+        let (first, x) = (operand(&self.operands[0]), operand(&self.operands[self.operands.len() - 1]));
+        let (indices, y) = (context.elements(self.result), context.elements::<T>(self.result).skip(start));
+        // SAFETY: the strip is within the operands and the result.
+        unsafe {
+            match self.op {
+                AlongOp::ArgMax => self.arch.dispatch(
+                    #[inline(always)]
+                    || strip.argmax(x, indices.skip(block * inner + columns.start)),
+                ),
+                AlongOp::ArgSort => strip.argsort(x, indices.skip(start)),
+                AlongOp::Scan(Scan::Sum) => strip.scan(x, y, |total: Total, _| total, Total::plus),
+                AlongOp::Scan(Scan::Prod) => strip.scan(x, y, |total: Total, _| total, Total::times),
+                AlongOp::Scan(Scan::Max) => strip.scan(x, y, |total: Total, _| total, Total::larger),
+                AlongOp::Scan(Scan::Linear) => {
+                    strip.scan(x, y, |total: Total, at| total.times(convert(first.get(at))), Total::plus);
+                }
+                AlongOp::Scan(Scan::LogSumExp) => {
+                    strip.scan(
+                        x,
+                        y,
+                        |total: Total, _| total,
+                        |a, b| convert(eval::log_add_exp(convert(a), convert(b))),
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn convert<From: Element, To: Element>(value: From) -> To {
+    To::from_scalar(value.into())
+}
+
+/// Whether `a` comes after `b`, with NaN last.
+#[inline(always)]
+fn exceeds<T: Number>(a: T, b: T) -> bool {
+    (a > b) | (a.is_nan() & !b.is_nan())
+}
+
+/// Each method needs the strip to be within its operand and its result.
+impl Strip {
+    /// `y[i] = combine(carry(y[i - 1], i), x[i])`.
+    unsafe fn scan<T: Number, Total: Number>(
+        self,
+        x: Elements<T>,
+        y: Elements<T>,
+        carry: impl Fn(Total, usize) -> Total,
+        combine: impl Fn(Total, Total) -> Total,
+    ) {
+        // SAFETY: `at` is within the strip.
+        let step = |total: Option<Total>, at: usize| unsafe {
+            let next = convert(x.get(at));
+            let total = total.map_or(next, |total| combine(carry(total, at), next));
+            y.set(at, convert(total));
+            total
+        };
+        if self.width == 1 {
+            (1..self.len).fold(step(None, 0), |total, row| step(Some(total), row * self.pitch));
+            return;
+        }
+        let totals = &mut [Total::zeroed(); STRIP][..self.width];
+        totals.iter_mut().enumerate().for_each(|(column, total)| *total = step(None, column));
+        for row in 1..self.len {
+            totals.iter_mut().zip(row * self.pitch..).for_each(|(total, at)| *total = step(Some(*total), at));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn argmax<T: Number>(self, x: Elements<T>, result: Elements<i64>) {
+        // One long row is searched as columns, and the columns' winners then as a row.
+        let folded = self.pitch == 1 && self.len >= 64;
+        let Self { len, width, pitch } = if folded { Self { len: self.len / 16, width: 16, pitch: 16 } } else { self };
+        // SAFETY: every position is within the strip.
+        unsafe {
+            if width == 1 {
+                let best = (1..len)
+                    .fold(0, |best, row| if exceeds(x.get(row * pitch), x.get(best * pitch)) { row } else { best });
+                return result.set(0, best as i64);
+            }
+            let (best, rows) = (&mut [T::zeroed(); STRIP][..width], &mut [0; STRIP][..width]);
+            best.iter_mut().enumerate().for_each(|(column, best)| *best = x.get(column));
+            for row in 1..len {
+                for (column, (best, best_row)) in best.iter_mut().zip(rows.iter_mut()).enumerate() {
+                    let value = x.get(row * pitch + column);
+                    let wins = exceeds(value, *best);
+                    *best = std::hint::select_unpredictable(wins, value, *best);
+                    *best_row = std::hint::select_unpredictable(wins, row, *best_row);
+                }
+            }
+            if !folded {
+                return rows.iter().enumerate().for_each(|(column, &row)| result.set(column, row as i64));
+            }
+            let candidates =
+                rows.iter().enumerate().map(|(column, row)| row * width + column).chain(len * width..self.len);
+            let beats = |a: usize, b: usize| exceeds(x.get(a), x.get(b)) || a < b && !exceeds(x.get(b), x.get(a));
+            result.set(0, candidates.fold(0, |best, next| if beats(next, best) { next } else { best }) as i64);
+        }
+    }
+
+    unsafe fn argsort<T: Number>(self, x: Elements<T>, result: Elements<i64>) {
+        let mut entries = Vec::with_capacity(self.len);
+        for column in 0..self.width {
+            // SAFETY: every position is within the strip.
+            unsafe {
+                entries.extend((0..self.len).map(|row| (sort_key(x.get(row * self.pitch + column)), row)));
+                entries.sort_by_key(|&(key, _)| key);
+                entries
+                    .drain(..)
+                    .enumerate()
+                    .for_each(|(rank, (_, row))| result.set(rank * self.pitch + column, row as i64));
+            }
+        }
+    }
+}
+
+/// An integer in the order of the numbers, with the zeros equal and NaN last.
+fn sort_key<T: Number>(value: T) -> i64 {
+    if !T::DTYPE.is_float() {
+        return convert(value);
+    }
+    let value: f64 = convert(value);
+    let magnitude = value.abs().to_bits() as i64;
+    match value.partial_cmp(&0.0) {
+        None => i64::MAX,
+        Some(Ordering::Less) => -magnitude,
+        Some(_) => magnitude,
+    }
+}

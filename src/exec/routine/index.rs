@@ -1,0 +1,164 @@
+//! `gather` and `scatter`. Both check all their indices before they use one.
+
+use std::ops::Range;
+
+use super::{Context, Elements, Routine, pieces};
+use crate::error::{Result, bail};
+use crate::exec::layout::Layout;
+use crate::exec::number::Number;
+use crate::exec::step::{BufferId, View};
+use crate::ir::Reduce;
+use crate::tensor::DType;
+
+/// Row-major indices into an axis of this size. As a routine, it only checks them.
+#[derive(Clone, Copy)]
+pub struct Indices {
+    pub buffer: BufferId,
+    pub offset: isize,
+    pub count: usize,
+    pub size: usize,
+}
+
+impl Indices {
+    /// The indices for one of `lines` lines, of which each batch has equally many.
+    fn of_line(&self, context: &Context, line: usize, lines: usize, picks: usize) -> Elements<i64> {
+        let batch = line / (lines / (self.count / picks));
+        context.elements(self.buffer).offset(self.offset).skip(batch * picks)
+    }
+}
+
+impl Routine for Indices {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        let indices = context.elements::<i64>(self.buffer).offset(self.offset);
+        // SAFETY: the buffer has `count` indices from the offset on.
+        let mut all = (0..self.count).map(|position| unsafe { indices.get(position) });
+        // The top bit is set below 0 and from the size on. Unlike a search, this loop is vectorised.
+        let fault = |index: i64| index | (self.size as i64 - 1).wrapping_sub(index);
+        if all.clone().fold(0, |faults, index| faults | fault(index)) < 0
+            && let Some(index) = all.find(|&index| fault(index) < 0)
+        {
+            bail!("the index {index} is out of range for an axis of size {}", self.size);
+        }
+        Ok(())
+    }
+}
+
+/// `result[line, pick, i] = source[outer(line) + indices[pick] * step + i]` for `i < len`.
+pub struct Gather {
+    pub source: BufferId,
+    pub result: BufferId,
+    pub dtype: DType,
+    pub outer: Layout,
+    pub step: isize,
+    pub len: usize,
+    pub picks: usize,
+    pub indices: Indices,
+}
+
+impl Gather {
+    unsafe fn copy<T: Copy>(&self, context: &Context, range: Range<usize>) {
+        let (lines, step, len) = (self.outer.count(), self.step, self.len);
+        for (line, picks) in pieces(range, self.picks) {
+            let source = context.elements::<T>(self.source).offset(self.outer.at(line));
+            let result = context.elements::<T>(self.result).skip(line * self.picks * len);
+            let indices = self.indices.of_line(context, line, lines, self.picks);
+            // SAFETY: the indices are within the axis, and each pick of each line has its own part of the result.
+            unsafe {
+                let picked = |pick| source.offset(indices.get(pick) as isize * step);
+                match len {
+                    1 => picks.for_each(|pick| result.set(pick, picked(pick).get(0))),
+                    _ => picks.for_each(|pick| result.skip(pick * len).copy_from(picked(pick), len)),
+                }
+            }
+        }
+    }
+}
+
+impl Routine for Gather {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        let copy = [Self::copy::<u8>, Self::copy::<u16>, Self::copy::<u32>, Self::copy::<u64>];
+        let copy = copy[self.dtype.size().ilog2() as usize];
+        // SAFETY: the caller's, and the element type has the dtype's size.
+        unsafe {
+            self.indices.run(context)?;
+            context.for_ranges(self.outer.count() * self.picks, 1 + self.len / 4, &|range| copy(self, context, range));
+        }
+        Ok(())
+    }
+}
+
+/// Combines `updates[line, pick, i]` into `result[line, indices[pick], i]`. Both are dense.
+pub struct Scatter {
+    /// With `combine`, its dtype is f32, f64 or i64.
+    pub updates: View,
+    pub result: BufferId,
+    pub combine: Option<Reduce>,
+    pub outer: usize,
+    pub len: usize,
+    pub picks: usize,
+    pub indices: Indices,
+}
+
+/// A task takes whole strips of this many elements of `len`, so that two never write one cache line.
+const STRIP: usize = 128;
+
+impl Scatter {
+    unsafe fn update<T: Copy>(&self, context: &Context, combine: impl Fn(T, T) -> T + Sync) {
+        let (len, strips) = (self.len, self.len.div_ceil(STRIP));
+        // Few tasks, since each reads all the indices of its lines.
+        let cost =
+            (self.picks * len.min(STRIP)).min(super::TASK_COST * 2 * context.threads / (self.outer * strips) + 1);
+        context.for_ranges(self.outer * strips, cost, &|range| {
+            for (line, strips) in pieces(range, strips) {
+                let updates = context.elements::<T>(self.updates.buffer).offset(self.updates.layout.offset);
+                let updates = updates.skip(line * self.picks * len);
+                let result = context.elements::<T>(self.result).skip(line * self.indices.size * len);
+                let indices = self.indices.of_line(context, line, self.outer, self.picks);
+                // SAFETY: the indices are within the axis, and these strips of this line are this task's alone.
+                let update =
+                    |to: usize, from: usize| unsafe { result.set(to, combine(result.get(to), updates.get(from))) };
+                // SAFETY: each line has `picks` indices.
+                let targets = (0..self.picks).map(|pick| (pick, unsafe { indices.get(pick) } as usize));
+                if len == 1 {
+                    targets.for_each(|(pick, index)| update(index, pick));
+                    continue;
+                }
+                for (pick, index) in targets {
+                    (strips.start * STRIP..len.min(strips.end * STRIP))
+                        .for_each(|i| update(index * len + i, pick * len + i));
+                }
+            }
+        });
+    }
+
+    unsafe fn accumulate<T: Number>(&self, context: &Context, op: Reduce) {
+        // SAFETY: the caller's.
+        unsafe {
+            match op {
+                Reduce::Sum => self.update(context, T::plus),
+                Reduce::Prod => self.update(context, T::times),
+                Reduce::Max => self.update(context, T::larger),
+                Reduce::Min => self.update(context, T::smaller),
+            }
+        }
+    }
+}
+
+impl Routine for Scatter {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        // SAFETY: the caller's, and each element type has the dtype's size.
+        unsafe {
+            self.indices.run(context)?;
+            match (self.combine, self.updates.dtype, self.updates.dtype.size()) {
+                (Some(op), DType::F32, _) => self.accumulate::<f32>(context, op),
+                (Some(op), DType::F64, _) => self.accumulate::<f64>(context, op),
+                (Some(op), _, _) => self.accumulate::<i64>(context, op),
+                (None, _, 1) => self.update(context, |_, update: u8| update),
+                (None, _, 2) => self.update(context, |_, update: u16| update),
+                (None, _, 4) => self.update(context, |_, update: u32| update),
+                (None, _, _) => self.update(context, |_, update: u64| update),
+            }
+        }
+        Ok(())
+    }
+}

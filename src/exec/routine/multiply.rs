@@ -1,0 +1,236 @@
+//! The matrix product: `c[row, column] = sum over k of a[rows(row) + depths[k]] * b[k, column]`.
+//!
+//! `a` is read one element at a time through offsets, so any strides will do, sliding windows among them, and it is
+//! never copied. `b` comes in panels. A tile of six rows by one panel's width stays in registers.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use pulp::{Arch, Simd, WithSimd};
+
+use super::{Context, Elements, Panels, Routine};
+use crate::error::Result;
+use crate::exec::layout::Layout;
+use crate::exec::step::BufferId;
+use crate::exec::{memory, threads};
+use crate::tensor::DType;
+
+const TILE_ROWS: usize = 6;
+/// A task's rows of `a`, to this depth, stay in the second cache beside a panel.
+const MAX_ROWS: usize = 32 * TILE_ROWS;
+const MAX_DEPTH: usize = 512;
+/// The multiplications that are worth a task.
+const TASK_PRODUCTS: usize = 1 << 19;
+
+pub struct Multiply {
+    /// `a`, the panels of `b`, and `c`, whose columns are dense.
+    pub buffers: [BufferId; 3],
+    /// In `a` and in `c`.
+    pub batches: [Layout; 2],
+    pub rows: [Layout; 2],
+    pub depths: Vec<isize>,
+    pub panels: Panels,
+    pub arch: Arch,
+}
+
+/// The bytes of a vector, and the most vectors of a tile's row that leave registers for the operands.
+pub fn vector_shape(arch: Arch) -> (usize, usize) {
+    struct Probe;
+    impl WithSimd for Probe {
+        type Output = (usize, usize);
+
+        fn with_simd<S: Simd>(self, _: S) -> (usize, usize) {
+            (size_of::<S::f32s>(), if S::REGISTER_COUNT >= 32 { 4 } else { 2 })
+        }
+    }
+    arch.dispatch(Probe)
+}
+
+impl Routine for Multiply {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        let (batches, rows, panels) = (self.batches[0].count(), self.rows[0].count(), self.panels.count());
+        let tiles = rows.div_ceil(TILE_ROWS);
+        // Each element's sum has one order however the work is cut, so the cuts may follow the threads.
+        let products = (batches * rows * self.depths.len()).saturating_mul(panels * self.panels.width);
+        let wanted = (products / TASK_PRODUCTS).clamp(1, 16 * context.threads);
+        let mut row_blocks = rows.div_ceil(MAX_ROWS);
+        let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels);
+        row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(4)));
+        threads::for_each(batches * row_blocks * panel_blocks, context.threads, &|task, _| {
+            let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
+            let tiles = part(tiles, task / panel_blocks % row_blocks, row_blocks);
+            self.arch.dispatch(Task {
+                multiply: self,
+                context,
+                batch: task / (panel_blocks * row_blocks),
+                rows: tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS),
+                panels: part(panels, task % panel_blocks, panel_blocks),
+            });
+        });
+        Ok(())
+    }
+}
+
+/// A block of `c` that no other task has, with the contract of `Routine::run`.
+struct Task<'a> {
+    multiply: &'a Multiply,
+    context: &'a Context<'a>,
+    batch: usize,
+    rows: Range<usize>,
+    panels: Range<usize>,
+}
+
+impl WithSimd for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        // SAFETY: `T` is the dtype of all three buffers.
+        unsafe {
+            if self.multiply.panels.dtype() == DType::F32 { self.run::<S, f32>(simd) } else { self.run::<S, f64>(simd) }
+        }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd, T: Lane<S>>(&self, simd: S) {
+        let Multiply { buffers, batches, rows, depths, panels, .. } = self.multiply;
+        let [a, b, c] = buffers.map(|buffer| self.context.elements::<T>(buffer));
+        let (a, c) = (a.offset(batches[0].at(self.batch)), c.offset(batches[1].at(self.batch)));
+        // A short last tile repeats the last row.
+        let (mut a_rows, mut c_rows) = ([a; MAX_ROWS], [c; MAX_ROWS]);
+        let padded = self.rows.len().next_multiple_of(TILE_ROWS);
+        for position in 0..padded {
+            let row = (self.rows.start + position).min(self.rows.end - 1);
+            (a_rows[position], c_rows[position]) = (a.offset(rows[0].at(row)), c.offset(rows[1].at(row)));
+        }
+        let (a_tiles, c_tiles) = (a_rows[..padded].as_chunks().0, c_rows[..padded].as_chunks().0);
+        let (width, block) = (panels.width, depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH)));
+        let panel_at =
+            |panel: usize, k: usize| b.skip(((self.batch * panels.count() + panel) * depths.len() + k) * width);
+        for (k, depths) in (0..).step_by(block).zip(depths.chunks(block)) {
+            for panel in self.panels.clone() {
+                let next = if panel + 1 < self.panels.end {
+                    panel_at(panel + 1, k)
+                } else {
+                    panel_at(self.panels.start, k + block)
+                };
+                for (position, (&a, &c)) in a_tiles.iter().zip(c_tiles).enumerate() {
+                    // The first tiles each fetch a part of the next panel, and the rest ask for what they have.
+                    let ahead = if position < panels.vectors {
+                        next.skip(position * depths.len() * width / panels.vectors)
+                    } else {
+                        panel_at(panel, k)
+                    };
+                    let tile = Tile {
+                        a,
+                        depths,
+                        b: panel_at(panel, k),
+                        ahead,
+                        c: c.map(|row: Elements<T>| row.skip(panel * width)),
+                        rows: TILE_ROWS.min(self.rows.len() - position * TILE_ROWS),
+                        columns: width.min(panels.columns() - panel * width),
+                        adds: k > 0,
+                    };
+                    // SAFETY: the offsets are those of views of `a` and `c`, and the panel has these rows.
+                    unsafe {
+                        match panels.vectors {
+                            1 => tile.run::<S, 1>(simd),
+                            4 if S::REGISTER_COUNT >= 32 => tile.run::<S, 4>(simd),
+                            3 if S::REGISTER_COUNT >= 32 => tile.run::<S, 3>(simd),
+                            _ => tile.run::<S, 2>(simd),
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Tile<'a, T> {
+    a: [Elements<T>; TILE_ROWS],
+    depths: &'a [isize],
+    b: Elements<T>,
+    /// What to prefetch, a vector for each step.
+    ahead: Elements<T>,
+    c: [Elements<T>; TILE_ROWS],
+    rows: usize,
+    columns: usize,
+    /// Whether `c` already holds the sums of the depths before.
+    adds: bool,
+}
+
+impl<T: Copy> Tile<'_, T> {
+    #[inline(always)]
+    unsafe fn run<S: Simd, const VECTORS: usize>(self, simd: S)
+    where
+        T: Lane<S>,
+    {
+        let (b, ahead) = (Elements(self.b.0.cast::<[T::Vector; VECTORS]>()), self.ahead.0.cast::<T::Vector>());
+        let mut sums = [[T::zeroed().splat(simd); VECTORS]; TILE_ROWS];
+        // SAFETY: the caller's.
+        unsafe {
+            for (k, &offset) in self.depths.iter().enumerate() {
+                memory::prefetch(ahead.wrapping_add(k).cast());
+                let b = b.get(k);
+                for (sums, a) in sums.iter_mut().zip(self.a) {
+                    let a = a.offset(offset).get(0).splat(simd);
+                    for vector in 0..VECTORS {
+                        sums[vector] = T::mul_add(simd, a, b[vector], sums[vector]);
+                    }
+                }
+            }
+            if self.rows == TILE_ROWS && self.columns * size_of::<T>() == size_of::<[T::Vector; VECTORS]>() {
+                for (sums, c) in sums.into_iter().zip(self.c) {
+                    let c = Elements(c.0.cast::<T::Vector>());
+                    for (vector, sum) in sums.into_iter().enumerate() {
+                        c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
+                    }
+                }
+                return;
+            }
+            let spilt = sums;
+            for (sums, c) in spilt.iter().zip(self.c).take(self.rows) {
+                for (column, &sum) in bytemuck::cast_slice::<_, T>(sums)[..self.columns].iter().enumerate() {
+                    c.set(column, if self.adds { c.get(column) + sum } else { sum });
+                }
+            }
+        }
+    }
+}
+
+/// A float, with its vector in an instruction set.
+trait Lane<S: Simd>: Pod + std::ops::Add<Output = Self> {
+    type Vector: Pod;
+
+    fn splat(self, simd: S) -> Self::Vector;
+    fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+}
+
+macro_rules! lane {
+    ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident) => {
+        impl<S: Simd> Lane<S> for $T {
+            type Vector = S::$Vector;
+
+            #[inline(always)]
+            fn splat(self, simd: S) -> Self::Vector {
+                simd.$splat(self)
+            }
+
+            #[inline(always)]
+            fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+                simd.$add(a, b)
+            }
+
+            #[inline(always)]
+            fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+                simd.$mul_add(a, b, c)
+            }
+        }
+    };
+}
+
+lane!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s);
+lane!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s);

@@ -1,0 +1,112 @@
+//! Copies the right operand of a product into panels: `[batch, panel, depth, width]`, with zeros past the last column.
+
+use half::{bf16, f16};
+use pulp::Arch;
+
+use super::{Context, Routine, pieces};
+use crate::error::Result;
+use crate::exec::layout::Layout;
+use crate::exec::step::BufferId;
+use crate::tensor::DType;
+
+/// Rows are copied this many at a time, so that a transposed source is read in whole cache lines.
+const ROWS: usize = 16;
+
+/// The form of a packed operand, and where it comes from.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Panels {
+    /// The layouts of the source's batch, depth and columns.
+    source: [Layout; 3],
+    source_dtype: DType,
+    /// The vectors in each row of a panel, and their elements in all.
+    pub(super) vectors: usize,
+    pub(super) width: usize,
+}
+
+impl Panels {
+    pub fn new(source: [Layout; 3], source_dtype: DType, arch: Arch) -> Self {
+        let (vector_bytes, most) = super::multiply::vector_shape(arch);
+        let lanes = (vector_bytes / source_dtype.widened().size()).max(1);
+        let needed = source[2].count().div_ceil(lanes);
+        // Wide panels are quicker, unless much of the last one is empty.
+        let effort = |&vectors: &usize| needed.div_ceil(vectors) * [0, 4, 5, 7, 9][vectors];
+        let vectors = (1..=most).rev().min_by_key(effort).unwrap_or(1);
+        Self { source, source_dtype, vectors, width: vectors * lanes }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.source_dtype.widened()
+    }
+
+    pub fn depth(&self) -> usize {
+        self.source[1].count()
+    }
+
+    pub(super) fn columns(&self) -> usize {
+        self.source[2].count()
+    }
+
+    /// The panels of one batch.
+    pub(super) fn count(&self) -> usize {
+        self.columns().div_ceil(self.width)
+    }
+
+    /// The elements in all.
+    pub fn len(&self) -> usize {
+        (self.source[0].count() * self.depth()).saturating_mul(self.count() * self.width)
+    }
+}
+
+pub struct Pack {
+    panels: Panels,
+    source: BufferId,
+    result: BufferId,
+}
+
+impl Pack {
+    pub fn new(panels: &Panels, source: BufferId, result: BufferId) -> Self {
+        Self { panels: panels.clone(), source, result }
+    }
+
+    unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, widen: impl Fn(S) -> T + Sync) {
+        let [batches, depths, columns] = &self.panels.source;
+        let (depth, count, width) = (self.panels.depth(), self.panels.count(), self.panels.width);
+        let blocks = depth.div_ceil(ROWS);
+        context.for_ranges(batches.count() * count * blocks, ROWS * width / 2, &|range| {
+            for (panel, blocks) in pieces(range, blocks) {
+                let source = context.elements::<S>(self.source).offset(batches.at(panel / count));
+                let first = panel % count * width;
+                let (mut offsets, used) = ([0; 64], width.min(columns.count() - first));
+                offsets[..used].iter_mut().zip(first..).for_each(|(offset, column)| *offset = columns.at(column));
+                let is_dense = offsets[..used].windows(2).all(|pair| pair[1] == pair[0] + 1);
+                for row in blocks.start * ROWS..depth.min(blocks.end * ROWS) {
+                    let from = source.offset(depths.at(row));
+                    let to = context.elements::<T>(self.result).skip((panel * depth + row) * width);
+                    // SAFETY: the layouts are those of a view of the source, and each row of a panel is written once.
+                    unsafe {
+                        match is_dense {
+                            true => (0..used).for_each(|i| to.set(i, widen(from.offset(offsets[0]).get(i)))),
+                            false => (0..used).for_each(|i| to.set(i, widen(from.offset(offsets[i]).get(0)))),
+                        }
+                        (used..width).for_each(|i| to.set(i, T::default()));
+                    }
+                }
+            }
+        });
+    }
+}
+
+impl Routine for Pack {
+    unsafe fn run(&self, context: &Context) -> Result<()> {
+        // SAFETY: the caller's, and each arm has the types of the source and the panels.
+        unsafe {
+            match self.panels.source_dtype {
+                DType::F16 => self.copy(context, f16::to_f32),
+                DType::BF16 => self.copy(context, bf16::to_f32),
+                DType::F32 => self.copy(context, |x: f32| x),
+                _ => self.copy(context, |x: f64| x),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! The portable back end: runs each instruction over a tile of elements that stays in the first cache.
+//!
+//! A tile is a piece of one long line, or several short lines end to end. The loops are plain Rust, which the compiler
+//! vectorises once for each instruction set that `pulp` can choose.
+
+mod region;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use pulp::{Arch, Simd, WithSimd};
+
+use self::region::Region;
+use super::{Access, Elementwise, Id, Inst, Kind, Op, Program};
+use crate::exec::number::{Float, Number};
+use crate::ir::{Compare, eval};
+use crate::tensor::{DType, Element, Scalar};
+
+const TILE: usize = 512;
+
+#[derive(Clone)]
+#[repr(align(64))]
+struct Tile([u64; TILE]);
+
+/// A thread's working memory.
+#[derive(Default)]
+pub struct Tiles(Vec<Tile>);
+
+pub struct Interpreter {
+    program: Program,
+    /// The tile of each instruction. It is never that of an argument.
+    homes: Vec<usize>,
+    tiles: usize,
+    arch: Arch,
+}
+
+impl Interpreter {
+    pub fn new(program: &Program, arch: Arch) -> Self {
+        let last_uses = program.last_uses();
+        let is_constant = |id: Id| matches!(program.insts[id].op, Op::Constant(_));
+        let (mut homes, mut free, mut tiles) = (Vec::new(), Vec::new(), 0);
+        for (id, inst) in program.insts.iter().enumerate() {
+            // Constants are filled once for all the tiles of a run, so they share with nothing.
+            let reused = if is_constant(id) { None } else { free.pop() };
+            homes.push(reused.unwrap_or(tiles));
+            tiles += usize::from(reused.is_none());
+            for &value in inst.args.iter().chain([&id]) {
+                if last_uses[value] == id && !is_constant(value) && !free.contains(&homes[value]) {
+                    free.push(homes[value]);
+                }
+            }
+        }
+        Self { program: program.clone(), homes, tiles, arch }
+    }
+
+    /// # Safety
+    /// As for `Kernel::run`.
+    pub unsafe fn run(&self, pointers: &[*mut u8], lanes: usize, lines: usize, tiles: &mut Tiles) {
+        if tiles.0.len() < self.tiles {
+            tiles.0.resize(self.tiles, Tile([0; TILE]));
+        }
+        self.arch.dispatch(Sweep { interpreter: self, pointers, lanes, lines, tiles: &mut tiles.0 });
+    }
+}
+
+/// One call of `Interpreter::run`, whose contract it carries.
+struct Sweep<'a> {
+    interpreter: &'a Interpreter,
+    pointers: &'a [*mut u8],
+    lanes: usize,
+    lines: usize,
+    tiles: &'a mut [Tile],
+}
+
+impl WithSimd for Sweep<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, _: S) {
+        let Interpreter { program, homes, .. } = self.interpreter;
+        let lines_per_tile = (TILE / self.lanes).max(1);
+        for line in (0..self.lines).step_by(lines_per_tile) {
+            for lane in (0..self.lanes).step_by(TILE) {
+                let (lanes, lines) = (TILE.min(self.lanes - lane), lines_per_tile.min(self.lines - line));
+                for (inst, &home) in program.insts.iter().zip(homes) {
+                    let (before, rest) = self.tiles.split_at_mut(home);
+                    let (out, after) = rest.split_first_mut().expect("every home has a tile");
+                    let args = Args { program, inst, homes, before, after, len: lanes * lines };
+                    let region = |access: Access| {
+                        let operand = program.operands[access.operand];
+                        let offset = access.offset + lane as isize * operand.lane + line as isize * operand.line;
+                        let start = self.pointers[access.operand].wrapping_offset(offset);
+                        Region { start, lane: operand.lane, line: operand.line, lanes, lines }
+                    };
+                    // SAFETY: each region is a part of what the caller of `run` vouched for.
+                    unsafe {
+                        match inst.op {
+                            Op::Constant(_) if line + lane > 0 => {}
+                            Op::Load(access) => region(access).load(access.dtype, out),
+                            Op::Store(access) => region(access).store(access.dtype, &args),
+                            Op::Fold(op, access) => match inst.kind {
+                                Kind::F32 => region(access).fold::<f32>(op, args.get(0)),
+                                Kind::F64 => region(access).fold::<f64>(op, args.get(0)),
+                                Kind::Int => region(access).fold::<i64>(op, args.get(0)),
+                            },
+                            Op::Prefetch(access) => region(access).prefetch(),
+                            _ => compute(&args, out),
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// An instruction, and the tiles around its own.
+struct Args<'a> {
+    program: &'a Program,
+    inst: &'a Inst,
+    homes: &'a [usize],
+    before: &'a [Tile],
+    after: &'a [Tile],
+    len: usize,
+}
+
+impl Args<'_> {
+    #[inline(always)]
+    fn get<T: Pod>(&self, position: usize) -> &[T] {
+        let home = self.homes[self.inst.args[position]];
+        let tile = self.before.get(home).unwrap_or_else(|| &self.after[home - self.before.len() - 1]);
+        &bytemuck::cast_slice(&tile.0)[..self.len]
+    }
+
+    fn kind(&self, position: usize) -> Kind {
+        self.program.insts[self.inst.args[position]].kind
+    }
+
+    #[inline(always)]
+    fn map<A: Pod, T: Pod>(&self, out: &mut Tile, f: impl Fn(A) -> T) {
+        for (out, &a) in out.as_mut().iter_mut().zip(self.get(0)) {
+            *out = f(a);
+        }
+    }
+
+    #[inline(always)]
+    fn zip<T: Pod>(&self, out: &mut Tile, f: impl Fn(T, T) -> T) {
+        for ((out, &a), &b) in out.as_mut().iter_mut().zip(self.get(0)).zip(self.get(1)) {
+            *out = f(a, b);
+        }
+    }
+}
+
+impl Tile {
+    #[inline(always)]
+    fn as_mut<T: Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}
+
+#[inline(always)]
+fn compute(args: &Args, out: &mut Tile) {
+    let Inst { op, kind, .. } = *args.inst;
+    match (op, kind) {
+        (Op::Constant(bits), Kind::F32) => out.as_mut()[..args.len].fill(bits as u32),
+        (Op::Constant(bits), _) => out.0[..args.len].fill(bits),
+        // A whole number of words covers the elements of any kind.
+        (Op::And | Op::Or | Op::Xor, _) => {
+            let words = Args { len: if kind == Kind::F32 { args.len.div_ceil(2) } else { args.len }, ..*args };
+            match op {
+                Op::And => words.zip(out, |a: u64, b| a & b),
+                Op::Or => words.zip(out, |a: u64, b| a | b),
+                _ => words.zip(out, |a: u64, b| a ^ b),
+            }
+        }
+        (Op::Choose(compare), _) => {
+            let mut holds = [false; TILE];
+            match args.kind(0) {
+                Kind::F32 => test::<f32>(compare, args, &mut holds),
+                Kind::F64 => test::<f64>(compare, args, &mut holds),
+                Kind::Int => test::<i64>(compare, args, &mut holds),
+            }
+            if kind == Kind::F32 { blend::<u32>(&holds, args, out) } else { blend::<u64>(&holds, args, out) }
+        }
+        (Op::Convert, _) => match (args.kind(0), kind) {
+            (Kind::F32, _) => args.map(out, |x: f32| f64::from(x)),
+            (Kind::F64, Kind::F32) => args.map(out, |x: f64| x as f32),
+            (Kind::F64, _) => args.map(out, |x: f64| x as i64),
+            (Kind::Int, Kind::F32) => args.map(out, |x: i64| x as f32),
+            (Kind::Int, _) => args.map(out, |x: i64| x as f64),
+        },
+        (Op::Narrow(DType::F16), _) => args.map(out, |x| f16::from_f32(x).to_f32()),
+        (Op::Narrow(_), _) => args.map(out, |x| bf16::from_f32(x).to_f32()),
+        (Op::Plain(op, dtype), _) => plain(op, dtype, args, out),
+        (_, Kind::F32) => float::<f32>(args, out),
+        (_, Kind::F64) => float::<f64>(args, out),
+        (_, Kind::Int) => arithmetic::<i64>(args, out),
+    }
+}
+
+#[inline(always)]
+fn arithmetic<T: Number>(args: &Args, out: &mut Tile) {
+    match args.inst.op {
+        Op::Add => args.zip(out, T::plus),
+        Op::Sub => args.zip(out, T::minus),
+        Op::Mul => args.zip(out, T::times),
+        Op::Greater => args.zip(out, |a: T, b| if a > b { a } else { b }),
+        Op::Lesser => args.zip(out, |a: T, b| if a < b { a } else { b }),
+        op => unreachable!("the builder makes no {op:?} of this kind"),
+    }
+}
+
+#[inline(always)]
+fn float<T: Float>(args: &Args, out: &mut Tile) {
+    match args.inst.op {
+        Op::Div => args.zip(out, T::over),
+        Op::Sqrt => args.map(out, T::root),
+        Op::Floor => args.map(out, T::round_down),
+        Op::Round => args.map(out, T::round_to_even),
+        Op::Scale => args.zip(out, T::scale),
+        Op::Exponent => args.map(out, T::exponent),
+        Op::Fma => {
+            for (((out, &a), &b), &c) in out.as_mut().iter_mut().zip(args.get(0)).zip(args.get(1)).zip(args.get(2)) {
+                *out = T::fma(a, b, c);
+            }
+        }
+        _ => arithmetic::<T>(args, out),
+    }
+}
+
+#[inline(always)]
+fn test<T: Number>(compare: Compare, args: &Args, holds: &mut [bool]) {
+    #[inline(always)]
+    fn each<T: Number>(args: &Args, holds: &mut [bool], f: impl Fn(&T, &T) -> bool) {
+        for ((holds, a), b) in holds.iter_mut().zip(args.get(0)).zip(args.get(1)) {
+            *holds = f(a, b);
+        }
+    }
+    match compare {
+        Compare::Eq => each(args, holds, T::eq),
+        Compare::Ne => each(args, holds, T::ne),
+        Compare::Lt => each(args, holds, T::lt),
+        Compare::Le => each(args, holds, T::le),
+    }
+}
+
+#[inline(always)]
+fn blend<T: Pod>(holds: &[bool], args: &Args, out: &mut Tile) {
+    for (((out, &holds), &then), &otherwise) in
+        out.as_mut::<T>().iter_mut().zip(holds).zip(args.get(2)).zip(args.get(3))
+    {
+        *out = std::hint::select_unpredictable(holds, then, otherwise);
+    }
+}
+
+#[inline(never)]
+fn plain(op: Elementwise, dtype: DType, args: &Args, out: &mut Tile) {
+    for index in 0..args.len {
+        let arg = |position| match Kind::of(dtype) {
+            Kind::F32 if dtype == DType::Bool => Scalar::Int(args.get::<f32>(position)[index] as i128),
+            Kind::F32 => args.get::<f32>(position)[index].into(),
+            Kind::F64 => args.get::<f64>(position)[index].into(),
+            Kind::Int if dtype == DType::U64 => args.get::<u64>(position)[index].into(),
+            Kind::Int => args.get::<i64>(position)[index].into(),
+        };
+        let result = match op {
+            Elementwise::Unary(op) => eval::unary(op, arg(0), dtype).cast(dtype),
+            Elementwise::Binary(op) => eval::binary(op, arg(0), arg(1)).cast(dtype),
+            Elementwise::Bitwise(op) => eval::bitwise(op, arg(0).into(), arg(1).into()).cast(dtype),
+            Elementwise::Cast(to) => arg(0).cast(to),
+            Elementwise::Compare(_) | Elementwise::Select => unreachable!("these always have a vector form"),
+        };
+        match args.inst.kind {
+            Kind::F32 => out.as_mut()[index] = f32::from_scalar(result),
+            kind => out.0[index] = kind.bits(result),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Moves elements between strided memory and the interpreter's tiles.
+
+use bytemuck::Pod;
+use half::f16;
+
+use super::{Args, Tile};
+use crate::exec::memory;
+use crate::exec::number::Number;
+use crate::ir::Reduce;
+use crate::tensor::DType;
+
+/// The elements of one access that a tile covers. Every method needs them to be valid, as `Kernel::run` says.
+#[derive(Clone, Copy)]
+pub struct Region {
+    pub start: *mut u8,
+    pub lane: isize,
+    pub line: isize,
+    pub lanes: usize,
+    pub lines: usize,
+}
+
+impl Region {
+    #[inline(always)]
+    fn at<T>(self, line: usize, lane: usize) -> *mut T {
+        self.start.wrapping_offset(line as isize * self.line + lane as isize * self.lane).cast()
+    }
+
+    /// The same elements as one line, if the lines follow each other.
+    #[inline(always)]
+    fn joined(self) -> Self {
+        match self.line == self.lane * self.lanes as isize {
+            true => Self { lanes: self.lanes * self.lines, lines: 1, ..self },
+            false => self,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read<S: Copy, T: Pod>(self, out: &mut Tile, widen: impl Fn(S) -> T) {
+        let region = self.joined();
+        for (line, out) in out.as_mut::<T>().chunks_mut(region.lanes).take(region.lines).enumerate() {
+            let first = region.at::<S>(line, 0);
+            // SAFETY: these are the region's elements.
+            unsafe {
+                if region.lane == 0 {
+                    out.fill(widen(first.read_unaligned()));
+                } else if region.lane == size_of::<S>() as isize {
+                    out.iter_mut().enumerate().for_each(|(lane, out)| *out = widen(first.add(lane).read_unaligned()));
+                } else {
+                    out.iter_mut()
+                        .enumerate()
+                        .for_each(|(lane, out)| *out = widen(region.at::<S>(line, lane).read_unaligned()));
+                }
+            }
+        }
+    }
+
+    /// Replaces each element with a function of itself and its value in the tile.
+    #[inline(always)]
+    unsafe fn update<S: Copy, T: Copy>(self, values: &[T], f: impl Fn(S, T) -> S) {
+        let region = self.joined();
+        for (line, values) in values.chunks(region.lanes).enumerate() {
+            let first = region.at::<S>(line, 0);
+            // SAFETY: these are the region's elements.
+            let apply = |element: *mut S, value| unsafe { *element = f(*element, value) };
+            if region.lane == size_of::<S>() as isize {
+                values.iter().enumerate().for_each(|(lane, &value)| apply(first.wrapping_add(lane), value));
+            } else {
+                values.iter().enumerate().for_each(|(lane, &value)| apply(region.at(line, lane), value));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn load(self, dtype: DType, out: &mut Tile) {
+        // SAFETY: each arm reads elements of the dtype's size.
+        unsafe {
+            match dtype {
+                DType::F32 => self.read(out, |x: u32| x),
+                DType::F64 | DType::I64 | DType::U64 => self.read(out, |x: u64| x),
+                DType::F16 => self.read(out, f16::to_f32),
+                DType::BF16 => self.read(out, |x: u16| u32::from(x) << 16),
+                DType::Bool => self.read(out, |x: u8| f32::from(x)),
+                _ => self.load_integers(dtype, out),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn load_integers(self, dtype: DType, out: &mut Tile) {
+        // SAFETY: as in `load`.
+        unsafe {
+            match dtype {
+                DType::I8 => self.read(out, |x: i8| i64::from(x)),
+                DType::U8 => self.read(out, |x: u8| i64::from(x)),
+                DType::I16 => self.read(out, |x: i16| i64::from(x)),
+                DType::U16 => self.read(out, |x: u16| i64::from(x)),
+                DType::I32 => self.read(out, |x: i32| i64::from(x)),
+                _ => self.read(out, |x: u32| i64::from(x)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn store(self, dtype: DType, args: &Args) {
+        // SAFETY: each arm writes elements of the dtype's size.
+        unsafe {
+            match (dtype, dtype.size()) {
+                (DType::F32, _) => self.update(args.get(0), |_, x: u32| x),
+                (DType::F16, _) => self.update(args.get(0), |_, x| f16::from_f32(x)),
+                (DType::BF16, _) => self.update(args.get(0), |_, x: u32| (x >> 16) as u16),
+                (DType::Bool, _) => self.update(args.get(0), |_, x: u32| u8::from(x != 0)),
+                (_, 1) => self.update(args.get(0), |_, x: u64| x as u8),
+                (_, 2) => self.update(args.get(0), |_, x: u64| x as u16),
+                (_, 4) => self.update(args.get(0), |_, x: u64| x as u32),
+                _ => self.update(args.get(0), |_, x: u64| x),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn fold<T: Number>(self, op: Reduce, values: &[T]) {
+        let identity = T::from_scalar(op.identity(T::DTYPE));
+        // SAFETY: a fold's memory holds its kind's own dtype.
+        unsafe {
+            match op {
+                Reduce::Sum => self.fold_with(values, identity, T::plus),
+                Reduce::Prod => self.fold_with(values, identity, T::times),
+                Reduce::Max => self.fold_with(values, identity, T::larger),
+                Reduce::Min => self.fold_with(values, identity, T::smaller),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn fold_with<T: Copy>(self, values: &[T], identity: T, f: impl Fn(T, T) -> T) {
+        if self.lane != 0 || self.lanes < 32 {
+            // SAFETY: as in `fold`.
+            return unsafe { self.update(values, f) };
+        }
+        for (line, values) in values.chunks(self.lanes).enumerate() {
+            let (vectors, rest) = values.as_chunks::<32>();
+            let mut partial = [identity; 32];
+            for vector in vectors {
+                (0..32).for_each(|lane| partial[lane] = f(partial[lane], vector[lane]));
+            }
+            rest.iter().zip(&mut partial).for_each(|(&value, partial)| *partial = f(*partial, value));
+            for half in [16, 8, 4, 2, 1] {
+                (0..half).for_each(|lane| partial[lane] = f(partial[lane], partial[lane + half]));
+            }
+            let total = self.at::<T>(line, 0);
+            // SAFETY: as in `fold`.
+            unsafe { *total = f(*total, partial[0]) };
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch(self) {
+        let region = self.joined();
+        for line in 0..region.lines {
+            for offset in (0..region.lanes as isize * region.lane).step_by(64) {
+                memory::prefetch(region.at::<u8>(line, 0).wrapping_offset(offset));
+            }
+        }
+    }
+}

@@ -1,0 +1,400 @@
+//! The x86-64 back end: turns a row program into one loop nest that keeps every value in registers.
+//!
+//! This file lays out the loops and allots the registers, and an [`Isa`] encodes each operation. The main loop
+//! interleaves up to four copies of the program, as the registers allow, to hide the latency of long polynomials.
+//! A program that does not fit, or that has an operation with no encoding, is left to the interpreter.
+
+mod asm;
+mod avx512;
+
+use iced_x86::Code::*;
+use iced_x86::Register::{self, R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI};
+use memmap2::Mmap;
+use pulp::Arch;
+use smallvec::SmallVec;
+
+use self::asm::{Address, Asm, emit};
+use super::{Access, Id, Inst, Kind, Op, Program};
+use crate::ir::{Compare, Reduce};
+use crate::tensor::DType;
+
+// The first three are the arguments, and `asm::POOL` is the fourth. RAX is for any short use.
+const POINTERS: Register = RDI;
+const LANES: Register = RSI;
+const LINES: Register = RDX;
+const LANE: Register = R8;
+/// How many lanes a partial vector has.
+const PARTIAL: Register = R9;
+/// These hold the first operands' pointers. The rest are read from `POINTERS` at each use.
+const HELD: [Register; 8] = [R10, R11, RBX, RBP, R12, R13, R14, R15];
+
+type Entry = unsafe extern "sysv64" fn(pointers: *mut *mut u8, lanes: usize, lines: usize, pool: *const u8);
+
+pub struct Compiled {
+    pages: Mmap,
+    pool: usize,
+}
+
+impl Compiled {
+    /// # Safety
+    /// As for `Kernel::run`.
+    pub unsafe fn run(&self, pointers: &mut [*mut u8], lanes: usize, lines: usize) {
+        let start = self.pages.as_ptr();
+        // SAFETY: the pages start with a function of this type, in an instruction set that `pulp` has detected. It
+        // touches only the pointers, its pool, and the elements that the program names: partial vectors are masked.
+        unsafe {
+            std::mem::transmute::<*const u8, Entry>(start)(pointers.as_mut_ptr(), lanes, lines, start.add(self.pool))
+        }
+    }
+}
+
+pub fn compile(program: &Program, arch: Arch) -> Option<Compiled> {
+    let isa: &dyn Isa = match arch {
+        Arch::V4(_) => &avx512::Avx512,
+        _ => return None,
+    };
+    let mut choices = [4, 2, 1].into_iter().filter(|&copies| copies == 1 || 2 * copies * isa.lanes() <= program.width);
+    let asm = choices.find_map(|copies| Emitter::new(program, isa).function(copies))?;
+    asm.finish().map(|(pages, pool)| Compiled { pages, pool })
+}
+
+/// A value in registers, by number. A 64-bit kind takes two, so that every value has the same lanes.
+#[derive(Clone, Copy, PartialEq)]
+struct Vector {
+    kind: Kind,
+    halves: [u32; 2],
+}
+
+impl Vector {
+    fn registers(&self) -> &[u32] {
+        &self.halves[..if self.kind == Kind::F32 { 1 } else { 2 }]
+    }
+}
+
+/// A vector's worth of elements in memory.
+#[derive(Clone, Copy)]
+struct Memory {
+    address: Address,
+    dtype: DType,
+    /// The bytes from one lane to the next.
+    stride: isize,
+    /// Only the first `PARTIAL` lanes exist.
+    partial: bool,
+    stream: bool,
+}
+
+/// An instruction set. A result may be in the registers of an argument of its width. `None` means "no encoding".
+trait Isa {
+    fn lanes(&self) -> usize;
+    /// How many registers are there for values. It keeps the others for itself.
+    fn registers(&self) -> u32;
+    /// Gets ready for accesses to the first `PARTIAL` lanes.
+    fn begin_partial(&self, asm: &mut Asm);
+    /// Fills a register with one element of the kind's own dtype.
+    fn broadcast(&self, asm: &mut Asm, register: u32, kind: Kind, element: iced_x86::MemoryOperand);
+    fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()>;
+    fn store(&self, asm: &mut Asm, to: Memory, from: Vector) -> Option<()>;
+    fn compute(&self, asm: &mut Asm, op: Op, to: Vector, args: &[Vector]) -> Option<()>;
+    /// Combines `value` into `total`, lane by lane.
+    fn accumulate(&self, asm: &mut Asm, op: Reduce, total: Vector, value: Vector, partial: bool) -> Option<()>;
+    /// Combines the first `width` lanes into one element in memory. `total` is used up.
+    fn fold_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()>;
+}
+
+/// A value in each copy of the program.
+type Copies = SmallVec<[Vector; 4]>;
+
+struct Emitter<'a> {
+    program: &'a Program,
+    isa: &'a dyn Isa,
+    asm: Asm,
+    last_uses: Vec<Id>,
+    /// The free registers, as bits.
+    free: u32,
+    /// The registers of each live value, and the running totals of each fold along the lanes.
+    values: Vec<Copies>,
+}
+
+impl<'a> Emitter<'a> {
+    fn new(program: &'a Program, isa: &'a dyn Isa) -> Self {
+        let (free, values) = ((1 << isa.registers()) - 1, vec![Copies::new(); program.insts.len()]);
+        Self { program, isa, asm: Asm::new(), last_uses: program.last_uses(), free, values }
+    }
+
+    fn function(mut self, copies: usize) -> Option<Asm> {
+        let operands = &self.program.operands;
+        let held = &HELD[..operands.len().min(HELD.len())];
+        let saved = held.get(2..).unwrap_or_default();
+        saved.iter().for_each(|&register| emit!(self.asm, Push_r64, register));
+        for (operand, &register) in held.iter().enumerate() {
+            emit!(self.asm, Mov_r64_rm64, register, slot(operand));
+        }
+        let next_line = self.asm.label();
+        self.asm.place(next_line);
+        self.line(copies)?;
+        for (index, operand) in operands.iter().enumerate().filter(|(_, operand)| operand.line != 0) {
+            let step = i32::try_from(operand.line).ok()?;
+            match HELD.get(index) {
+                Some(&register) => emit!(self.asm, Add_rm64_imm32, register, step),
+                None => emit!(self.asm, Add_rm64_imm32, slot(index), step),
+            }
+        }
+        emit!(self.asm, Dec_rm64, LINES);
+        self.asm.jump(Jne_rel32_64, next_line);
+        saved.iter().rev().for_each(|&register| emit!(self.asm, Pop_r64, register));
+        emit!(self.asm, VEX_Vzeroupper);
+        emit!(self.asm, Retnq);
+        Some(self.asm)
+    }
+
+    fn line(&mut self, copies: usize) -> Option<()> {
+        let folds: Vec<_> = (self.program.insts.iter().enumerate())
+            .filter_map(|(id, inst)| match inst.op {
+                Op::Fold(op, access) if self.program.operands[access.operand].lane == 0 => Some((id, op, access)),
+                _ => None,
+            })
+            .collect();
+        for &(id, op, access) in &folds {
+            let kind = Kind::of(access.dtype);
+            self.values[id] = (0..copies).map(|_| self.allot(kind)).collect::<Option<_>>()?;
+            for register in self.values[id].clone().iter().flat_map(Vector::registers) {
+                self.constant(*register, kind, kind.bits(op.identity(access.dtype)));
+            }
+        }
+        self.vectors(copies)?;
+        for (id, op, access) in folds {
+            let totals = self.values[id].clone();
+            for (into, from) in [(0, 1), (2, 3), (0, 2)].into_iter().filter(|&(_, from)| from < copies) {
+                self.isa.accumulate(&mut self.asm, op, totals[into], totals[from], false)?;
+            }
+            let into = self.memory(access, 0, false).address;
+            self.isa.fold_lanes(&mut self.asm, op, totals[0], self.program.width, into)?;
+        }
+        Some(())
+    }
+
+    /// The loops over a line: whole vectors, then a partial one. Streaming stores must be aligned, so a program that
+    /// has them starts with a partial vector too.
+    fn vectors(&mut self, copies: usize) -> Option<()> {
+        let [whole, partial, done] = [(); 3].map(|()| self.asm.label());
+        emit!(self.asm, Xor_r64_rm64, LANE, LANE);
+        let stream = self.program.insts.iter().find_map(|inst| match inst.op {
+            Op::Store(access) if self.program.operands[access.operand].stream => Some(access),
+            _ => None,
+        });
+        if let Some(access) = stream {
+            let address = self.memory(access, 0, false).address;
+            emit!(self.asm, Lea_r64_m, PARTIAL, address.plus(0));
+            emit!(self.asm, Neg_rm64, PARTIAL);
+            emit!(self.asm, And_rm64_imm32, PARTIAL, 4 * self.isa.lanes() as i32 - 1);
+            emit!(self.asm, Shr_rm64_imm8, PARTIAL, access.dtype.size().ilog2());
+            emit!(self.asm, Cmp_r64_rm64, PARTIAL, LANES);
+            emit!(self.asm, Cmova_r64_rm64, PARTIAL, LANES);
+            emit!(self.asm, Test_rm64_r64, PARTIAL, PARTIAL);
+            self.asm.jump(Jne_rel32_64, partial);
+        }
+        self.asm.place(whole);
+        if copies > 1 {
+            self.whole_vectors(copies)?;
+        }
+        self.whole_vectors(1)?;
+        emit!(self.asm, Mov_r64_rm64, PARTIAL, LANES);
+        emit!(self.asm, Sub_r64_rm64, PARTIAL, LANE);
+        self.asm.jump(Je_rel32_64, done);
+        self.asm.place(partial);
+        self.isa.begin_partial(&mut self.asm);
+        self.body(1, true)?;
+        if stream.is_some() {
+            emit!(self.asm, Add_r64_rm64, LANE, PARTIAL);
+            emit!(self.asm, Cmp_r64_rm64, LANE, LANES);
+            self.asm.jump(Jb_rel32_64, whole);
+        }
+        self.asm.place(done);
+        Some(())
+    }
+
+    fn whole_vectors(&mut self, copies: usize) -> Option<()> {
+        let step = copies * self.isa.lanes();
+        let [again, done] = [(); 2].map(|()| self.asm.label());
+        let compare_end = |asm: &mut Asm| {
+            emit!(asm, Lea_r64_m, RAX, Address::new(LANE, step as isize).plus(0));
+            emit!(asm, Cmp_r64_rm64, RAX, LANES);
+        };
+        compare_end(&mut self.asm);
+        self.asm.jump(Ja_rel32_64, done);
+        self.asm.place(again);
+        self.body(copies, false)?;
+        emit!(self.asm, Add_rm64_imm32, LANE, step as i32);
+        compare_end(&mut self.asm);
+        self.asm.jump(Jbe_rel32_64, again);
+        self.asm.place(done);
+        Some(())
+    }
+
+    fn body(&mut self, copies: usize, partial: bool) -> Option<()> {
+        for (id, inst) in self.program.insts.iter().enumerate() {
+            if self.is_uniform(id) {
+                continue;
+            }
+            let mut distinct = inst.args.clone();
+            distinct.sort_unstable();
+            distinct.dedup();
+            let (uniform, varying): (SmallVec<[Id; 4]>, _) =
+                distinct.into_iter().partition(|&arg| self.is_uniform(arg));
+            for &arg in &uniform {
+                self.values[arg] = Copies::from_elem(self.broadcast(arg)?, copies);
+            }
+            if !matches!(inst.op, Op::Fold(..)) {
+                self.values[id].clear();
+            }
+            for copy in 0..copies {
+                let dying = varying.iter().filter(|&&arg| self.last_uses[arg] == id);
+                let mut dying: Copies = dying.map(|&arg| self.values[arg][copy]).collect();
+                self.instruction(id, copy, partial, &mut dying)?;
+                dying.into_iter().for_each(|vector| self.release(vector));
+            }
+            uniform.into_iter().for_each(|arg| self.release(self.values[arg][0]));
+        }
+        Some(())
+    }
+
+    /// One copy of an instruction. Its result may take over the registers of an argument that dies here.
+    fn instruction(&mut self, id: Id, copy: usize, partial: bool, dying: &mut Copies) -> Option<()> {
+        let Inst { op, kind, ref args } = self.program.insts[id];
+        let args: Copies = args.iter().map(|&arg| self.values[arg][copy]).collect();
+        match op {
+            Op::Prefetch(_) if partial => {}
+            Op::Prefetch(access) => {
+                let Memory { address, stride, .. } = self.memory(access, copy, false);
+                let bytes = stride * self.isa.lanes() as isize;
+                for offset in (0..bytes).step_by(64).filter(|offset| (copy as isize * bytes + offset) % 64 == 0) {
+                    emit!(self.asm, Prefetcht1_m8, address.plus(offset));
+                }
+            }
+            Op::Store(access) => {
+                let memory = self.memory(access, copy, partial);
+                self.isa.store(&mut self.asm, memory, args[0])?;
+            }
+            Op::Fold(op, access) if self.program.operands[access.operand].lane == 0 => {
+                self.isa.accumulate(&mut self.asm, op, self.values[id][copy], args[0], partial)?;
+            }
+            Op::Fold(op, access) => {
+                let (total, memory) = (self.allot(kind)?, self.memory(access, copy, partial));
+                self.isa.load(&mut self.asm, total, memory)?;
+                self.isa.accumulate(&mut self.asm, op, total, args[0], false)?;
+                let memory = self.memory(access, copy, partial);
+                self.isa.store(&mut self.asm, memory, total)?;
+                self.release(total);
+            }
+            Op::Load(access) => {
+                let (to, memory) = (self.allot(kind)?, self.memory(access, copy, partial));
+                self.isa.load(&mut self.asm, to, memory)?;
+                self.values[id].push(to);
+            }
+            _ => {
+                let to = match dying.iter().position(|arg| (arg.kind == Kind::F32) == (kind == Kind::F32)) {
+                    Some(position) => Vector { kind, ..dying.remove(position) },
+                    None => self.allot(kind)?,
+                };
+                self.isa.compute(&mut self.asm, op, to, &args)?;
+                self.values[id].push(to);
+            }
+        }
+        Some(())
+    }
+
+    /// Whether one load gives a value to every lane of every copy. Such a value is loaded anew at each use, which is
+    /// nearly free and keeps no register.
+    fn is_uniform(&self, id: Id) -> bool {
+        let Inst { op, kind, .. } = self.program.insts[id];
+        match op {
+            Op::Constant(_) => true,
+            Op::Load(access) => self.program.operands[access.operand].lane == 0 && access.dtype == kind.dtype(),
+            _ => false,
+        }
+    }
+
+    fn broadcast(&mut self, id: Id) -> Option<Vector> {
+        let Inst { op, kind, .. } = self.program.insts[id];
+        let register = self.allot(Kind::F32)?.halves[0];
+        match op {
+            Op::Constant(bits) => self.constant(register, kind, bits),
+            Op::Load(access) => {
+                let address = self.memory(access, 0, false).address;
+                self.isa.broadcast(&mut self.asm, register, kind, address.plus(0));
+            }
+            _ => unreachable!("only constants and loads are uniform"),
+        }
+        Some(Vector { kind, halves: [register; 2] })
+    }
+
+    fn constant(&mut self, register: u32, kind: Kind, bits: u64) {
+        let element = self.asm.constant(&bits.to_le_bytes());
+        self.isa.broadcast(&mut self.asm, register, kind, element);
+    }
+
+    /// Where one copy's elements are. The address may use RAX.
+    fn memory(&mut self, access: Access, copy: usize, partial: bool) -> Memory {
+        let operand = self.program.operands[access.operand];
+        let held = HELD.get(access.operand).copied();
+        let offset = access.offset + (copy * self.isa.lanes()) as isize * operand.lane;
+        let mut address = Address::new(held.unwrap_or(RAX), offset);
+        let is_dense = operand.lane == access.dtype.size() as isize;
+        if is_dense || operand.lane == 0 {
+            if held.is_none() {
+                emit!(self.asm, Mov_r64_rm64, RAX, slot(access.operand));
+            }
+            if is_dense {
+                (address.index, address.scale) = (LANE, operand.lane as u32);
+            }
+        } else {
+            let stride = self.asm.constant(&(operand.lane as i64).to_le_bytes());
+            emit!(self.asm, Mov_r64_rm64, RAX, LANE);
+            emit!(self.asm, Imul_r64_rm64, RAX, stride);
+            match held {
+                Some(pointer) => emit!(self.asm, Add_r64_rm64, RAX, pointer),
+                None => emit!(self.asm, Add_r64_rm64, RAX, slot(access.operand)),
+            }
+            address.base = RAX;
+        }
+        Memory { address, dtype: access.dtype, stride: operand.lane, partial, stream: operand.stream && !partial }
+    }
+
+    fn allot(&mut self, kind: Kind) -> Option<Vector> {
+        let mut vector = Vector { kind, halves: [0; 2] };
+        for half in 0..vector.registers().len() {
+            vector.halves[half] = std::num::NonZero::new(self.free)?.trailing_zeros();
+            self.free &= self.free - 1;
+        }
+        Some(vector)
+    }
+
+    fn release(&mut self, vector: Vector) {
+        vector.registers().iter().for_each(|register| self.free |= 1 << register);
+    }
+}
+
+/// Where the caller keeps an operand's pointer.
+fn slot(operand: usize) -> iced_x86::MemoryOperand {
+    Address::new(POINTERS, 8 * operand as isize).plus(0)
+}
+
+/// The immediate of a comparison instruction, for floats and integers alike.
+fn predicate(compare: Compare) -> u32 {
+    match compare {
+        Compare::Eq => 0,
+        Compare::Lt => 1,
+        Compare::Le => 2,
+        Compare::Ne => 4,
+    }
+}
+
+/// The operation that a fold repeats, NaN aside.
+fn combining(op: Reduce) -> Op {
+    match op {
+        Reduce::Sum => Op::Add,
+        Reduce::Prod => Op::Mul,
+        Reduce::Max => Op::Greater,
+        Reduce::Min => Op::Lesser,
+    }
+}

@@ -1,0 +1,192 @@
+//! Row programs: straight-line vector code that runs over `lines x lanes` elements of strided operands.
+//!
+//! A program knows three kinds of number and about twenty operations. `build` and `math` spell every elementwise
+//! primitive in those, once. The interpreter and the JIT then give the same bits, but for the order of a fold.
+
+mod build;
+mod interpret;
+#[cfg(target_arch = "x86_64")]
+mod jit;
+mod math;
+mod tables;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+pub use build::{Builder, Elementwise};
+pub use interpret::Tiles;
+
+use super::Backend;
+use crate::ir::{Compare, Reduce};
+use crate::tensor::{DType, Scalar};
+
+/// How a value is held while it is computed. f16, bf16 and bool (0 or 1) are `F32`, and every integer is `Int`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    F32,
+    F64,
+    /// An i64. A u64 keeps its bits.
+    Int,
+}
+
+impl Kind {
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F64 => Self::F64,
+            _ if dtype.is_integer() => Self::Int,
+            _ => Self::F32,
+        }
+    }
+
+    /// The element type that is held as it is stored.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::F64 => DType::F64,
+            Self::Int => DType::I64,
+        }
+    }
+
+    pub fn bits(self, value: Scalar) -> u64 {
+        match (self, value) {
+            (Self::F32, _) => (value.to_f64() as f32).to_bits().into(),
+            (Self::F64, _) => value.to_f64().to_bits(),
+            (Self::Int, Scalar::Int(value)) => value as u64,
+            (Self::Int, Scalar::Float(value)) => value as i64 as u64,
+        }
+    }
+}
+
+/// The position of an instruction, which stands for its result.
+pub type Id = usize;
+
+/// A pointer, and the bytes that it moves from one lane and from one line to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    pub lane: isize,
+    pub line: isize,
+    /// Stores may bypass the cache. All such operands of a program are equally far from a cache line's start.
+    pub stream: bool,
+}
+
+/// Elements at a fixed number of bytes from an operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    pub operand: usize,
+    pub offset: isize,
+    pub dtype: DType,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    Constant(u64),
+    Load(Access),
+    Store(Access),
+    /// Combines the argument into memory, which many lanes or lines may share. Its dtype is the kind's own.
+    Fold(Reduce, Access),
+    /// A hint. The memory need not exist.
+    Prefetch(Access),
+
+    Add,
+    Sub,
+    Mul,
+    Div,
+    /// `a b + c`, rounded once.
+    Fma,
+    Sqrt,
+    Floor,
+    Round,
+    /// `a` if `a > b`, else `b`: so `b` if either is NaN.
+    Greater,
+    /// `a` if `a < b`, else `b`.
+    Lesser,
+    And,
+    Or,
+    Xor,
+    /// `a 2^b`, rounded once, for a whole `b` within twice the range of exponents.
+    Scale,
+    /// `floor(log2(a))`, for a positive finite `a`.
+    Exponent,
+    /// `c` if `a` and `b` compare so, else `d`.
+    Choose(Compare),
+    /// To the instruction's kind. Only F64 goes to Int, and only within its range.
+    Convert,
+    /// Rounds an F32 to f16 or bf16.
+    Narrow(DType),
+    /// A primitive on this dtype that has no vector form. The plain evaluator computes each element.
+    Plain(Elementwise, DType),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Inst {
+    pub op: Op,
+    pub kind: Kind,
+    pub args: SmallVec<[Id; 4]>,
+}
+
+/// Instructions in order. No memory that one of them writes is loaded by another.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Program {
+    pub operands: Vec<Operand>,
+    pub insts: Vec<Inst>,
+    /// A power of two: lines are no longer than this, or else they are too long for their length to matter.
+    pub width: usize,
+}
+
+impl Program {
+    /// The `width` of lines that are as long as any.
+    pub const WIDE: usize = 128;
+
+    /// For each instruction, the last one that reads it.
+    fn last_uses(&self) -> Vec<Id> {
+        let mut last: Vec<Id> = (0..self.insts.len()).collect();
+        for (id, inst) in self.insts.iter().enumerate() {
+            inst.args.iter().for_each(|&arg| last[arg] = id);
+        }
+        last
+    }
+}
+
+/// A program that is ready to run.
+pub enum Kernel {
+    Interpreted(interpret::Interpreter),
+    #[cfg(target_arch = "x86_64")]
+    Compiled(jit::Compiled),
+}
+
+impl Kernel {
+    /// Compiles the program where the back end can, and leaves the rest to the interpreter.
+    pub fn new(program: &Program, backend: Backend) -> Arc<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(compiled) = backend.jit.then(|| jit::compile(program, backend.arch)).flatten() {
+            return Arc::new(Self::Compiled(compiled));
+        }
+        Arc::new(Self::Interpreted(interpret::Interpreter::new(program, backend.arch)))
+    }
+
+    /// Runs over one or more lines of one or more lanes. The pointers are used up.
+    ///
+    /// # Safety
+    /// There is a pointer for each operand. Every element that the program accesses through it is initialised, and no
+    /// other thread writes it. Those that the program writes are aligned, and no other thread reads them.
+    pub unsafe fn run(&self, pointers: &mut [*mut u8], lanes: usize, lines: usize, tiles: &mut Tiles) {
+        // SAFETY: both have this function's contract.
+        unsafe {
+            match self {
+                Self::Interpreted(interpreter) => interpreter.run(pointers, lanes, lines, tiles),
+                #[cfg(target_arch = "x86_64")]
+                Self::Compiled(compiled) => compiled.run(pointers, lanes, lines),
+            }
+        }
+    }
+}
+
+/// Makes this thread's streaming stores visible as ordinary ones are.
+pub fn finish_streams() {
+    // SAFETY: every x86-64 processor has SSE.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}

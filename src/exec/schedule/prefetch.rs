@@ -1,0 +1,74 @@
+//! Deals out the fetching of the next block's inputs among the passes over this one.
+//!
+//! Otherwise the first pass would wait for memory, and memory for the other passes.
+
+use itertools::Itertools;
+
+use super::group::{Tiling, tune};
+use super::nest::Place;
+use crate::exec::layout::Layout;
+use crate::exec::step::{Buffer, BufferId, Pass};
+
+/// What a group moves below this is in the second cache already.
+const NEAR_BYTES: usize = 1 << 20;
+/// How far ahead a pass reads when it is alone.
+const LEAD_BYTES: usize = 4 << 10;
+
+/// A pass asks for `stride` more bytes with each element, from `offset` on.
+pub struct Prefetch {
+    pub place: Place,
+    pub offset: usize,
+    pub stride: usize,
+}
+
+/// The prefetches of each pass.
+pub fn deal(
+    passes: &[Pass],
+    tiling: Tiling,
+    traffic: usize,
+    buffers: &[Buffer],
+    is_private: &dyn Fn(BufferId) -> bool,
+) -> Vec<Vec<Prefetch>> {
+    let mut dealt: Vec<Vec<Prefetch>> = passes.iter().map(|_| Vec::new()).collect();
+    let count = passes.iter().map(|pass| pass.count).max().unwrap_or(0);
+    if traffic < tune("NEAR_BYTES", NEAR_BYTES) {
+        return dealt;
+    }
+    let long = || passes.iter().enumerate().filter(|(_, pass)| pass.count == count);
+    let with_outputs = tune("OUTPUTS", 0) > 0;
+    let inputs: Vec<BufferId> = long()
+        .flat_map(|(_, pass)| pass.views())
+        .filter(|view| view.layout == Layout::dense(buffers[view.buffer].len) && !is_private(view.buffer))
+        .map(|view| view.buffer)
+        .filter(|&buffer| with_outputs || !passes.iter().any(|pass| pass.writes_to(buffer)))
+        .unique()
+        .collect();
+    // One byte of each element of each input is a share, and each pass takes shares in proportion to its cost.
+    let shares = inputs.iter().flat_map(|&buffer| (0..buffers[buffer].dtype.size()).map(move |byte| (buffer, byte)));
+    let weight = |pass: &Pass| pass.cost() + tune("BASE_COST", 0);
+    let (total_shares, total_cost) = (shares.clone().count(), long().map(|(_, pass)| weight(pass)).sum::<usize>());
+    let row_len = count / tiling.rows;
+    for (share, (buffer, byte)) in shares.enumerate() {
+        let mut cost = 0;
+        let taker = long().find(|(_, pass)| {
+            cost += weight(pass);
+            2 * cost * total_shares > (2 * share + 1) * total_cost
+        });
+        let taken = &mut dealt[taker.expect("the last pass takes what is left").0];
+        let size = buffers[buffer].dtype.size();
+        let block_len = row_len * tiling.block_rows;
+        let lead = if long().count() == 1 {
+            tune("LEAD_BYTES", LEAD_BYTES)
+        } else {
+            block_len * (size * tune("BLOCKS_AHEAD", 1) + byte)
+        };
+        if taken.last().is_none_or(|last| last.place.buffer != buffer) {
+            taken.push(Prefetch { place: Place::whole(buffer), offset: lead, stride: 0 });
+        }
+        let last = taken.last_mut().expect("one was just added");
+        last.stride += 1;
+        // The pass moves on more slowly than the blocks do, and catches up at the start of each.
+        last.place.per_row = (row_len * (size - last.stride)) as isize;
+    }
+    dealt
+}

@@ -1,0 +1,98 @@
+//! Every elementwise primitive and every fold on every dtype, at special values and across the whole range.
+
+use fastrand::Rng;
+use itertools::iproduct;
+
+use super::{Case, SEED, backends};
+use crate::ir::{Binary, Bitwise, Compare, Prim, Reduce, Scan, Unary, select};
+use crate::tensor::{DType, Scalar, Tensor};
+
+fn special(dtype: DType) -> Vec<Scalar> {
+    let floats = [0.0, 0.5, 1.0, 2.0, 2.5, 3.0, 88.7, 104.0, 709.7, 65504.0, 3e9, 9.3e18, 3.4e38, 1.7e308];
+    let floats = floats.into_iter().chain([1e-7, 1e-40, 1.4e-45, 5e-324, f64::INFINITY, f64::NAN]);
+    let integers = [0, 1, 2, 7, 63, 64, 127, 128, 255, 32768, 1 << 31, (1 << 53) + 1, i64::MAX.into(), 1 << 63];
+    match dtype.is_float() {
+        true => floats.flat_map(|x| [x, -x]).map(Scalar::Float).collect(),
+        false => integers.into_iter().flat_map(|x| [x, -x]).map(Scalar::Int).collect(),
+    }
+}
+
+/// Every pair of special values, and then as many random ones of all magnitudes.
+fn pairs(dtype: DType) -> [Tensor; 2] {
+    let (rng, special) = (&mut Rng::with_seed(SEED), special(dtype));
+    let mut random = || {
+        let reach = [1, 4, 10, 40, 1100][rng.usize(..5)];
+        Scalar::Float(libm::ldexp(rng.f64() * 2.0 - 1.0, rng.i32(-reach..=reach)))
+    };
+    let mut pairs: Vec<_> = iproduct!(&special, &special).map(|(&a, &b)| [a, b]).collect();
+    pairs.extend((0..pairs.len() + 1).map(|_| [random(), random()]));
+    [0, 1].map(|side| Tensor::from_scalars(dtype, &[pairs.len()], pairs.iter().map(|pair| pair[side])))
+}
+
+fn case(prim: &Prim, inputs: &[Tensor]) -> Case {
+    Case::of(inputs, |x| vec![x[0].builder().apply(prim.clone(), x)])
+}
+
+#[test]
+fn unary_primitives_are_within_four_ulps_and_keep_the_sign_of_zero() {
+    for (&op, dtype) in iproduct!(Unary::ALL, DType::ALL).filter(|(op, dtype)| Prim::Unary(**op).accepts(*dtype)) {
+        let is_exact = matches!(op, Unary::Neg | Unary::Abs | Unary::Sign | Unary::Floor | Unary::Round | Unary::Sqrt);
+        case(&Prim::Unary(op), &pairs(dtype)[..1]).check_on(&backends(), if is_exact { 0.0 } else { 4.0 });
+        let zeros = case(&Prim::Unary(op), &[Tensor::from_scalars(dtype, &[2], [0.0, -0.0])]);
+        backends()
+            .into_iter()
+            .for_each(|backend| assert_eq!(zeros.run(backend), zeros.expected(), "{op:?} of {dtype}"));
+    }
+}
+
+#[test]
+fn binary_primitives_match() {
+    let binary = Binary::ALL.iter().map(|&op| Prim::Binary(op));
+    let prims = binary.chain(Compare::ALL.iter().map(|&op| Prim::Compare(op)));
+    let prims: Vec<_> = prims.chain(Bitwise::ALL.iter().map(|&op| Prim::Bitwise(op))).collect();
+    for (prim, dtype) in iproduct!(&prims, DType::ALL).filter(|(prim, dtype)| prim.accepts(*dtype)) {
+        case(prim, &pairs(dtype)).check_on(&backends(), if *prim == Prim::Binary(Binary::Pow) { 1.0 } else { 0.0 });
+    }
+}
+
+#[test]
+fn literal_operands_match() {
+    for dtype in [DType::F16, DType::F32, DType::F64] {
+        let literals = [0.0, 0.5, 1.0, 2.0, 3.0, -1.0, f64::NAN];
+        let case = Case::of(&pairs(dtype)[..1], |x| {
+            literals.into_iter().flat_map(|y| [x[0].pow(y), x[0].maximum(y), x[0].minimum(y), x[0] / y]).collect()
+        });
+        case.check_on(&backends(), 1.0);
+    }
+}
+
+#[test]
+fn casts_and_selects_match_between_all_dtypes() {
+    for dtype in DType::ALL {
+        let case = Case::of(&pairs(dtype), |x| {
+            let chosen = |to| select(x[0].lt(x[1]), x[0].cast(to), x[1].cast(to));
+            DType::ALL.into_iter().flat_map(|to| [x[0].cast(to), chosen(to)]).collect()
+        });
+        case.check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn extremes_and_orders_see_every_special_value() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (dtype, len) in iproduct!(DType::ALL, [3, 21, 150]) {
+        let special = special(dtype);
+        // Rare enough that most rows have no NaN.
+        let mut element =
+            || if rng.usize(..len) < 3 { special[rng.usize(..special.len())] } else { Scalar::Int(rng.i128(-9..9)) };
+        let x = Tensor::from_scalars(dtype, &[19, len], (0..19 * len).map(|_| element()));
+        let case = Case::of(&[x], |x| {
+            let extremes = iproduct!([Reduce::Max, Reduce::Min], 0..2).map(|(op, axis)| x[0].reduce(op, &[axis]));
+            let orders = (0..2).filter(|_| dtype != DType::Bool);
+            extremes
+                .chain(orders.flat_map(|at| [x[0].argmax(at), x[0].argsort(at), x[0].scan(Scan::Max, at)]))
+                .collect()
+        });
+        case.check_on(&backends(), 0.0);
+    }
+}

@@ -1,0 +1,171 @@
+//! Sums of products, which is what `dot` and all of `conv` come to.
+//!
+//! Both operands are moved to one index space: the result's axes, then the summed ones. If each is reused often enough
+//! there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any other.
+
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::store::runs_on;
+use super::{Lazy, Translator};
+use crate::error::{Result, ensure};
+use crate::exec::formula::Formula;
+use crate::exec::layout::{Layout, Movement, Run, Sizes, Walk};
+use crate::exec::memory::{self, Block};
+use crate::exec::routine::{Context, Multiply, Pack, Panels, Routine};
+use crate::exec::step::{BufferId, Home, View};
+use crate::ir::{Binary, Dot, Reduce};
+use crate::tensor::{DType, Scalar};
+
+/// Weights in the matrix routine's form, by their address and the form. All plans of a graph share them.
+pub type PackedWeights = FxHashMap<(usize, Panels), Weak<Block>>;
+
+/// An operand, and its movement to the common index space.
+pub type Factor<'a> = (&'a mut Lazy, Movement);
+
+impl Translator<'_> {
+    pub(super) fn dot(&mut self, dot: &Dot, args: &mut [Lazy], count: usize) -> Result<Formula> {
+        let [left, right] = args else { unreachable!("dot has two operands") };
+        if left.formula.count == 0 {
+            return Ok(Formula::constant(Scalar::Int(0), left.formula.dtype(), count));
+        }
+        let shapes = [&left.shape, &right.shape];
+        let [to_left, to_right] = [0, 1].map(|side| {
+            let own = |axis: &usize| Walk::along(*axis, shapes[side][*axis], 1);
+            let free = [0, 1].into_iter().flat_map(|owner| {
+                let axes = dot.free(owner, shapes[owner].len()).into_iter();
+                axes.map(move |axis| if owner == side { own(&axis) } else { Walk::repeat(shapes[owner][axis]) })
+            });
+            Movement::new(dot.batch[side].iter().map(own).chain(free).chain(dot.contract[side].iter().map(own)))
+        });
+        self.contract([(left, to_left), (right, to_right)], dot.contract[0].len())
+    }
+
+    /// Multiplies two operands that are not empty, and sums over the last `summed` axes.
+    pub(super) fn contract(&mut self, mut factors: [Factor; 2], summed: usize) -> Result<Formula> {
+        let shape: Sizes = factors[0].1.axes.iter().map(|walk| walk.size).collect();
+        let products = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
+        ensure!(products as u64 <= 1 << 52, "it takes more than 2^52 multiplications");
+        let kept = shape.len() - summed;
+        let depth: usize = shape[kept..].iter().product();
+        // How often each element of an operand is used.
+        let [left_uses, right_uses] = factors.each_ref().map(|(_, movement)| {
+            movement.axes[..kept].iter().filter(|walk| walk.along.is_none()).map(|walk| walk.size).product::<usize>()
+        });
+        let dtype = factors[0].0.formula.dtype();
+        let [left_is_weight, right_is_weight] = factors.each_ref().map(|(x, _)| self.is_weight(&x.formula));
+        let is_reused = left_uses.min(right_uses) > 2 && left_uses.max(right_uses) >= 8;
+        let is_wide_weight = right_is_weight && left_uses >= 16 || left_is_weight && right_uses >= 16;
+        let is_matrix = dtype.is_float() && depth > 2 && (is_reused || is_wide_weight);
+
+        for (x, movement) in &mut factors {
+            if is_matrix {
+                self.view(&mut x.formula);
+            } else if movement.axes.iter().any(|walk| walk.along.is_none() && walk.size > 2) || summed > 1 {
+                self.store(&mut x.formula);
+            }
+        }
+        let results = Layout::packed(&[products / depth, depth], &[0]);
+        let mut moved = factors.each_mut().map(|(x, movement)| self.moved(x, movement));
+        if moved[0].shape_with(moved[1].layouts().chain([&results])).is_none() {
+            moved = factors.each_mut().map(|(x, movement)| {
+                self.store_row_major(&mut x.formula);
+                self.moved(x, movement)
+            });
+        }
+        if !is_matrix {
+            let [a, b] = moved.map(|x| x.cast(dtype.widened()));
+            return Ok(self
+                .reduce(Reduce::Sum, a.binary(Binary::Mul, b), &[products / depth, depth], &[1])
+                .cast(dtype));
+        }
+        let [a, b] = moved.each_ref().map(|x| x.as_view().expect("both operands are stored"));
+        // Vectors run along the right operand's own axes, and that operand is packed: for a weight, only once.
+        let swaps = match (a.layout.overlaps(), b.layout.overlaps()) {
+            (false, false) if left_is_weight != right_is_weight && is_wide_weight => left_is_weight,
+            (false, false) => left_uses < 16 && right_uses > 2 * left_uses,
+            (_, right_slides) => right_slides,
+        };
+        let (a, b) = if swaps { (b, a) } else { (a, b) };
+        Ok(Formula::load(self.multiply(a, b, &results)?).cast(dtype))
+    }
+
+    fn is_weight(&self, formula: &Formula) -> bool {
+        formula.as_view().is_some_and(|view| matches!(self.buffers[view.buffer].home, Home::Constant(_)))
+    }
+
+    /// `results` has a stride on the axes that are not summed.
+    fn multiply(&mut self, a: &View, b: &View, results: &Layout) -> Result<View> {
+        let dtype = a.dtype.widened();
+        let shape =
+            Formula::load(a.clone()).shape_with([&b.layout, results]).expect("the operands have a common shape");
+        let [a_runs, b_runs, result_runs] = [&a.layout, &b.layout, results].map(|layout| runs_on(layout, &shape));
+        let (mut batch, mut rows, mut columns, mut depth) = (Sizes::new(), Sizes::new(), Sizes::new(), Sizes::new());
+        for axis in 0..shape.len() {
+            match (result_runs[axis].stride, a_runs[axis].stride, b_runs[axis].stride) {
+                (0, _, _) => depth.push(axis),
+                (_, _, 0) => rows.push(axis),
+                (_, 0, _) => columns.push(axis),
+                _ => batch.push(axis),
+            }
+        }
+        depth.sort_by_key(|&axis| std::cmp::Reverse(a_runs[axis].stride.abs()));
+        let on = |runs: &[Run], axes: &[usize]| Layout::new(0, axes.iter().map(|&axis| runs[axis]));
+        let from = |offset: isize, layout: Layout| Layout::new(offset, layout.runs().iter().copied());
+
+        let source = [from(b.layout.offset, on(&b_runs, &batch)), on(&b_runs, &depth), on(&b_runs, &columns)];
+        let panels = Panels::new(source, b.dtype, self.arch);
+        let packed = self.pack(b.buffer, &panels)?;
+        let left = self.widened(a, dtype);
+
+        // Groups of a convolution are a batch here, and belong between the pixels and the channels.
+        let interleaves = a.layout.overlaps() || batch.first() > rows.first() && !rows.is_empty();
+        let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
+        let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
+        let (result, stored_runs) = (self.temporary(dtype, results.distinct()), runs_on(&stored, &shape));
+        memory::check_room(panels.depth() * size_of::<isize>())?;
+        let multiply = Multiply {
+            buffers: [left, packed, result.buffer],
+            batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
+            rows: [on(&a_runs, &rows), on(&stored_runs, &rows)],
+            depths: on(&a_runs, &depth).positions(),
+            panels,
+            arch: self.arch,
+        };
+        self.call(multiply, &[left, packed], result.buffer);
+        let kept = (0..shape.len()).filter(|axis| !depth.contains(axis));
+        Ok(result.with(Layout::new(0, kept.map(|axis| stored_runs[axis]))))
+    }
+
+    /// The whole buffer of a view, as f32 if it is of a half type.
+    fn widened(&mut self, view: &View, dtype: DType) -> BufferId {
+        let whole = view.with(Layout::dense(self.buffers[view.buffer].len));
+        self.store_row_major(&mut Formula::load(whole).cast(dtype)).buffer
+    }
+
+    fn pack(&mut self, source: BufferId, panels: &Panels) -> Result<BufferId> {
+        let dtype = panels.dtype();
+        memory::check_room(panels.len().saturating_mul(dtype.size()))?;
+        let Home::Constant(weight) = &self.buffers[source].home else {
+            let packed = self.temporary(dtype, panels.len()).buffer;
+            self.call(Pack::new(panels, source, packed), &[source], packed);
+            return Ok(packed);
+        };
+        let start = weight.bytes().as_ptr();
+        let known = self.weights.entry((start.addr(), panels.clone())).or_default();
+        let block = match known.upgrade() {
+            Some(block) => block,
+            None => {
+                let mut block = Block::new(panels.len() * dtype.size())?;
+                let context =
+                    Context { starts: &[start.cast_mut(), block.as_mut_ptr()], seed: 0, threads: self.threads };
+                // SAFETY: the panels were made from a view of this weight, and the block has room for them.
+                unsafe { Pack::new(panels, 0, 1).run(&context)? };
+                Arc::new(block)
+            }
+        };
+        *known = Arc::downgrade(&block);
+        Ok(self.buffer(dtype, panels.len(), Home::Packed(block)).buffer)
+    }
+}

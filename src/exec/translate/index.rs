@@ -1,0 +1,150 @@
+//! Sets up the routines that find their elements at run time: gather, scatter, and those that walk along an axis.
+
+use super::reduce::{signed, unsigned};
+use super::store::axis_order;
+use super::{Lazy, Translator};
+use crate::exec::formula::Formula;
+use crate::exec::layout::{Layout, Movement, Run, Sizes, memory_order};
+use crate::exec::routine::{Along, AlongOp, Gather, Indices, Scatter};
+use crate::exec::step::View;
+use crate::ir::{Prim, Reduce, Scan};
+use crate::tensor::{DType, Scalar};
+
+impl Translator<'_> {
+    /// Makes a run fail on an index that is out of range, though nothing is moved.
+    pub(super) fn check_indices(&mut self, indices: &mut Lazy, size: usize) {
+        let indices = self.indices(indices, size);
+        let nothing = self.temporary(DType::Bool, 0).buffer;
+        self.call(indices, &[indices.buffer], nothing);
+    }
+
+    fn indices(&mut self, indices: &mut Lazy, size: usize) -> Indices {
+        let view = self.store_row_major(&mut indices.formula);
+        Indices { buffer: view.buffer, offset: view.layout.offset, count: indices.formula.count, size }
+    }
+
+    pub(super) fn gather(&mut self, args: &mut [Lazy], axis: usize, batch: usize, count: usize) -> Formula {
+        let [x, indices] = args else { unreachable!("gather has two operands") };
+        if x.formula.count == 0 || x.formula.layouts().next().is_none() {
+            self.check_indices(indices, x.shape[axis]);
+            let uniform = x.formula.with_views(count, |_| None);
+            return uniform.unwrap_or_else(|| Formula::constant(Scalar::Int(0), x.formula.dtype(), count));
+        }
+        // A few elements of a formula are the formula of those elements of its views.
+        if count * 8 > x.formula.count {
+            self.store(&mut x.formula);
+        }
+        let sizes = |axes: &[usize]| axes.iter().product::<usize>();
+        let shape = [&x.shape[..batch], &x.shape[batch..axis], &x.shape[axis..=axis], &x.shape[axis + 1..]].map(sizes);
+        let parts = Layout::new(0, shape.iter().zip([0, 1, 0, 1]).map(|(&size, stride)| Run { size, stride }));
+        let has_one_run = |layout: &Layout| {
+            let along = layout.moved(&shape, &Movement::pick(&shape, [2]));
+            along.is_some_and(|along| along.runs().len() <= 1)
+        };
+        if x.formula.shape_with([&parts]).is_none() || !x.formula.layouts().all(has_one_run) {
+            self.store_row_major(&mut x.formula);
+        }
+        let indices = self.indices(indices, shape[2]);
+        let gathered = x.formula.with_views(count, |view| Some(self.gather_view(view, shape, indices)));
+        gathered.expect("no view is refused")
+    }
+
+    /// Gathers from a view of shape `[batch, before, axis, after]`. What is inside the axis in memory stays inside.
+    fn gather_view(&mut self, x: &View, shape: [usize; 4], indices: Indices) -> View {
+        let part = |axis| x.layout.moved(&shape, &Movement::pick(&shape, [axis])).expect("the shape suits the view");
+        let [batches, before, along, after] = [0, 1, 2, 3].map(part);
+        let step = along.runs().first().map_or(0, |run| run.stride);
+        let picks = indices.count / shape[0];
+        let mut runs: Vec<Run> = [before.runs(), &[Run { size: picks, stride: step }], after.runs()].concat();
+        let mut order = memory_order(&runs.iter().map(|run| run.stride).collect::<Vec<_>>());
+        let picked = before.runs().len();
+        // Only a dense innermost run is worth keeping inside.
+        let inside = order.last().copied().filter(|&last| last != picked && runs[last].stride == 1);
+        order.retain(|axis| *axis != picked && Some(*axis) != inside);
+        let outer =
+            Layout::new(x.layout.offset, batches.runs().iter().copied().chain(order.iter().map(|&axis| runs[axis])));
+        let len = inside.map_or(1, |axis| runs[axis].size);
+        let result = self.temporary(x.dtype, outer.count() * picks * len);
+        let gather =
+            Gather { source: x.buffer, result: result.buffer, dtype: x.dtype, outer, step, len, picks, indices };
+        self.call(gather, &[x.buffer, indices.buffer], result.buffer);
+
+        runs.insert(0, Run { size: shape[0], stride: 0 });
+        let stored: Sizes =
+            [0].into_iter().chain(order.into_iter().chain([picked]).chain(inside).map(|axis| axis + 1)).collect();
+        result.with(Layout::packed(&runs.iter().map(|run| run.size).collect::<Sizes>(), &stored))
+    }
+
+    pub(super) fn scatter(&mut self, args: &mut [Lazy], axis: usize, batch: usize, combine: Option<Reduce>) -> Formula {
+        let [x, indices, updates] = args else { unreachable!("scatter has three operands") };
+        let (dtype, shape) = (x.formula.dtype(), &x.shape);
+        if updates.formula.count == 0 {
+            return x.formula.clone();
+        }
+        // The axes that the indices do not touch keep the order that the updates have in memory.
+        let picks = indices.formula.count / shape[..batch].iter().product::<usize>();
+        let mut updates_shape = shape.clone();
+        updates_shape[axis] = picks;
+        let mut order = axis_order(&updates.formula, &updates_shape);
+        order.retain(|other| *other >= batch);
+        order.insert_many(0, 0..batch);
+
+        let widen =
+            |formula: &Formula| if let Some(op) = combine { signed(formula.clone(), op) } else { formula.clone() };
+        let (start, updates) = (widen(&x.formula), widen(&updates.formula));
+        let updates = self.store_in_order(updates, &updates_shape, &order);
+        let result = self.temporary(start.dtype(), start.count).with(Layout::packed(shape, &order));
+        self.write(start, result.clone());
+        let [outer, _, len] = around(shape, &order, axis);
+        let indices = self.indices(indices, shape[axis]);
+        let reads = [updates.buffer, indices.buffer];
+        self.call(
+            Scatter { updates, result: result.buffer, combine, outer, len, picks, indices },
+            &reads,
+            result.buffer,
+        );
+        match combine {
+            Some(op) => unsigned(Formula::load(result), dtype, op),
+            None => Formula::load(result),
+        }
+    }
+
+    /// `argmax`, `scan` and `argsort`.
+    pub(super) fn along(&mut self, prim: &Prim, args: &[Lazy], axis: usize) -> Formula {
+        let (op, compared) = match *prim {
+            Prim::ArgMax { .. } => (AlongOp::ArgMax, Reduce::Max),
+            Prim::Scan { op, .. } => (AlongOp::Scan(op), if op == Scan::Max { Reduce::Max } else { Reduce::Sum }),
+            _ => (AlongOp::ArgSort, Reduce::Max),
+        };
+        let (dtype, mut shape) = (args[0].formula.dtype(), args[0].shape.clone());
+        let order = axis_order(&args[args.len() - 1].formula, &shape);
+        let operands: Vec<View> =
+            args.iter().map(|arg| self.store_in_order(signed(arg.formula.clone(), compared), &shape, &order)).collect();
+        let (sizes, reads) =
+            (around(&shape, &order, axis), operands.iter().map(|view| view.buffer).collect::<Vec<_>>());
+        if op == AlongOp::ArgMax {
+            shape[axis] = 1;
+        }
+        let result_dtype = if let AlongOp::Scan(_) = op { operands[0].dtype } else { DType::I64 };
+        let result = self.temporary(result_dtype, shape.iter().product()).with(Layout::packed(&shape, &order));
+        self.call(Along { op, operands, result: result.buffer, sizes, arch: self.arch }, &reads, result.buffer);
+        if let AlongOp::Scan(_) = op { unsigned(Formula::load(result), dtype, compared) } else { Formula::load(result) }
+    }
+
+    /// The formula without gaps, and with its axes in this order.
+    fn store_in_order(&mut self, formula: Formula, shape: &[usize], order: &[usize]) -> View {
+        let layout = Layout::packed(shape, order);
+        formula.as_view().filter(|view| view.layout.runs() == layout.runs()).cloned().unwrap_or_else(|| {
+            let view = self.temporary(formula.dtype(), formula.count).with(layout);
+            self.write(formula, view.clone());
+            view
+        })
+    }
+}
+
+/// The elements outside an axis, along it, and inside it, when the axes are in this order.
+fn around(shape: &[usize], order: &[usize], axis: usize) -> [usize; 3] {
+    let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product();
+    let position = order.iter().position(|&other| other == axis).expect("the order has every axis");
+    [size(&order[..position]), shape[axis], size(&order[position + 1..])]
+}

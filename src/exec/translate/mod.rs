@@ -1,0 +1,257 @@
+//! Turns a graph with known sizes into steps.
+//!
+//! Each value is a formula for as long as it can be. It is stored only when a routine needs it, when a broadcast or a
+//! second reader would repeat real work, or when its views cannot follow a movement.
+
+mod contract;
+mod conv;
+mod index;
+mod reduce;
+mod store;
+
+use pulp::Arch;
+use smallvec::SmallVec;
+
+pub use self::contract::PackedWeights;
+use super::formula::Formula;
+use super::layout::{Layout, Movement, Sizes, Walk};
+use super::routine::{Generate, Routine};
+use super::row::Elementwise;
+use super::step::{Buffer, BufferId, Call, Home, Step, View};
+use crate::error::{Result, bail};
+use crate::ir::{Graph, Node, Op, Origin, Prim, Reduce};
+use crate::shape::{Bindings, Shape};
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// A formula with more terms is stored, which bounds the time of planning and the registers of a program.
+const MAX_TERMS: usize = 48;
+
+/// A value with several readers is computed anew by each, if that costs no more than this and reads one whole tensor.
+const MAX_REPEATED_COST: usize = 8;
+
+pub struct Translation {
+    pub buffers: Vec<Buffer>,
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Output>,
+}
+
+/// A whole buffer that the caller gets.
+pub struct Output {
+    pub buffer: BufferId,
+    pub dtype: DType,
+    pub shape: Sizes,
+}
+
+/// A value of the graph.
+#[derive(Clone)]
+struct Lazy {
+    formula: Formula,
+    shape: Sizes,
+}
+
+struct Translator<'a> {
+    buffers: Vec<Buffer>,
+    steps: Vec<Step>,
+    bindings: &'a Bindings,
+    arch: Arch,
+    weights: &'a mut PackedWeights,
+    threads: usize,
+    /// Of the node at hand.
+    origin: Origin,
+}
+
+pub fn translate(
+    graph: &Graph,
+    bindings: &Bindings,
+    arch: Arch,
+    weights: &mut PackedWeights,
+    threads: usize,
+) -> Result<Translation> {
+    let (mut readers, mut is_output) = (vec![0; graph.nodes().len()], vec![false; graph.nodes().len()]);
+    for node in graph.nodes() {
+        let repeats = |position: &usize| node.args[..*position].last() == Some(&node.args[*position]);
+        (0..node.args.len()).filter(|position| !repeats(position)).for_each(|at| readers[node.args[at].index()] += 1);
+    }
+    graph.outputs().values().for_each(|output| is_output[output.index()] = true);
+
+    let (buffers, steps, origin) = (Vec::new(), Vec::new(), Origin::default());
+    let mut translator = Translator { buffers, steps, bindings, arch, weights, threads, origin };
+    let (mut values, mut inputs): (Vec<Lazy>, _) = (Vec::with_capacity(readers.len()), 0..);
+    for (value, node) in graph.iter() {
+        translator.origin = node.origin;
+        let mut args: SmallVec<[Lazy; 3]> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
+        let mut lazy = translator.node(node, &mut args, &mut inputs).map_err(|e| graph.blame(node.origin, e))?;
+        // An operand that had to be stored serves its later readers from there.
+        node.args.iter().zip(args).for_each(|(arg, stored)| values[arg.index()] = stored);
+        if is_output[value.index()] {
+            translator.hand_over(&mut lazy.formula);
+        } else if lazy.formula.terms.len() > MAX_TERMS || readers[value.index()] > 1 && !is_cheap(&lazy.formula) {
+            translator.store(&mut lazy.formula);
+        }
+        values.push(lazy);
+    }
+    let outputs = graph.outputs().values().map(|output| {
+        let Lazy { formula, shape } = &values[output.index()];
+        let view = formula.as_view().expect("an output is stored");
+        Output { buffer: view.buffer, dtype: view.dtype, shape: shape.clone() }
+    });
+    Ok(Translation { outputs: outputs.collect(), buffers: translator.buffers, steps: translator.steps })
+}
+
+fn is_cheap(formula: &Formula) -> bool {
+    let whole = formula.layouts().filter(|layout| layout.distinct() == formula.count);
+    whole.count() <= 1 && formula.terms.cost() <= MAX_REPEATED_COST
+}
+
+impl Translator<'_> {
+    fn node(&mut self, node: &Node, args: &mut [Lazy], inputs: &mut impl Iterator<Item = usize>) -> Result<Lazy> {
+        let (dtype, shape) = (node.ty.dtype, self.sizes(node.ty.shape)?);
+        let count = shape.iter().product();
+        let formula = match &node.op {
+            Op::Input => {
+                let position = inputs.next().expect("positions do not end");
+                Formula::load(self.buffer(dtype, count, Home::Input(position)))
+            }
+            Op::Weight(weight) => self.constant(&weight.tensor),
+            Op::Prim(prim) => self.prim(prim, args, dtype, &shape)?,
+            Op::Call(call) => bail!("{} is kept whole, and only primitives can run", call.op.name()),
+            Op::Result(_) => unreachable!("a result follows its call"),
+        };
+        Ok(Lazy { formula, shape })
+    }
+
+    fn prim(&mut self, prim: &Prim, args: &mut [Lazy], dtype: DType, shape: &[usize]) -> Result<Formula> {
+        let count = shape.iter().product();
+        if count == 0 {
+            if let Prim::Gather { axis, .. } | Prim::Scatter { axis, .. } = *prim {
+                let size = args[0].shape[axis];
+                self.check_indices(&mut args[1], size);
+            }
+            return Ok(Formula::constant(Scalar::Int(0), dtype, 0));
+        }
+        Ok(match *prim {
+            Prim::Const(ref tensor) => self.constant(tensor),
+            Prim::Dim { values, .. } => self.constant(&Tensor::new(shape, self.integers(values)?)),
+            Prim::Iota(_) if count <= 1 << 16 => self.constant(&Tensor::new(shape, (0..count as i64).collect())),
+            Prim::Iota(_) => self.generate(dtype, count, None),
+            Prim::Random { stream, seed, .. } => self.generate(dtype, count, Some((stream, seed))),
+
+            Prim::Unary(op) => self.apply(Elementwise::Unary(op), dtype, args),
+            Prim::Cast(to) => self.apply(Elementwise::Cast(to), dtype, args),
+            Prim::Bitcast(_) => Formula::load(View { dtype, ..self.view(&mut args[0].formula) }),
+            Prim::Binary(op) => self.apply(Elementwise::Binary(op), dtype, args),
+            Prim::Compare(op) => self.apply(Elementwise::Compare(op), dtype, args),
+            Prim::Bitwise(op) => self.apply(Elementwise::Bitwise(op), dtype, args),
+            Prim::Select => self.apply(Elementwise::Select, dtype, args),
+
+            Prim::Reshape(_) => args[0].formula.clone(),
+            Prim::Transpose(ref order) => {
+                let movement = Movement::pick(&args[0].shape, order.iter().copied());
+                self.moved(&mut args[0], &movement)
+            }
+            Prim::Broadcast { ref axes, .. } => self.broadcast(&mut args[0], shape, axes),
+            Prim::Slice { starts, ref steps, .. } => {
+                let walks = (0..shape.len()).map(|axis| Walk::along(axis, shape[axis], steps[axis] as isize));
+                let starts = self.integers(starts)?.into_iter().map(|start| start as usize).collect();
+                self.moved(&mut args[0], &Movement { starts, axes: walks.collect() })
+            }
+            Prim::Reverse(ref axes) => {
+                let mut movement = Movement::window(&Sizes::from_elem(0, shape.len()), shape);
+                for &axis in axes {
+                    (movement.starts[axis], movement.axes[axis]) =
+                        (shape[axis] - 1, Walk::along(axis, shape[axis], -1));
+                }
+                self.moved(&mut args[0], &movement)
+            }
+            Prim::Pad { low, .. } => {
+                let low: Sizes = self.integers(low)?.into_iter().map(|amount| amount as usize).collect();
+                let filling = self.broadcast(&mut args[1], shape, &[]);
+                self.pad(&args[0], &low, shape, filling)
+            }
+            Prim::Concat { axis } => self.concat(args, axis, shape),
+            Prim::Gather { axis, batch } => self.gather(args, axis, batch, count),
+            Prim::Scatter { axis, batch, combine } => self.scatter(args, axis, batch, combine),
+
+            Prim::Reduce { op, ref axes } => self.reduce(op, args[0].formula.clone(), &args[0].shape, axes),
+            Prim::Mean { ref axes } => {
+                let Lazy { formula, shape } = &args[0];
+                let sum = self.reduce(Reduce::Sum, formula.clone().cast(dtype.widened()), shape, axes);
+                let divisor = Formula::constant(Scalar::Int((formula.count / count) as i128), sum.dtype(), count);
+                sum.binary(crate::ir::Binary::Div, divisor).cast(dtype)
+            }
+            Prim::ArgMax { axis } | Prim::Scan { axis, .. } | Prim::ArgSort { axis } => self.along(prim, args, axis),
+            Prim::Dot(ref dot) => self.dot(dot, args, count)?,
+            Prim::Conv(ref conv) => self.conv(conv, args, shape)?,
+        })
+    }
+
+    fn sizes(&self, shape: Shape) -> Result<Sizes> {
+        self.bindings.sizes(shape).map(Sizes::from_vec)
+    }
+
+    fn integers(&self, dims: Shape) -> Result<Vec<i64>> {
+        dims.iter().map(|&dim| self.bindings.value(dim)).collect()
+    }
+
+    /// A new buffer, as a row-major view.
+    fn buffer(&mut self, dtype: DType, len: usize, home: Home) -> View {
+        self.buffers.push(Buffer { dtype, len, home });
+        View { buffer: self.buffers.len() - 1, dtype, layout: Layout::dense(len) }
+    }
+
+    fn temporary(&mut self, dtype: DType, len: usize) -> View {
+        self.buffer(dtype, len, Home::Temporary)
+    }
+
+    fn call(&mut self, routine: impl Routine + 'static, reads: &[BufferId], writes: BufferId) {
+        self.steps.push(Step::Call(Call {
+            routine: Box::new(routine),
+            reads: reads.into(),
+            writes,
+            origin: self.origin,
+        }));
+    }
+
+    fn constant(&mut self, tensor: &Tensor) -> Formula {
+        // A NaN stays in memory, where it keeps its bits.
+        if tensor.numel() == 1 && !tensor.get(0).to_f64().is_nan() {
+            return Formula::constant(tensor.get(0), tensor.dtype(), 1);
+        }
+        Formula::load(self.buffer(tensor.dtype(), tensor.numel(), Home::Constant(tensor.clone())))
+    }
+
+    fn generate(&mut self, dtype: DType, count: usize, random: Option<(u32, Option<u64>)>) -> Formula {
+        let result = self.temporary(dtype, count);
+        self.call(Generate { result: result.buffer, dtype, count, random, arch: self.arch }, &[], result.buffer);
+        Formula::load(result)
+    }
+
+    fn apply(&mut self, op: Elementwise, dtype: DType, args: &mut [Lazy]) -> Formula {
+        for position in (0..args.len()).rev() {
+            if args[0].formula.shape_with(args[1..].iter().flat_map(|arg| arg.formula.layouts())).is_some() {
+                break;
+            }
+            self.store_row_major(&mut args[position].formula);
+        }
+        let rest: SmallVec<[Formula; 2]> = args[1..].iter().map(|arg| arg.formula.clone()).collect();
+        Formula::apply(op, dtype, args[0].formula.clone(), &rest)
+    }
+
+    fn moved(&mut self, x: &mut Lazy, movement: &Movement) -> Formula {
+        x.formula.moved(&x.shape, movement).unwrap_or_else(|| {
+            self.store_row_major(&mut x.formula);
+            x.formula.moved(&x.shape, movement).expect("a row-major view can follow any movement")
+        })
+    }
+
+    fn broadcast(&mut self, x: &mut Lazy, shape: &[usize], axes: &[usize]) -> Formula {
+        if x.formula.count < shape.iter().product() {
+            self.store(&mut x.formula);
+        }
+        let mut movement = Movement::new(shape.iter().map(|&size| Walk::repeat(size)));
+        for (from, &to) in axes.iter().enumerate().filter(|&(from, _)| x.shape[from] != 1) {
+            movement.axes[to] = Walk::along(from, shape[to], 1);
+        }
+        self.moved(x, &movement)
+    }
+}

@@ -1,0 +1,120 @@
+//! Reductions: as a chain of elementwise terms when they are short, and else as passes that fold.
+
+use super::Translator;
+use super::store::{SHORT_LINE, axis_order, runs_on};
+use crate::exec::formula::Formula;
+use crate::exec::layout::{Layout, Movement, Sizes, divisor_in};
+use crate::exec::row::{Elementwise, Kind};
+use crate::ir::{Bitwise, Reduce};
+use crate::shape::other_axes;
+use crate::tensor::{DType, Scalar};
+
+/// The most terms of a chain.
+const MAX_CHAIN: usize = 320;
+
+/// An f32 total that takes more additions than this in a row loses too much, and is kept in f64.
+const MAX_ADDITIONS: usize = 1024;
+
+impl Translator<'_> {
+    pub(super) fn reduce(&mut self, op: Reduce, x: Formula, shape: &[usize], axes: &[usize]) -> Formula {
+        let dtype = x.dtype();
+        if x.count == 0 {
+            let count = other_axes(shape.len(), axes).iter().map(|&axis| shape[axis]).product();
+            return Formula::constant(op.identity(dtype), dtype, count);
+        }
+        unsigned(self.fold(op, signed(x, op), shape, axes), dtype, op)
+    }
+
+    /// Reduces a formula that is not empty, and whose dtype is its kind's own.
+    fn fold(&mut self, op: Reduce, mut x: Formula, shape: &[usize], axes: &[usize]) -> Formula {
+        let row_major = Layout::packed(shape, &other_axes(shape.len(), axes));
+        if x.shape_with([&row_major]).is_none() {
+            self.store_row_major(&mut x);
+        }
+        let mut shape = x.shape_with([&row_major]).expect("a row-major view suits any other");
+        let is_kept: Vec<bool> = runs_on(&row_major, &shape).iter().map(|run| run.stride != 0).collect();
+        let order = axis_order(&x, &shape);
+        let (kept, reduced): (Sizes, Sizes) = order.iter().copied().partition(|&axis| is_kept[axis]);
+        let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product::<usize>();
+        let trailing = order.iter().rev().take_while(|&&axis| !is_kept[axis]).count();
+        let (outer, inner) = reduced.split_at(reduced.len() - trailing);
+        let (results, depth, row) = (size(&kept), size(outer), size(inner));
+
+        let slides = x.dominant().is_some_and(Layout::overlaps);
+        let longest_chain = if slides {
+            64
+        } else if row <= 2 {
+            16
+        } else {
+            1
+        };
+        if depth * row == 1 || depth * row <= longest_chain && depth * row * (x.terms.len() + 1) <= MAX_CHAIN {
+            return chain(op, &x, &shape, &reduced);
+        }
+        // Both of these first reduce the outer axes alone, which leaves longer lines.
+        let mut first = None;
+        if (2..SHORT_LINE).contains(&row) && depth >= 8 {
+            first = Some((Sizes::from(outer), Sizes::from(inner)));
+        } else if let [.., lines, lanes] = order[..]
+            && row == 1
+            && !is_kept[lines]
+            && shape[lanes] < SHORT_LINE
+            && let Some(joined) = divisor_in(shape[lines], 256 / shape[lanes]..=(shape[lines] / 16).min(256))
+        {
+            let outer = outer.iter().map(|&axis| axis + usize::from(axis > lines)).collect();
+            shape[lines] /= joined;
+            shape.insert(lines + 1, joined);
+            first = Some((outer, Sizes::from_slice(&[lines + 1])));
+        }
+        if let Some((outer, inner)) = first {
+            let partial = self.fold(op, x, &shape, &outer);
+            let left = other_axes(shape.len(), &outer);
+            let inner: Sizes = (0..left.len()).filter(|&position| inner.contains(&left[position])).collect();
+            return self.fold(op, partial, &left.iter().map(|&axis| shape[axis]).collect::<Sizes>(), &inner);
+        }
+
+        // Over the leading axes of a wide tensor, each task has totals of its own, and those stay shallow.
+        let is_shared_out = order.starts_with(outer) && results * row >= 64;
+        let dtype = x.dtype();
+        if (op, dtype) == (Reduce::Sum, DType::F32) && depth > MAX_ADDITIONS && !is_shared_out {
+            x = x.cast(DType::F64);
+        }
+        let totals = self.temporary(x.dtype(), results).with(Layout::packed(&shape, &kept));
+        self.pass(&x, &totals, Some(op), &shape, &order);
+        let totals = totals.moved(&shape, &Movement::pick(&shape, (0..shape.len()).filter(|&axis| is_kept[axis])));
+        Formula::load(totals.expect("a packed view can follow any movement")).cast(dtype)
+    }
+}
+
+/// A formula as f32, f64 or i64, on which `op` does what it does on the formula's own dtype.
+pub fn signed(x: Formula, op: Reduce) -> Formula {
+    let dtype = x.dtype();
+    flip_order(x.cast(Kind::of(dtype).dtype()), dtype, op)
+}
+
+/// Undoes [`signed`].
+pub fn unsigned(x: Formula, dtype: DType, op: Reduce) -> Formula {
+    flip_order(x, dtype, op).cast(dtype)
+}
+
+/// Flipping the top bit turns the order of u64 into that of i64, and back.
+fn flip_order(x: Formula, dtype: DType, op: Reduce) -> Formula {
+    if dtype != DType::U64 || matches!(op, Reduce::Sum | Reduce::Prod) {
+        return x;
+    }
+    let top = Formula::constant(Scalar::Int(i64::MIN.into()), DType::I64, x.count);
+    Formula::apply(Elementwise::Bitwise(Bitwise::Xor), DType::I64, x, &[top])
+}
+
+/// Combines the slices at each position of the reduced axes of a common shape.
+fn chain(op: Reduce, x: &Formula, shape: &[usize], reduced: &[usize]) -> Formula {
+    let mut slice = Movement::pick(shape, other_axes(shape.len(), reduced));
+    slice.starts = Sizes::from_elem(0, shape.len());
+    let slices = (0..reduced.iter().map(|&axis| shape[axis]).product()).map(|mut index: usize| {
+        for &axis in reduced.iter().rev() {
+            (slice.starts[axis], index) = (index % shape[axis], index / shape[axis]);
+        }
+        x.moved(shape, &slice).expect("the shape is common")
+    });
+    slices.reduce(|total, slice| total.binary(op.binary(), slice)).expect("the axes are not empty")
+}

@@ -1,0 +1,179 @@
+//! Makes the passes that store formulas, and chooses the order of their loops.
+//!
+//! A temporary takes the memory order of the largest tensor that it is computed from. So a transpose is seldom carried
+//! out, and what follows a convolution stays channels-last.
+
+use super::{Lazy, Translator};
+use crate::exec::formula::Formula;
+use crate::exec::layout::{Layout, Movement, Run, Sizes, divisor_in, memory_order};
+use crate::exec::step::{Home, Pass, Step, View, Write};
+use crate::ir::Reduce;
+
+/// Lines shorter than this leave too much of each vector unused.
+pub const SHORT_LINE: usize = 32;
+
+/// The axes of a shape in the order that a formula has them in memory.
+pub fn axis_order(formula: &Formula, shape: &[usize]) -> Sizes {
+    let strides = formula.dominant().and_then(|layout| layout.strides(shape));
+    strides.map_or_else(|| (0..shape.len()).collect(), |strides| memory_order(&strides))
+}
+
+impl Translator<'_> {
+    /// Stores a formula in any order, unless it computes nothing.
+    pub(super) fn store(&mut self, formula: &mut Formula) {
+        if formula.computes() {
+            self.view(formula);
+        }
+    }
+
+    /// The formula as a view, in any order.
+    pub(super) fn view(&mut self, formula: &mut Formula) -> View {
+        if let Some(view) = formula.as_view() {
+            return view.clone();
+        }
+        let shape = formula.shape_with([]).expect("a formula has a common shape");
+        let layout = Layout::packed(&shape, &axis_order(formula, &shape));
+        let view = self.temporary(formula.dtype(), formula.count).with(layout);
+        self.replace(formula, view)
+    }
+
+    pub(super) fn store_row_major(&mut self, formula: &mut Formula) -> View {
+        if let Some(view) = formula.as_view().filter(|view| view.layout.runs() == Layout::dense(formula.count).runs()) {
+            return view.clone();
+        }
+        let view = self.temporary(formula.dtype(), formula.count);
+        self.replace(formula, view)
+    }
+
+    /// Makes a formula a whole row-major buffer that the caller gets.
+    pub(super) fn hand_over(&mut self, formula: &mut Formula) {
+        let is_own = |view: &&View| {
+            let buffer = &self.buffers[view.buffer];
+            matches!(buffer.home, Home::Temporary | Home::Output) && view.layout == Layout::dense(buffer.len)
+        };
+        let view = formula.as_view().filter(is_own).cloned().unwrap_or_else(|| {
+            let view = self.temporary(formula.dtype(), formula.count);
+            self.replace(formula, view)
+        });
+        self.buffers[view.buffer].home = Home::Output;
+    }
+
+    fn replace(&mut self, formula: &mut Formula, view: View) -> View {
+        let computed = std::mem::replace(formula, Formula::load(view.clone()));
+        self.write(computed, view.clone());
+        view
+    }
+
+    pub(super) fn pad(&mut self, x: &Lazy, low: &[usize], shape: &[usize], filling: Formula) -> Formula {
+        if x.formula.count == 0 {
+            return filling;
+        }
+        let whole = self.temporary(filling.dtype(), filling.count);
+        let whole = whole.with(Layout::packed(shape, &axis_order(&x.formula, &x.shape)));
+        self.write(filling, whole.clone());
+        self.write_part(x.formula.clone(), &whole, shape, &Movement::window(low, &x.shape));
+        Formula::load(whole)
+    }
+
+    pub(super) fn concat(&mut self, parts: &[Lazy], axis: usize, shape: &[usize]) -> Formula {
+        let largest = parts.iter().max_by_key(|part| part.formula.count).expect("concat has an operand");
+        let mut order = axis_order(&largest.formula, &largest.shape);
+        // Thin slices side by side would be stored one element at a time.
+        if largest.shape[axis] == 1 && order.iter().rfind(|&&other| shape[other] > 1) == Some(&axis) {
+            order.retain(|other| *other != axis);
+            order.insert(order.len().saturating_sub(2), axis);
+        }
+        let whole = self.temporary(largest.formula.dtype(), shape.iter().product()).with(Layout::packed(shape, &order));
+        let mut starts = Sizes::from_elem(0, shape.len());
+        for part in parts.iter().filter(|part| part.formula.count > 0) {
+            self.write_part(part.formula.clone(), &whole, shape, &Movement::window(&starts, &part.shape));
+            starts[axis] += part.shape[axis];
+        }
+        Formula::load(whole)
+    }
+
+    /// Writes to a part of a packed tensor.
+    pub(super) fn write_part(&mut self, formula: Formula, whole: &View, shape: &[usize], part: &Movement) {
+        self.write(formula, whole.moved(shape, part).expect("a packed view can follow any movement"));
+    }
+
+    /// Writes each element to its own place in a view, in the view's memory order.
+    pub(super) fn write(&mut self, mut formula: Formula, to: View) {
+        if formula.count == 0 {
+            return;
+        }
+        if formula.shape_with([&to.layout]).is_none() {
+            self.store_row_major(&mut formula);
+        }
+        let mut shape = formula.shape_with([&to.layout]).expect("a row-major view suits any other");
+        let strides = |layout: &Layout, shape: &[usize]| layout.strides(shape).expect("the shape is common");
+        let mut order = memory_order(&strides(&to.layout, &shape));
+        let source = formula.dominant().map(|layout| strides(layout, &shape));
+        if let (Some(source), Some(&lanes)) = (source, order.last())
+            && source[lanes].abs() >= 16
+            && let Some(dense) = source.iter().position(|&stride| stride == 1)
+        {
+            // A transpose: the next line should read the rest of the cache lines that this one has touched.
+            order.retain(|axis| *axis != dense);
+            order.insert(order.len() - 1, dense);
+            if let Some(tile) = divisor_in(shape[lanes], 16..=128).filter(|_| shape[lanes] > 128) {
+                shape[lanes] /= tile;
+                shape.insert(lanes + 1, tile);
+                order.iter_mut().filter(|axis| **axis >= lanes).for_each(|axis| *axis += 1);
+                order.insert(order.len() - 2, lanes);
+            }
+        }
+        self.pass(&formula, &to, None, &shape, &order);
+    }
+
+    /// Adds a pass whose loops are these axes of a common shape.
+    pub(super) fn pass(
+        &mut self,
+        formula: &Formula,
+        to: &View,
+        fold: Option<Reduce>,
+        shape: &[usize],
+        order: &[usize],
+    ) {
+        let loops = Movement::pick(shape, order.iter().copied());
+        let (formula, view) = formula.moved(shape, &loops).zip(to.moved(shape, &loops)).expect("the shape is common");
+        let Formula { terms, root, count } = formula;
+        let mut pass = Pass { count, terms, writes: vec![Write { term: root, view, fold }] };
+        self.lengthen_lines(&mut pass);
+        self.steps.push(Step::Pass(pass));
+    }
+
+    /// Joins short lines, where only small operands keep them apart: those get stored with their repeats written out.
+    fn lengthen_lines(&mut self, pass: &mut Pass) {
+        let mut shape = pass.shape();
+        let [.., lines, lanes] = shape[..] else { return };
+        if lanes >= SHORT_LINE || pass.count < 4096 {
+            return;
+        }
+        let Some(joined) = (if lines <= 1024 { Some(lines) } else { divisor_in(lines, 64..=1024) }) else { return };
+        let rank = shape.len() + 1;
+        shape[rank - 3] /= joined;
+        shape.insert(rank - 2, joined);
+        let strides = |view: &View| view.layout.strides(&shape).expect("the shape is common");
+        let parts = |view: &View| matches!(strides(view)[..], [.., line, lane] if line != lane * lanes as isize);
+        let kept =
+            |view: &View| -> Sizes { (0..rank).filter(|&axis| axis >= rank - 2 || strides(view)[axis] != 0).collect() };
+        let is_small = |view: &View| kept(view).iter().map(|&axis| shape[axis]).product::<usize>() * 8 <= pass.count;
+        if parts(&pass.writes[0].view) || !pass.terms.views().filter(|view| parts(view)).all(is_small) {
+            return;
+        }
+        for view in pass.terms.views_mut().filter(|view| parts(view)) {
+            let axes = kept(view);
+            let small = view.moved(&shape, &Movement::pick(&shape, axes.iter().copied())).expect("the shape is common");
+            let written_out = self.temporary(view.dtype, small.layout.count());
+            self.write(Formula::load(small), written_out.clone());
+            *view = written_out.with(Layout::packed(&shape, &axes));
+        }
+    }
+}
+
+/// The runs of a layout on a shape that is common to it.
+pub fn runs_on(layout: &Layout, shape: &[usize]) -> Vec<Run> {
+    let strides = layout.strides(shape).expect("the shape is common");
+    shape.iter().zip(strides).map(|(&size, stride)| Run { size, stride }).collect()
+}
