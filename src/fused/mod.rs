@@ -3,10 +3,15 @@
 //! They know nothing of graphs and share no code with the decompositions, which is what makes comparing them worthwhile.
 
 pub mod activation;
+pub mod attention;
 pub mod crop;
 pub mod cross;
 pub mod loss;
 pub mod norm;
+pub mod pool;
 pub mod random;
+pub mod recurrent;
+pub mod resize;
 mod rows;
+pub mod sample;
 pub mod softmax;

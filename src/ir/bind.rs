@@ -10,7 +10,7 @@ use crate::tensor::{Element, Tensor, Tensors};
 /// Sizes to fix while lowering.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
-    shapes: IndexMap<String, Vec<usize>>,
+    pub(crate) shapes: IndexMap<String, Vec<usize>>,
     dims: IndexMap<String, usize>,
     /// Whether a shape for something that is no input is passed over.
     lenient: bool,

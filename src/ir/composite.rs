@@ -123,7 +123,7 @@ impl<'a, 'g> Args<'a, 'g> {
         Ok(operand)
     }
 
-    pub(super) fn check_presence(self, op: &dyn Composite) -> Result<()> {
+    pub(crate) fn check_presence(self, op: &dyn Composite) -> Result<()> {
         let names = op.operands();
         let variadic = names.last().is_some_and(|name| name.ends_with("..."));
         let given = self.operands.iter().rposition(Option::is_some).map_or(0, |last| last + 1);

@@ -10,6 +10,7 @@ mod composite;
 pub(crate) mod eval;
 mod expr;
 mod fold;
+mod fractions;
 mod graph;
 mod infer;
 mod prim;

@@ -2,10 +2,13 @@
 //!
 //! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
+use super::fractions::{self, Fraction};
 use super::{Binary, Bitwise, Builder, Compare, Expr, Node, Op, Prim, Reduce, Role, Type, Unary, Value, eval};
 use crate::shape::{Dim, Shape, Symbol};
 use crate::tensor::{DType, Element, Scalar, Tensor};
@@ -48,6 +51,35 @@ impl Expr<'_> {
     /// Its elements as sizes, in row-major order, if it is a small integer or bool tensor that follows from
     /// constants, sizes and integer inputs. An element of an input becomes a symbol, bound when the graph runs.
     pub fn sizes(self) -> Option<Shape> {
+        if self.dtype().is_float() { None } else { self.followed() }
+    }
+
+    /// The same for any dtype, with each element as a numerator and a denominator.
+    pub(crate) fn fractions(self) -> Option<Vec<Fraction>> {
+        Some(fractions::unpack(self.dtype(), self.followed()?))
+    }
+
+    /// The dynamic sizes whose values would make it a constant. `None` if it depends on data.
+    pub(crate) fn deciding_sizes(self) -> Option<Vec<String>> {
+        let (builder, names) = (self.builder(), RefCell::new(IndexSet::new()));
+        for value in builder.cone(self.value(), |_, _| true) {
+            match &builder.graph()[value].op {
+                Op::Weight(_) => {}
+                Op::Input | Op::Call(_) | Op::Result(_) | Op::Prim(Prim::Random { .. }) => return None,
+                Op::Prim(prim) => drop(prim.map_dims(|size| {
+                    names.borrow_mut().extend(size.symbols());
+                    size
+                })),
+            }
+        }
+        let name = |symbol: &Symbol| matches!(symbol, Symbol::Size(_)).then(|| symbol.name().to_owned());
+        names.into_inner().into_iter().map(name).collect()
+    }
+
+    fn followed(self) -> Option<Shape> {
+        if let Some(&settled) = self.builder().state.borrow().known_sizes.get(&self.value()) {
+            return settled;
+        }
         let builder = self.builder();
         let unsettled = |value: Value, node: &Node| {
             let state = builder.state.borrow();
@@ -76,8 +108,8 @@ impl Builder {
 
     /// Arithmetic on sizes and constants gives sizes, so it needs no nodes.
     pub(super) fn fold_sizes<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
-        let operands: Vec<_> = args.iter().map(|arg| Some((arg.shape(), arg.sizes()?))).collect::<Option<_>>()?;
-        let values = follow(prim, &operands, ty)?;
+        let operands: Vec<_> = args.iter().map(|arg| Some((arg.ty(), arg.sizes()?))).collect::<Option<_>>()?;
+        let values = follow(prim, &operands, ty).filter(|_| !ty.dtype.is_float())?;
         // A larger result is better computed than spelt out.
         let modest = values.len() <= operands.iter().map(|(_, sizes)| sizes.len()).sum();
         (modest && (ty.dtype == DType::I64 || values.is_static()))
@@ -103,6 +135,9 @@ impl Builder {
             return None;
         }
         if let Some(tensor) = Expr::new(self, value).constant() {
+            if tensor.dtype().is_float() {
+                return fractions::of_constant(&tensor);
+            }
             return tensor.scalars().map(|value| i64::try_from(i128::from(value)).ok()).collect();
         }
         if let Op::Input = node.op {
@@ -111,17 +146,20 @@ impl Builder {
             return Some((0..count as usize).map(|index| self.element(&name, index)).collect());
         }
         let state = self.state.borrow();
-        let operand = |&arg: &Value| Some((state.graph[arg].ty.shape, (*state.known_sizes.get(&arg)?)?));
+        let operand = |&arg: &Value| Some((state.graph[arg].ty, (*state.known_sizes.get(&arg)?)?));
         follow(node.prim()?, &node.args.iter().map(operand).collect::<Option<Vec<_>>>()?, node.ty)
     }
 }
 
 fn is_followed(ty: Type) -> bool {
-    !ty.dtype.is_float() && ty.shape.is_static() && ty.shape.numel().surely_at_most(MAX_FOLLOWED)
+    ty.shape.is_static() && ty.shape.numel().surely_at_most(MAX_FOLLOWED)
 }
 
 /// The sizes that a primitive gives, from each operand's shape and sizes.
-fn follow(prim: &Prim, operands: &[(Shape, Shape)], ty: Type) -> Option<Shape> {
+fn follow(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
+    if is_followed(ty) && (ty.dtype.is_float() || operands.iter().any(|(ty, _)| ty.dtype.is_float())) {
+        return follow_floats(prim, operands, ty).filter(|sizes| sizes.iter().all(|size| !size.overflowed()));
+    }
     // Arithmetic in a narrower type wraps within the range that sizes really take.
     let wide = ty.dtype == DType::Bool || matches!(ty.dtype, DType::I32 | DType::I64);
     if !is_followed(ty) || !wide {
@@ -133,7 +171,7 @@ fn follow(prim: &Prim, operands: &[(Shape, Shape)], ty: Type) -> Option<Shape> {
             let at = |index| operands.iter().map(|(_, sizes)| sizes[index]).collect::<Vec<_>>();
             (0..operands[0].1.len()).map(|index| follow_element(prim, &at(index), ty.dtype)).collect::<Option<_>>()?
         }
-        Prim::Reduce { op, ref axes } if axes.len() == operands[0].0.rank() && !operands[0].1.is_empty() => {
+        Prim::Reduce { op, ref axes } if axes.len() == operands[0].0.shape.rank() && !operands[0].1.is_empty() => {
             let mut sizes = operands[0].1.iter().copied();
             let first = sizes.next()?;
             [sizes.try_fold(first, |a, b| follow_element(&Prim::Binary(Reduce::binary(op)), &[a, b], ty.dtype))?].into()
@@ -148,10 +186,34 @@ fn follow(prim: &Prim, operands: &[(Shape, Shape)], ty: Type) -> Option<Shape> {
     sizes.iter().all(|size| !size.overflowed()).then_some(sizes)
 }
 
+fn follow_floats(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
+    let unpacked: Vec<_> = operands.iter().map(|&(ty, sizes)| fractions::unpack(ty.dtype, sizes)).collect();
+    if prim.is_elementwise() {
+        let at = |index| unpacked.iter().map(|fractions| fractions[index]).collect::<Vec<_>>();
+        let results = (0..unpacked[0].len()).map(|index| fractions::follow_element(prim, &at(index), ty.dtype));
+        let results: Vec<_> = results.collect::<Option<_>>()?;
+        return Some(if ty.dtype.is_float() {
+            fractions::pack(&results)
+        } else {
+            results.iter().map(|[p, _]| p).collect()
+        });
+    }
+    // A move takes the numerators and the denominators the same way, and leaves its indices as they are.
+    let moved = |part: usize| {
+        let half = |(&(ty, sizes), fractions): (&(Type, Shape), &Vec<Fraction>)| match ty.dtype.is_float() {
+            true => (Type { dtype: DType::I64, ..ty }, fractions.iter().map(|fraction| fraction[part]).collect()),
+            false => (ty, sizes),
+        };
+        follow(prim, &operands.iter().zip(&unpacked).map(half).collect::<Vec<_>>(), Type { dtype: DType::I64, ..ty })
+    };
+    let moves = ty.dtype.is_float() && !matches!(prim, Prim::Reduce { .. });
+    moves.then(|| Some(moved(0)?.iter().chain(moved(1)?.dims()).collect()))?
+}
+
 /// Moves the elements' numbers with the plain evaluator, and looks them up. The operand at `indices` is read as it is.
-fn follow_move(prim: &Prim, operands: &[(Shape, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
+fn follow_move(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
     let (mut pool, mut tensors) = (Vec::new(), Vec::new());
-    for (position, &(shape, sizes)) in operands.iter().enumerate() {
+    for (position, &(Type { shape, .. }, sizes)) in operands.iter().enumerate() {
         let numbers: Vec<i64> = match indices == Some(position) {
             true => sizes.iter().map(|size| size.known()).collect::<Option<_>>()?,
             false => (pool.len() as i64..).take(sizes.len()).collect(),

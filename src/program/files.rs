@@ -22,7 +22,7 @@ impl Program {
             let bytes = file::map(path)?;
             foreign::refuse(path, &bytes)?;
             match suffix(path).as_str() {
-                "onnx" => bail!("the ONNX reader is not built yet {:?}", format::file::folder_of(path)),
+                "onnx" => format::onnx::read(bytes, Some(file::folder_of(path)), options),
                 "json" => bail!("the Paddle reader is not built yet"),
                 "uf" => {
                     let graph = text::read(&bytes, file::folder_of(path))?;
@@ -40,7 +40,7 @@ impl Program {
     /// Reads an ONNX model that holds all of its weights.
     pub fn from_onnx(bytes: impl Into<Bytes>, options: &ReadOptions) -> Result<Self> {
         let start = Instant::now();
-        Self::imported(Err(error!("the ONNX reader is not built yet {} {options:?}", bytes.into().len())), None, start)
+        Self::imported(format::onnx::read(bytes.into(), None, options), None, start)
     }
 
     /// Reads the text form.

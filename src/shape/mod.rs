@@ -5,6 +5,7 @@
 mod bounds;
 mod dim;
 mod display;
+mod fraction;
 mod guard;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use smallvec::SmallVec;
 
 pub use dim::{Atom, Dim, Poly, Symbol, Term};
 pub use display::Name;
+pub use fraction::simplest_fraction;
 pub use guard::{Bindings, Guard};
 
 use crate::error::{Result, bail, ensure};

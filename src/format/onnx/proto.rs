@@ -80,6 +80,16 @@ pub struct GraphProto {
     pub sparse_initializer: Vec<SparseTensorProto>,
 }
 
+impl GraphProto {
+    /// The names of its inputs, its initializers and its nodes' results.
+    pub fn defined_names(&self) -> impl Iterator<Item = &str> {
+        let sparse = self.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref());
+        let stored = self.initializer.iter().chain(sparse).map(|tensor| &tensor.name);
+        let computed = self.node.iter().flat_map(|node| &node.output);
+        self.input.iter().map(|input| &input.name).chain(stored).chain(computed).map(String::as_str)
+    }
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct FunctionProto {
     #[prost(string, tag = 1)]

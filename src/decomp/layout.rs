@@ -1,0 +1,166 @@
+//! Reshaping, slicing, padding and tiling as the frameworks state them: with sizes to infer and bounds to clamp.
+
+use itertools::{Itertools, izip};
+
+use super::elementary::floor_mod;
+use crate::error::{Result, ensure};
+use crate::ir::{Args, Composite, Expr, Values, keywords, select};
+use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};
+use crate::{composite, values};
+
+/// A bound this far out stands for the end of a dynamic axis, as `i32::MAX` does in some exporters.
+const FAR: i64 = 1_000_000_000;
+
+/// Reshapes to sizes of which one may be -1, for what is left. With `zero_copies`, a 0 is x's size at that axis.
+pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<Expr<'g>> {
+    let own = x.shape();
+    // A size that is computed from other sizes means itself. One read from an input may be a code.
+    let read =
+        |size: Dim| size.known().is_none() && size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..)));
+    let inferred = |size: Dim| if read(size) { size.less_than(0) } else { i64::from(size == -1).into() };
+    ensure!(sizes.iter().filter(|&&size| size == -1).count() <= 1, "the shape {sizes:?} has more than one -1");
+    let stated = |(axis, &size): (usize, &Dim)| match own.get(axis).filter(|_| zero_copies) {
+        Some(&copied) if size == 0 => copied,
+        Some(&copied) if read(size) => Dim::ZERO.less_than(size).choose(size, inferred(size).choose(1, copied)),
+        _ => inferred(size).choose(1, size),
+    };
+    let stated: Shape = sizes.iter().enumerate().map(stated).collect();
+    if sizes.iter().all(|&size| inferred(size) == 0) {
+        return Ok(x.reshape(stated));
+    }
+    let rest = own.numel() / stated.numel();
+    Ok(x.reshape(
+        sizes.iter().zip(stated.dims()).map(|(&size, stated)| inferred(size).choose(rest, stated)).collect::<Shape>(),
+    ))
+}
+
+/// Python's `x[start:end:step]` along one axis: a negative bound counts from the end, and bounds are clamped.
+pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) -> Result<Expr> {
+    ensure!(step != 0, "a slice's step must not be 0");
+    let size = x.dim(axis);
+    let modest = |bound: Dim| bound.known().map_or(bound, |bound| bound.clamp(-MAX_SIZE - 1, MAX_SIZE).into());
+    // Going backward is going forward over the reverse, where position `i` is `-1 - i`.
+    let (x, bounds) = match step < 0 {
+        true => (x.reverse(&[axis]), [start, end].map(|bound| -modest(bound) - 1)),
+        false => (x, [start, end].map(modest)),
+    };
+    let from_start = |bound: Dim| match bound.known() {
+        Some(far) if far.abs() >= FAR && size.known().is_none() => {
+            x.builder().require(Guard::AtMost(size, far.abs().min(MAX_SIZE).into()), String::new)?;
+            Ok::<_, crate::Error>(if far < 0 { Dim::ZERO } else { size })
+        }
+        _ => Ok(bound.less_than(0).choose((bound + size).maximum(0), bound)),
+    };
+    let (start, end) = (from_start(bounds[0])?, from_start(bounds[1])?);
+    let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;
+    let count = (end.minimum(size) - start).maximum(0).div_ceil(step);
+    Ok(x.strided(axis, start.minimum(size), count, step))
+}
+
+/// Cuts off what negative amounts of padding remove, and gives the amounts that are left to add.
+pub fn crop_negative(x: Expr, low: Shape, high: Shape) -> Result<(Expr, Shape, Shape)> {
+    ensure!([low.len(), high.len()] == [x.rank(); 2], "{} needs two amounts of padding for each axis", x.ty());
+    let removed = |amounts: Shape| amounts.map(|amount| (-amount).maximum(0));
+    let sizes: Shape =
+        izip!(x.shape().dims(), removed(low).dims(), removed(high).dims()).map(|(&n, a, b)| n - a - b).collect();
+    let cropped = x.slice(removed(low), sizes, &Axes::from_elem(1, x.rank()));
+    x.builder().status().map(|()| (cropped, low.map(|amount| amount.maximum(0)), high.map(|amount| amount.maximum(0))))
+}
+
+keywords! {
+    /// What continues an axis: its mirror image without the edge, its edge, or its other end.
+    pub enum Extension { Reflect = "reflect", Edge = "edge", Wrap = "wrap" }
+}
+
+composite! {
+    /// Pads each axis by `low` and `high` with x's own elements. A negative amount crops first.
+    pub struct Extend: "extend"("x") {
+        low: Shape = Shape::scalar(),
+        high: Shape = Shape::scalar(),
+        mode: Extension = Extension::Reflect,
+    }
+}
+
+impl Composite for Extend {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let ((mut x, low, high), builder) = (crop_negative(args.get(0), self.low, self.high)?, args.builder());
+        for (axis, (&size, &low, &high)) in izip!(x.shape().dims(), low.dims(), high.dims()).enumerate() {
+            if low == 0 && high == 0 {
+                continue;
+            }
+            let has_elements = Guard::AtMost((low + high).minimum(1), size);
+            builder.require(has_elements, || format!("axis {axis} has no element to pad with"))?;
+            let (position, last) = (builder.iota(low + size + high) - low, size - 1);
+            let source = match self.mode {
+                Extension::Edge => position.maximum(0).minimum(last),
+                Extension::Wrap => floor_mod(position, builder.size(size)),
+                Extension::Reflect => {
+                    let within = position.abs() % (last * 2).maximum(1);
+                    within.minimum(-within + last * 2)
+                }
+            };
+            x = x.gather(source, axis, 0);
+        }
+        Ok(values![x])
+    }
+
+    fn samples(&self) -> &[&str] {
+        &[
+            "f32[2, 4]; low=[0, 2], high=[0, 5]",
+            "f32[n, 3]; low=[1, -1], high=[2, 1], mode=edge",
+            "f32[n]; low=[3], high=[1], mode=wrap",
+        ]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:Pad"]
+    }
+}
+
+/// Repeats the whole of each axis.
+pub fn tile<'g>(x: Expr<'g>, repeats: &[Dim]) -> Result<Expr<'g>> {
+    ensure!(repeats.len() == x.rank(), "{} needs a number of repeats for each axis, not {repeats:?}", x.ty());
+    let (mut copies, mut own) = (Vec::new(), Axes::new());
+    for (&count, &size) in repeats.iter().zip(x.shape().dims()) {
+        copies.extend((count != 1).then_some(count));
+        own.push(copies.len());
+        copies.push(size);
+    }
+    let tiled: Shape = repeats.iter().zip(x.shape().dims()).map(|(&count, size)| count * size).collect();
+    Ok(x.broadcast_in(copies.into(), &own).reshape(tiled))
+}
+
+/// Zeros what lies below (for `upper`) or above the diagonal that is `offset` to the right of the main one.
+pub fn triangle<'g>(x: Expr<'g>, offset: Expr<'g>, upper: bool) -> Result<Expr<'g>> {
+    ensure!(x.rank() >= 2, "x must hold matrices, but it is {}", x.ty());
+    let [row, column] = [2, 1].map(|from_end| x.builder().iota(x.dim(x.rank() - from_end)));
+    let diagonal = column - row.unsqueeze(&[1]);
+    Ok(select(if upper { diagonal.ge(offset) } else { diagonal.le(offset) }, x, 0))
+}
+
+/// Moves channels of `x[N, C, H, W]` into square blocks of pixels, or with `inverse` back again.
+/// With `channel_major`, the channels that make one block are adjacent.
+pub fn depth_to_space(x: Expr, block: i64, channel_major: bool, inverse: bool) -> Result<Expr> {
+    let Some(&[batch, channels, height, width]) = x.shape().dims().as_array() else {
+        crate::error::bail!("x must be [N, C, H, W], but it is {}", x.ty());
+    };
+    ensure!(block > 0, "the block size must be positive, but it is {block}");
+    let block = Dim::from(block);
+    let order: &[usize] = if channel_major { &[0, 1, 4, 2, 5, 3] } else { &[0, 3, 4, 1, 5, 2] };
+    if inverse {
+        let (height, width) = (height / block, width / block);
+        let blocks = x.reshape([batch, channels, height, block, width, block]);
+        return Ok(blocks.untranspose(order).reshape([batch, channels * block * block, height, width]));
+    }
+    let channels = channels / (block * block);
+    let split = if channel_major { [channels, block, block] } else { [block, block, channels] };
+    Ok(x.split_axis(1, &split).transpose(order).reshape([batch, channels, height * block, width * block]))
+}
+
+/// Cuts an axis into parts of these sizes, which must fill it.
+pub fn split<'g>(x: Expr<'g>, axis: usize, sizes: &[Dim]) -> Result<Vec<Expr<'g>>> {
+    let fills = Guard::Equal(sizes.iter().copied().sum(), x.dim(axis));
+    x.builder().require(fills, || format!("the parts {sizes:?} do not fill axis {axis} of {}", x.ty()))?;
+    let starts = sizes.iter().scan(Dim::ZERO, |start, &size| Some(std::mem::replace(start, *start + size)));
+    Ok(starts.zip(sizes).map(|(start, &size)| x.narrow(axis, start, size)).collect_vec())
+}

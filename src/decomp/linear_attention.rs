@@ -1,0 +1,105 @@
+//! Attention whose memory is one matrix for each head, updated token by token.
+
+use super::attention::{scaled, split_heads};
+use super::recurrent::{stack_steps, unrolled_steps};
+use super::{Fused, given};
+use crate::error::{Result, ensure};
+use crate::fused::attention as kernel;
+use crate::ir::{Args, Composite, Expr, Type, Values};
+use crate::shape::Dim;
+use crate::tensor::Tensor;
+use crate::{composite, values};
+
+composite! {
+    /// For each token, `S ← exp(decay) S`, `S ← S + k ⊗ u` and `y = scale q S`, where `u` is `v`, or with `beta` is
+    /// `beta (v - k S)`. Operands are `[B, T, heads * width]`, and T must be known when it is lowered.
+    /// The results are y, the last state `[B, v_heads, dk, dv]`, and the state after each token.
+    pub struct LinearAttention: "linear_attention"("q", "k", "v", "state?", "decay?", "beta?") {
+        q_heads: usize = 1,
+        k_heads: usize = 1,
+        v_heads: usize = 1,
+        scale: Option<f64> = None,
+    }
+}
+
+/// Repeats each head of `x[B, T, H, D]` until there are this many.
+fn repeat_heads(x: Expr, heads: usize) -> Expr {
+    let repeats = Dim::from(heads) / x.dim(2);
+    x.spread(x.shape().splice(3..3, &[repeats]), &[3]).reshape(x.shape().with(2, heads))
+}
+
+impl LinearAttention {
+    /// q as `[B, T, v_heads, queries of each, dk]`, k as `[B, T, v_heads, dk]` and v as `[B, T, v_heads, dv]`.
+    fn by_state<'g>(&self, args: Args<'_, 'g>) -> Result<[Expr<'g>; 3]> {
+        let Self { q_heads, k_heads, v_heads, .. } = *self;
+        let split = |position, heads| split_heads(args.float(position)?.widened(), heads);
+        let (q, k, v) = (split(0, q_heads)?, split(1, k_heads)?, split(2, v_heads)?);
+        let shared = |few: usize, many: usize| many.is_multiple_of(few);
+        let fits = shared(k_heads, v_heads) && (q_heads == k_heads || shared(v_heads, q_heads));
+        ensure!(fits, "{q_heads} query, {k_heads} key and {v_heads} value heads cannot be matched");
+        let [k, v] =
+            [k.assume_shape(q.shape().with(2, k_heads)), v.assume_shape(v.shape().splice(0..2, &q.shape()[..2]))];
+        args.builder().status()?;
+        let queries = q_heads.max(v_heads);
+        let q = repeat_heads(q, queries).split_axis(2, &[v_heads.into(), (queries / v_heads).into()]);
+        let operands = [q, repeat_heads(k, v_heads), v];
+        args.builder().status().map(|()| operands)
+    }
+
+    /// The state, the decay as `[B, T, v_heads, dk]` and beta as `[B, T, v_heads, dv]`, each if it is given.
+    fn extras<'g>(&self, args: Args<'_, 'g>, k: Expr<'g>, v: Expr<'g>) -> Result<[Option<Expr<'g>>; 3]> {
+        let state = args.optional(3).map(|state| state.assume_shape([k.dim(0), k.dim(2), k.dim(3), v.dim(3)].into()));
+        let decay = args.optional(4).map(|decay| split_heads(decay.cast_like(k), self.v_heads)).transpose()?;
+        let beta = args.optional(5).map(|beta| beta.cast_like(v).spread(v.shape(), &[3]));
+        let extras =
+            [state.map(|state| state.cast_like(k)), decay.map(|decay| decay.exp().broadcast_to(k.shape())), beta];
+        args.builder().status().map(|()| extras)
+    }
+}
+
+impl Composite for LinearAttention {
+    fn infer(&self, args: Args) -> Result<Vec<Type>> {
+        let [q, k, v] = self.by_state(args)?;
+        self.extras(args, k, v)?;
+        let (states, dtype) = (k.shape().splice(4..4, &[v.dim(3)]), args.optional(3).unwrap_or(args.get(0)).dtype());
+        let y = Type::new(args.get(0).dtype(), [q.dim(0), q.dim(1), q.dim(2) * q.dim(3) * v.dim(3)]);
+        Ok(vec![y, Type::new(dtype, states.without(&[1])), Type::new(dtype, states)])
+    }
+
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let (types, [q, k, v]) = (self.infer(args)?, self.by_state(args)?);
+        let ([state, decay, beta], q) = (self.extras(args, k, v)?, scaled(q, self.scale));
+        let mut state = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
+        let read = |rows: Expr<'g>, state| rows.dot(state, [&[0, 1], &[0, 1]], [&[rows.rank() - 1], &[2]]);
+        let (mut outputs, mut states) = (Vec::new(), Vec::new());
+        for t in 0..unrolled_steps(q.dim(1))? {
+            let (key, value) = (k.at(1, t), v.at(1, t));
+            state = decay.map_or(state, |decay| state * decay.at(1, t).unsqueeze(&[3]));
+            let update = beta.map_or(value, |beta| beta.at(1, t) * (value - read(key, state)));
+            state = state + key.unsqueeze(&[3]) * update.unsqueeze(&[2]);
+            outputs.push(read(q.at(1, t), state).flatten_around(1));
+            states.push(state);
+            args.builder().status()?;
+        }
+        let joined = |steps: &[Expr<'g>], ty: Type| stack_steps(steps, 1, ty.shape, k).cast(ty.dtype);
+        Ok(values![joined(&outputs, types[0]), state.cast(types[1].dtype), joined(&states, types[2])])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = |position| given(args, position);
+        let (heads, scale) = ([self.q_heads, self.k_heads, self.v_heads], self.scale);
+        let attention = kernel::LinearAttention { heads, scale, state: arg(3), decay: arg(4), beta: arg(5) };
+        Some(Ok(attention.run([arg(0)?, arg(1)?, arg(2)?])))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &[
+            "f32[1, 2, 4], f32[1, 2, 2], f32[1, 2, 3]; q_heads=2",
+            "f32[b, 2, 2], f32[b, 2, 2], f32[b, 2, 4], f32[b, 2, 2, 2], f32[b, 2, 2] in -1..0, f32[b, 2, 1] in 0..1; v_heads=2",
+        ]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:LinearAttention"]
+    }
+}

@@ -1,0 +1,95 @@
+//! Matrix products, each one `dot`.
+
+use crate::error::{Result, ensure};
+use crate::ir::{Args, Composite, Expr, Values};
+use crate::shape::{Axes, Shape};
+use crate::tensor::DType;
+use crate::{composite, values};
+
+/// NumPy's `matmul`: a vector has no row or column axis, and the axes before the last two broadcast.
+pub fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
+    let (left, right) = (a.shape(), b.shape());
+    ensure!(!left.is_empty() && !right.is_empty(), "{} and {} must each have an axis to multiply", a.ty(), b.ty());
+    let (columns, rows) = (left.rank() - 1, right.rank().saturating_sub(2));
+    if right.rank() <= 2 || left.rank() == 1 {
+        return Ok(a.dot(b, [&[], &[]], [&[columns], &[rows]]));
+    }
+    if left.rank() == 2 {
+        return Ok(a.dot(b, [&[], &[]], [&[columns], &[rows]]).move_axis(0, rows));
+    }
+    let (a, b) = match left[..columns - 1] == right[..rows] {
+        true => (a, b),
+        false => {
+            let batch = Shape::from(&left[..columns - 1]).broadcast(right[..rows].into())?;
+            (a.broadcast_to(left.splice(0..columns - 1, &batch)), b.broadcast_to(right.splice(0..rows, &batch)))
+        }
+    };
+    a.builder().status()?;
+    let batch: Axes = (0..a.rank() - 2).collect();
+    Ok(a.dot(b, [&batch, &batch], [&[batch.len() + 1], &[batch.len()]]))
+}
+
+composite! {
+    /// `alpha a b + beta c`, for `a[.., K]`, `b[K, N]` and a `c` that broadcasts to the product.
+    pub struct Gemm: "gemm"("a", "b", "c?") {
+        alpha: f64 = 1.0,
+        beta: f64 = 1.0,
+        transpose_a: bool = false,
+        transpose_b: bool = false,
+    }
+
+    /// `y[m, s] = x[m] weights[groups[m, s]] + bias[groups[m, s]]`, as a mixture of experts computes it.
+    pub struct GroupedMatMul: "grouped_matmul"("x", "weights", "groups", "bias?") { transpose: bool = false }
+}
+
+impl Composite for Gemm {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let (a, b) = (args.get(0), args.get(1));
+        ensure!(a.rank() >= 1 && b.rank() == 2, "a needs an axis and b two, but they are {} and {}", a.ty(), b.ty());
+        ensure!(a.dtype() == b.dtype(), "a and b must have one dtype, but they are {} and {}", a.ty(), b.ty());
+        let inner = a.rank().saturating_sub(1 + usize::from(self.transpose_a));
+        let product = a.widened().dot(b.widened(), [&[], &[]], [&[inner], &[usize::from(self.transpose_b)]]);
+        let whole = a.dtype().is_float() || (self.alpha.fract(), self.beta.fract()) == (0.0, 0.0);
+        let scaled = |x: Expr<'g>, factor: f64| {
+            let x = if whole { x.widened() } else { x.cast(DType::F64) };
+            if factor == 1.0 { x } else { x * factor }
+        };
+        let y = match args.optional(2).filter(|_| self.beta != 0.0) {
+            Some(c) => scaled(product, self.alpha) + scaled(c, self.beta).broadcast_to(product.shape()),
+            None => scaled(product, self.alpha),
+        };
+        Ok(values![y.cast_like(a)])
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[2, 3], f32[4, 3], f32[4]; transpose_b=true", "f32[3, n], f32[3, 2]; alpha=0.5, transpose_a=true"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:Gemm"]
+    }
+}
+
+impl Composite for GroupedMatMul {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let (x, weights, groups) = (args.float(0)?, args.get(1), args.get(2));
+        ensure!(
+            [x.rank(), weights.rank(), groups.rank()] == [2, 3, 2],
+            "it takes x[M, K], weights[G, K, N] and groups[M, S]"
+        );
+        // Every group's product, and then a choice: a copy of the weights for each row would be far larger.
+        let mut all = x.widened().dot(weights.widened(), [&[], &[]], [&[1], &[1 + usize::from(self.transpose)]]);
+        if let Some(bias) = args.optional(3) {
+            all = all + bias.widened().broadcast_to(all.shape());
+        }
+        Ok(values![all.gather(groups, 1, 1).cast_like(x)])
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[3, 2], f32[4, 2, 5], i64[3, 2] in 0..4, f32[4, 5]", "f32[n, 2], f32[2, 3, 2], i32[n, 1]; transpose=true"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:GroupedMatMul"]
+    }
+}

@@ -1,0 +1,297 @@
+//! Pooling, one axis after the other: a `k × k` window costs `2k` operations and not `k²`.
+//!
+//! A maximum goes from the last axis to the first, so that a tie picks the first element in row-major order and sends
+//! the whole gradient there, as in PyTorch.
+
+use itertools::Itertools;
+
+use super::Fused;
+use super::window::{Padding, Slide, Window, per_axis, spatial};
+use crate::error::{Result, ensure};
+use crate::fused::pool as kernel;
+use crate::ir::{Args, Composite, Expr, Values, keywords, select};
+use crate::shape::{Axes, Dim, Guard, Shape};
+use crate::tensor::Tensor;
+use crate::{composite, values};
+
+/// A kernel up to this size is spelt out as slices, which fuse. A longer one is gathered.
+const MAX_UNROLLED: i64 = 8;
+
+keywords! {
+    /// Whether a max pool also gives the flat index of each maximum, and in which order the spatial axes count.
+    pub enum Indices { None = "none", RowMajor = "row_major", ColumnMajor = "column_major" }
+}
+
+macro_rules! pools {
+    ($($(#[doc = $doc:literal])* $Op:ident $name:literal { $($own:tt)* })*) => {$(
+        composite! {
+            $(#[doc = $doc])*
+            /// `pads` lists the amounts before each spatial axis, then those after. With `ceil`, a last window may
+            /// hang over the end.
+            pub struct $Op: $name("x") {
+                kernel: Vec<i64> = Vec::new(),
+                strides: Vec<i64> = Vec::new(),
+                dilations: Vec<i64> = Vec::new(),
+                pads: Vec<i64> = Vec::new(),
+                padding: Padding = Padding::Explicit,
+                ceil: bool = false,
+                $($own)*
+            }
+        }
+
+        impl $Op {
+            fn slides(&self, shape: Shape) -> Result<Vec<Slide>> {
+                let Self { ref strides, ref dilations, ref pads, padding, ceil, .. } = *self;
+                let (input, window) = (spatial(shape)?, Window { strides, dilations, pads, padding, ceil });
+                window.slides(input, &Shape::from(per_axis("kernel", &self.kernel, input.len(), 1)?))
+            }
+        }
+    )*};
+}
+
+pools! {
+    /// The largest element of each window of `x[N, C, ..]`; padding never wins.
+    MaxPool "max_pool" { indices: Indices = Indices::None }
+    /// The mean of each window of `x[N, C, ..]`. `count_padding` counts the stated padding, but no overhang.
+    AvgPool "avg_pool" { count_padding: bool = false }
+    /// The `p`-norm of each window of `x[N, C, ..]`.
+    LpPool "lp_pool" { p: f64 = 2.0 }
+}
+
+composite! {
+    /// The mean, or the maximum, of nearly equal windows that cover `x[N, C, ..]` and give these spatial sizes.
+    /// No sizes stands for one window over all.
+    pub struct AdaptivePool: "adaptive_pool"("x") { sizes: Shape = Shape::scalar(), max: bool = false }
+}
+
+/// The windows of the reference kernels, for a tensor and the slides over it.
+fn spans(slides: &[Slide]) -> Vec<Vec<kernel::Span>> {
+    let spans = |slide: &Slide| {
+        let sizes = [slide.input, slide.kernel, slide.low, slide.high, slide.output];
+        let [input, size, low, high, output] =
+            sizes.map(|size| size.known().expect("a tensor's sizes are known") as usize);
+        kernel::Slide { kernel: size, stride: slide.stride, dilation: slide.dilation, pads: [low, high] }
+            .spans(input, output)
+    };
+    slides.iter().map(spans).collect()
+}
+
+/// Pads an axis far enough for every window.
+fn padded<'g>(x: Expr<'g>, axis: usize, slide: &Slide, ceil: bool, value: crate::Scalar) -> Expr<'g> {
+    let needed = (slide.output - 1) * slide.stride + slide.extent() - slide.low - slide.input;
+    let enough = slide.high + if ceil { slide.stride - 1 } else { 0 };
+    x.pad_axis(axis, slide.low, needed.known().map_or(enough, |needed| needed.max(0).into()), value)
+}
+
+/// The element at each place of the kernel, if there are few.
+fn unrolled<'g>(padded: Expr<'g>, axis: usize, slide: &Slide) -> Option<impl Iterator<Item = Expr<'g>>> {
+    let Slide { output, stride, dilation, .. } = *slide;
+    let size = slide.kernel.known().filter(|&size| size <= MAX_UNROLLED)? as usize;
+    Some((0..size).map(move |k| padded.strided(axis, k * dilation, output, stride)))
+}
+
+fn window_sums<'g>(x: Expr<'g>, slides: &[Slide], ceil: bool) -> Expr<'g> {
+    slides.iter().enumerate().fold(x, |x, (axis, slide)| {
+        let (axis, x) = (2 + axis, padded(x, 2 + axis, slide, ceil, 0.into()));
+        match unrolled(x, axis, slide).and_then(|taps| taps.reduce(|sum, tap| sum + tap)) {
+            Some(sum) => sum,
+            None if slide.dilation == 1 && slide.kernel == Dim::from(slide.stride) => {
+                let tiles = x.narrow(axis, 0, slide.output * slide.kernel);
+                tiles.split_axis(axis, &[slide.output, slide.kernel]).sum(&[axis + 1])
+            }
+            None => x.gather(slide.taps(x.builder()), axis, 0).sum(&[axis + 1]),
+        }
+    })
+}
+
+/// For each row of `taps[O, K]`, the position along the axis of the first largest element that the row names.
+fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Result<Expr<'g>> {
+    let best = x.gather(taps, axis, 0).argmax(axis + 1);
+    x.builder().status()?;
+    Ok(taps.flatten().gather(x.builder().positions(best.shape(), axis) * taps.dim(1) + best, 0, 0))
+}
+
+impl MaxPool {
+    /// Each element's own flat index.
+    fn numbered<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+        let flipped = |axis| if self.indices == Indices::ColumnMajor && axis >= 2 { x.rank() + 1 - axis } else { axis };
+        let order: Axes = (0..x.rank()).map(flipped).collect();
+        x.builder().iota(x.shape().numel()).reshape(x.shape().pick(&order)).transpose(&order)
+    }
+}
+
+impl Composite for MaxPool {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let (mut y, builder) = (args.get(0), args.builder());
+        let slides = self.slides(y.shape())?;
+        let mut indices = (self.indices != Indices::None).then(|| self.numbered(y));
+        for (axis, slide) in slides.iter().enumerate().rev().map(|(axis, slide)| (2 + axis, slide)) {
+            let reaches = Guard::AtMost(slide.low.maximum(slide.high), slide.extent() - 1);
+            builder.require(reaches, || "the padding must be smaller than the kernel".into())?;
+            let taps = unrolled(padded(y, axis, slide, self.ceil, y.dtype().lowest()), axis, slide);
+            let first_largest = |best: Expr<'g>, tap: Expr<'g>| select(tap.le(best) | best.is_nan(), best, tap);
+            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| taps.reduce(first_largest)) {
+                y = largest;
+                continue;
+            }
+            // A tap in the padding moves to the nearest tap in the input, so a winner is always a real element.
+            let (taps, step) = (slide.taps(builder) - slide.low, slide.dilation as i64);
+            let steps_in = |gap: Expr<'g>| (gap.maximum(0) + (step - 1)) / step * step;
+            let chosen = winners(y, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)))?;
+            (y, indices) = (y.take_along(chosen, axis), indices.map(|indices| indices.take_along(chosen, axis)));
+        }
+        Ok([y].into_iter().chain(indices).collect())
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        Some(self.slides(x.shape().into()).map(|slides| {
+            let [y, indices] = kernel::max_pool(x, &spans(&slides));
+            match self.indices {
+                Indices::None => vec![y],
+                Indices::RowMajor => vec![y, indices],
+                Indices::ColumnMajor => vec![y, kernel::column_major(&indices, x.shape())],
+            }
+        }))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &[
+            "f32[1, 2, 5, 4]; kernel=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0]",
+            "f32[n, 1, h, w]; kernel=[2, 3], strides=[2, 2], pads=[1, 1, 0, 1], ceil=true, indices=column_major",
+            "f32[1, 1, 20]; kernel=[9], strides=[4], dilations=[2], pads=[3, 2]",
+        ]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:MaxPool"]
+    }
+}
+
+impl Composite for AvgPool {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let x = args.float(0)?;
+        let slides = self.slides(x.shape())?;
+        let sums = window_sums(x.widened(), &slides, self.ceil);
+        let count = |(axis, slide): (usize, &Slide)| {
+            let (start, end) = (slide.low, slide.low + slide.input);
+            let (start, end) = if self.count_padding { (Dim::ZERO, end + slide.high) } else { (start, end) };
+            if start == 0 && ((slide.output - 1) * slide.stride + slide.extent()).surely_at_most(end) {
+                return args.builder().size(slide.kernel).cast_like(sums);
+            }
+            let taps = slide.taps(args.builder());
+            let counts = (taps.ge(start) & taps.lt(end)).cast_like(sums).sum(&[1]);
+            counts.unsqueeze(&(1..slides.len() - axis).collect_vec())
+        };
+        let count = slides.iter().enumerate().map(count).reduce(|a, b| a * b).expect("there is a spatial axis");
+        Ok(values![(sums / count).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        Some(self.slides(x.shape().into()).map(|slides| vec![kernel::avg_pool(x, &spans(&slides), self.count_padding)]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &[
+            "f32[1, 2, 4, 4]; kernel=[2, 2], strides=[2, 2]",
+            "f32[n, 1, h, w]; kernel=[3, 2], strides=[2, 2], pads=[1, 1, 1, 0], ceil=true, count_padding=true",
+            "f16[1, 1, 20, 9]; kernel=[9, 9], strides=[4, 9], padding=same_lower",
+        ]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:AveragePool"]
+    }
+}
+
+impl Composite for LpPool {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let x = args.float(0)?;
+        ensure!(self.p > 0.0 && self.p.is_finite(), "p must be positive and finite, but it is {}", self.p);
+        let sums = window_sums(x.widened().abs().pow(self.p), &self.slides(x.shape())?, self.ceil);
+        // The root has no slope at 0, where the gradient of a norm is taken to be 0.
+        let zero = sums.eq(0.0);
+        Ok(values![select(zero, 0.0, select(zero, 1.0, sums).pow(1.0 / self.p)).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        Some(self.slides(x.shape().into()).map(|slides| vec![kernel::lp_pool(x, &spans(&slides), self.p)]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[1, 2, 4, 3]; kernel=[2, 2]", "f32[n, 1, l] in 0.5..2; kernel=[3], strides=[2], pads=[1, 1], p=3"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:LpPool"]
+    }
+}
+
+impl AdaptivePool {
+    fn sizes(&self, shape: Shape) -> Result<Shape> {
+        let input = spatial(shape)?;
+        ensure!(
+            self.sizes.is_empty() || self.sizes.len() == input.len(),
+            "{} must have a size for each of {input:?}",
+            self.sizes
+        );
+        Ok(if self.sizes.is_empty() { input.iter().map(|_| 1).collect() } else { self.sizes })
+    }
+
+    fn along<'g>(&self, x: Expr<'g>, axis: usize, output: Dim) -> Result<Expr<'g>> {
+        let (builder, input) = (x.builder(), x.dim(axis));
+        if input % output == 0 {
+            let tiles = x.split_axis(axis, &[output, input / output]);
+            return Ok(match self.max {
+                true => tiles.take_along(tiles.argmax(axis + 1).unsqueeze(&[axis + 1]), axis + 1).squeeze(&[axis + 1]),
+                false => tiles.mean(&[axis + 1]),
+            });
+        }
+        let window = builder.iota(output).unsqueeze(&[1]);
+        let (start, end) = (window * input / output, ((window + 1) * input + (output - 1)) / output);
+        let taps = start + builder.iota(input.div_ceil(output) + 1);
+        if self.max {
+            return Ok(x.take_along(winners(x, axis, taps.minimum(end - 1))?, axis));
+        }
+        let windows = x.gather(taps.minimum(end - 1), axis, 0);
+        let sums = select(taps.lt(end).broadcast_in(windows.shape(), &[axis, axis + 1]), windows, 0.0).sum(&[axis + 1]);
+        Ok(sums / (end - start).flatten().cast_like(x).broadcast_in(sums.shape(), &[axis]))
+    }
+}
+
+impl Composite for AdaptivePool {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let x = args.float(0)?;
+        let sizes = self.sizes(x.shape())?;
+        if sizes.iter().all(|&size| size == 1) {
+            let pooled = self.along(x.widened().merge_axes(2..x.rank()), 2, Dim::ONE)?;
+            return Ok(values![pooled.split_axis(2, &sizes).cast_like(x)]);
+        }
+        let mut y = x.widened();
+        for (axis, &size) in sizes.iter().enumerate().rev() {
+            args.builder().require(Guard::AtMost(Dim::ONE, size), || format!("the sizes {sizes} must be positive"))?;
+            y = self.along(y, 2 + axis, size)?;
+            args.builder().status()?;
+        }
+        Ok(values![y.cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        let sizes = self.sizes(x.shape().into()).ok()?.known()?;
+        let spans =
+            x.shape()[2..].iter().zip(sizes).map(|(&input, size)| kernel::adaptive_spans(input, size)).collect_vec();
+        let [largest, _] = kernel::max_pool(x, &spans);
+        Some(Ok(vec![if self.max { largest } else { kernel::avg_pool(x, &spans, false) }]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[2, 2, 3, 2]", "f32[n, 1, h, 4]; sizes=[3, 2]", "f32[n, 2, 5, w]; sizes=[2, 1], max=true"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:GlobalAveragePool", "onnx:GlobalMaxPool"]
+    }
+}

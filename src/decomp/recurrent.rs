@@ -1,0 +1,280 @@
+//! RNN, GRU and LSTM layers, unrolled over their steps. The inputs of all steps are projected by one product.
+
+use super::activation::{Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu};
+use super::{Fused, given};
+use crate::composite;
+use crate::error::{Result, ensure};
+use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
+pub use crate::fused::recurrent::{Direction, GateFunction};
+use crate::ir::{Args, Composite, Expr, Type, Values, select, stack};
+use crate::shape::{Dim, Shape};
+use crate::tensor::{DType, Tensor};
+
+/// The most steps that are unrolled.
+const MAX_STEPS: i64 = 1 << 14;
+
+macro_rules! layers {
+    ($(
+        $(#[doc = $doc:literal])*
+        $Op:ident $name:literal $source:literal ($($operand:literal),*) { $($flag:ident)? } = $Cell:ident $samples:expr;
+    )*) => {$(
+        composite! {
+            $(#[doc = $doc])*
+            /// The operands and results are ONNX's. `gates` lists each direction's functions, with a parameter for each
+            /// in `alphas` and `betas`. The number of steps must be known when it is lowered.
+            pub struct $Op: $name("x", "w", "r", "bias?", "lengths?", "hidden?" $(, $operand)*) {
+                direction: Direction = Direction::Forward,
+                batch_first: bool = false,
+                clip: Option<f64> = None,
+                gates: Vec<GateFunction> = Vec::new(),
+                alphas: Vec<f64> = Vec::new(),
+                betas: Vec<f64> = Vec::new(),
+                $($flag: bool = false,)?
+            }
+        }
+
+        impl $Op {
+            fn layer(&self) -> Result<Layer> {
+                let Self { direction, batch_first, clip, $($flag,)? .. } = *self;
+                let cell = Cell::$Cell $({ $flag })?;
+                let gates = gates(cell, direction, &self.gates, [&self.alphas, &self.betas])?;
+                ensure!(clip.is_none_or(|clip| clip >= 0.0), "clip must not be negative");
+                Ok(Layer { cell, direction, batch_first, clip, gates })
+            }
+        }
+
+        impl Composite for $Op {
+            fn infer(&self, args: Args) -> Result<Vec<Type>> {
+                Ok(Operands::new(&self.layer()?, args)?.types)
+            }
+
+            fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+                unroll(&self.layer()?, args)
+            }
+
+            fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+                let arg = |position| given(args, position);
+                let extras = Extras { bias: arg(3), lengths: arg(4), hidden: arg(5), cell: arg(6), peepholes: arg(7) };
+                Some(self.layer().ok()?.run([arg(0)?, arg(1)?, arg(2)?], &extras))
+            }
+
+            fn samples(&self) -> &[&str] {
+                &$samples
+            }
+
+            fn sources(&self) -> &[&str] {
+                &[$source]
+            }
+        }
+    )*};
+}
+
+layers! {
+    /// A plain recurrent layer.
+    Rnn "rnn" "onnx:RNN" () {} = Rnn [
+        "f32[2, 1, 3], f32[1, 2, 3], f32[1, 2, 2], f32[1, 4]",
+        "f32[n, 2, 2], f32[2, 2, 2], f32[2, 2, 2], _, i32[n] in 0..3, f32[n, 2, 2]; direction=bidirectional, batch_first=true",
+    ];
+    /// A layer of gated recurrent units.
+    Gru "gru" "onnx:GRU" () { linear_before_reset } = Gru [
+        "f32[2, 1, 3], f32[1, 6, 3], f32[1, 6, 2], f32[1, 12]",
+        "f32[2, n, 2], f32[1, 6, 2], f32[1, 6, 2], f32[1, 12], _, f32[1, n, 2]; direction=reverse, linear_before_reset=true",
+    ];
+    /// A layer of long short-term memory.
+    Lstm "lstm" "onnx:LSTM" ("cell?", "peepholes?") { couple_gates } = Lstm [
+        "f32[2, 1, 3], f32[1, 8, 3], f32[1, 8, 2], f32[1, 16]",
+        "f32[2, n, 2], f32[1, 8, 2], f32[1, 8, 2], _, i32[n] in 0..3, f32[1, n, 2], f32[1, n, 2], f32[1, 6]; clip=3",
+    ];
+}
+
+/// The number of steps to unroll.
+pub fn unrolled_steps(length: Dim) -> Result<usize> {
+    let steps = length.require_known("unrolling a recurrence (unless --keep leaves it whole)")?;
+    ensure!(steps <= MAX_STEPS, "{steps} steps are over the limit of {MAX_STEPS} for unrolling");
+    Ok(steps as usize)
+}
+
+/// Stacks the steps along an axis of `shape`. With no steps it is empty, in the dtype of `like`.
+pub fn stack_steps<'g>(steps: &[Expr<'g>], axis: usize, shape: Shape, like: Expr<'g>) -> Expr<'g> {
+    if steps.is_empty() { like.builder().full(Type::new(like.dtype(), shape), 0.0) } else { stack(steps, axis) }
+}
+
+fn gates(
+    cell: Cell,
+    direction: Direction,
+    functions: &[GateFunction],
+    [alphas, betas]: [&[f64]; 2],
+) -> Result<Vec<Gate>> {
+    use GateFunction::{Sigmoid, Tanh};
+    let usual: &[_] = match cell {
+        Cell::Rnn => &[Tanh],
+        Cell::Gru { .. } => &[Sigmoid, Tanh],
+        Cell::Lstm { .. } => &[Sigmoid, Tanh, Tanh],
+    };
+    let usual = usual.repeat(1 + usize::from(direction == Direction::Both));
+    let functions = if functions.is_empty() { &usual } else { functions };
+    ensure!(functions.len() == usual.len(), "it needs {} gate functions, but has {}", usual.len(), functions.len());
+    let parameter = |list: &[f64], position: usize| list.get(position).copied().unwrap_or(0.0);
+    let gate =
+        |(position, &function)| Gate { function, alpha: parameter(alphas, position), beta: parameter(betas, position) };
+    Ok(functions.iter().enumerate().map(gate).collect())
+}
+
+fn activate(Gate { function, alpha, beta }: Gate, x: Expr) -> Expr {
+    match function {
+        GateFunction::Relu => x.call(Relu {}),
+        GateFunction::Tanh => x.tanh(),
+        GateFunction::Sigmoid => x.call(Sigmoid {}),
+        GateFunction::Affine => alpha * x + beta,
+        GateFunction::LeakyRelu => x.call(LeakyRelu { alpha }),
+        GateFunction::ThresholdedRelu => x.call(ThresholdedRelu { alpha }),
+        GateFunction::ScaledTanh => alpha * (beta * x).tanh(),
+        GateFunction::HardSigmoid => x.call(HardSigmoid { alpha, beta }),
+        GateFunction::Elu => x.call(Elu { alpha }),
+        GateFunction::Softsign => x.call(Softsign {}),
+        GateFunction::Softplus => x.call(Softplus {}),
+    }
+}
+
+/// A layer's operands, checked and widened, with the steps or the directions as their first axis.
+struct Operands<'g> {
+    x: Expr<'g>,
+    w: Expr<'g>,
+    r: Expr<'g>,
+    bias: Option<Expr<'g>>,
+    lengths: Option<Expr<'g>>,
+    /// The hidden state and the cell state.
+    start: [Expr<'g>; 2],
+    peepholes: Option<Expr<'g>>,
+    types: Vec<Type>,
+}
+
+impl<'g> Operands<'g> {
+    fn new(layer: &Layer, args: Args<'_, 'g>) -> Result<Self> {
+        let (input, r) = (args.float(0)?, args.get(2));
+        ensure!(
+            input.rank() == 3 && r.rank() == 3,
+            "x and r must have 3 axes, but they are {} and {}",
+            input.ty(),
+            r.ty()
+        );
+        let order: &[usize] = if layer.batch_first { &[1, 0, 2] } else { &[0, 1, 2] };
+        let x = input.widened().transpose(order);
+        let (directions, batch, size) =
+            (Dim::from(1 + usize::from(layer.direction == Direction::Both)), x.dim(1), r.dim(2));
+        let (rows, states) = match layer.cell {
+            Cell::Rnn => (size, 1),
+            Cell::Gru { .. } => (size * 3, 1),
+            Cell::Lstm { .. } => (size * 4, 2),
+        };
+        let shaped = |position, shape: Shape| args.optional(position).map(|arg| arg.assume_shape(shape).cast_like(x));
+        let state = Type::new(x.dtype(), [directions, batch, size]);
+        let start = |position| {
+            let given = shaped(position, state.shape.pick(order));
+            given.map_or_else(|| args.builder().full(state, 0.0), |given| given.transpose(order))
+        };
+        let all = state.shape.splice(0..0, &[x.dim(0)]);
+        let all = if layer.batch_first { all.pick(&[2, 0, 1, 3]) } else { all };
+        let shapes = [all].into_iter().chain(vec![state.shape.pick(order); states]);
+        let operands = Self {
+            x,
+            w: args.get(1).assume_shape([directions, rows, x.dim(2)].into()).cast_like(x),
+            r: r.assume_shape([directions, rows, size].into()).cast_like(x),
+            bias: shaped(3, [directions, rows * 2].into()),
+            lengths: args.optional(4).map(|lengths| lengths.assume_shape([batch].into()).cast(DType::I64)),
+            start: [start(5), start(6)],
+            peepholes: shaped(7, [directions, size * 3].into()),
+            types: shapes.map(|shape| Type::new(input.dtype(), shape)).collect(),
+        };
+        args.builder().status().map(|()| operands)
+    }
+}
+
+/// One direction of a layer.
+struct Pass<'a, 'g> {
+    layer: &'a Layer,
+    gates: &'a [Gate],
+    r: Expr<'g>,
+    /// The recurrent bias, where it cannot be added to the projected inputs.
+    inner_bias: Option<Expr<'g>>,
+    peepholes: Option<Expr<'g>>,
+}
+
+impl<'g> Pass<'_, 'g> {
+    fn gate(&self, position: usize, x: Expr<'g>) -> Result<Expr<'g>> {
+        let bound = |value: f64| Some(x.builder().scalar(x.dtype(), value));
+        let clipped = match self.layer.clip {
+            Some(clip) => x.builder().call(Clip {}, &[Some(x), bound(-clip), bound(clip)])?[0],
+            None => x,
+        };
+        Ok(activate(self.gates[position], clipped))
+    }
+
+    /// The next hidden and cell states, from one step's projected input.
+    fn step(&self, input: Expr<'g>, [h, c]: [Expr<'g>; 2]) -> Result<[Expr<'g>; 2]> {
+        let size = self.r.dim(1);
+        let parts = |x: Expr<'g>, axis: usize, first: i64, count: i64| x.narrow(axis, size * first, size * count);
+        let recall = |h: Expr<'g>, r: Expr<'g>| h.dot(r, [&[], &[]], [&[1], &[1]]);
+        Ok(match self.layer.cell {
+            Cell::Rnn => [self.gate(0, input + recall(h, self.r))?, c],
+            Cell::Gru { linear_before_reset } => {
+                let recalled = recall(h, parts(self.r, 0, 0, 2 + i64::from(linear_before_reset)));
+                let recalled = self.inner_bias.map_or(recalled, |bias| recalled + bias);
+                let gates = self.gate(0, parts(input, 1, 0, 2) + parts(recalled, 1, 0, 2))?;
+                let (update, reset) = (parts(gates, 1, 0, 1), parts(gates, 1, 1, 1));
+                let memory = match linear_before_reset {
+                    true => reset * parts(recalled, 1, 2, 1),
+                    false => recall(reset * h, parts(self.r, 0, 2, 1)),
+                };
+                [(1.0 - update) * self.gate(1, parts(input, 1, 2, 1) + memory)? + update * h, c]
+            }
+            Cell::Lstm { couple_gates } => {
+                let sums = input + recall(h, self.r);
+                let peeking = |k: i64, c: Expr<'g>| {
+                    let sum = parts(sums, 1, k, 1);
+                    self.gate(0, self.peepholes.map_or(sum, |peepholes| sum + parts(peepholes, 0, k, 1) * c))
+                };
+                let admit = peeking(0, c)?;
+                let keep = if couple_gates { 1.0 - admit } else { peeking(2, c)? };
+                let c = keep * c + admit * self.gate(1, parts(sums, 1, 3, 1))?;
+                [peeking(1, c)? * activate(self.gates[2], c), c]
+            }
+        })
+    }
+}
+
+fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
+    let Operands { x, w, r, bias, lengths, start, peepholes, types } = Operands::new(layer, args)?;
+    let (steps, directions) = (unrolled_steps(x.dim(0))?, 1 + usize::from(layer.direction == Direction::Both));
+    let active = lengths.map(|lengths| args.builder().iota(steps).unsqueeze(&[1]).lt(lengths).unsqueeze(&[2]));
+    // What lies past a sequence's end may be NaN, and must not reach the weights' gradients.
+    let x = active.map_or(x, |active| select(active, x, 0.0));
+    let mut results = [Vec::new(), Vec::new(), Vec::new()];
+    for (d, gates) in layer.gates.chunks(layer.gates.len() / directions).enumerate() {
+        let (rows, apart) = (r.dim(1), layer.cell == Cell::Gru { linear_before_reset: true });
+        let [outer, inner] = [Dim::ZERO, rows].map(|start| bias.map(|bias| bias.at(0, d).narrow(0, start, rows)));
+        let projected = x.dot(w.at(0, d), [&[], &[]], [&[2], &[1]]);
+        let folded = outer.zip(inner).map(|(outer, inner)| if apart { outer } else { outer + inner });
+        let projected = folded.map_or(projected, |bias| projected + bias);
+        let peepholes = peepholes.map(|peepholes| peepholes.at(0, d));
+        let pass = Pass { layer, gates, r: r.at(0, d), inner_bias: inner.filter(|_| apart), peepholes };
+
+        let (mut state, mut outputs) = (start.map(|state| state.at(0, d)), vec![x; steps]);
+        for step in 0..steps {
+            let t = if d == 1 || layer.direction == Direction::Reverse { steps - 1 - step } else { step };
+            let next = pass.step(projected.at(0, t), state)?;
+            state = [0, 1].map(|i| active.map_or(next[i], |active| select(active.at(0, t), next[i], state[i])));
+            outputs[t] = state[0];
+            args.builder().status()?;
+        }
+        let all = stack_steps(&outputs, 0, start[0].shape().with(0, steps), x);
+        let finished = [active.map_or(all, |active| select(active, all, 0.0)), state[0], state[1]];
+        results.iter_mut().zip(finished).for_each(|(result, value)| result.push(value));
+    }
+    let joined = |(position, ty): (usize, &Type)| {
+        let axis = usize::from(position == 0);
+        let both = stack(&results[position], axis);
+        if layer.batch_first { both.move_axis(axis + 1, 0) } else { both }.cast(ty.dtype)
+    };
+    Ok(types.iter().enumerate().map(joined).collect())
+}

@@ -1,0 +1,270 @@
+//! Resizing by interpolation, one axis after the other.
+//!
+//! A scale is a fraction, and positions are computed in integers. So a position that lies on a pixel or halfway
+//! between two is exactly there, at any size and on any back end.
+
+use itertools::Itertools;
+
+use super::Fused;
+use super::elementary::ceil;
+use crate::error::{Result, ensure};
+use crate::fused::resize as kernel;
+pub use crate::fused::resize::{Coordinates, Interpolation, Rounding};
+use crate::ir::{Args, Composite, Expr, Values, keywords, select};
+use crate::shape::{Dim, Guard, Shape, resolve_axes, simplest_fraction};
+use crate::tensor::{DType, Tensor};
+use crate::{composite, values};
+
+keywords! {
+    /// How `sizes` is read: as it is, or as bounds for one scale that all the axes share.
+    pub enum Fit { Stretch = "stretch", NotLarger = "not_larger", NotSmaller = "not_smaller" }
+}
+
+composite! {
+    /// Interpolates `axes` (by default all) to `sizes`, or by `scales` with the sizes rounded down. A scale is read
+    /// as the simplest fraction that rounds to it in f32. `crop` lists the starts and then the ends of the part that
+    /// `tf_crop_and_resize` reads, as fractions of each axis.
+    pub struct Resize: "resize"("x") {
+        axes: Vec<i64> = Vec::new(),
+        sizes: Shape = Shape::scalar(),
+        scales: Vec<f64> = Vec::new(),
+        fit: Fit = Fit::Stretch,
+        mode: Interpolation = Interpolation::Nearest,
+        coordinates: Coordinates = Coordinates::HalfPixel,
+        rounding: Rounding = Rounding::HalfDown,
+        cubic_a: f64 = -0.75,
+        antialias: bool = false,
+        exclude_outside: bool = false,
+        crop: Vec<f64> = Vec::new(),
+        extrapolation: f64 = 0.0,
+    }
+}
+
+/// How one axis changes.
+#[derive(Clone, Copy)]
+struct Stretch {
+    axis: usize,
+    input: Dim,
+    output: Dim,
+    /// A numerator and a denominator.
+    scale: [Dim; 2],
+    crop: [f64; 2],
+}
+
+/// Where each output position lies in the input: at `pixel + fraction`.
+struct Source<'g> {
+    pixel: Expr<'g>,
+    fraction: Expr<'g>,
+}
+
+/// The weight of cubic convolution (Keys, 1981) at a distance of at most 1.
+pub fn cubic_near(distance: Expr, a: f64) -> Expr {
+    ((a + 2.0) * distance - (a + 3.0)) * distance.square() + 1.0
+}
+
+/// The same at a distance from 1 to 2.
+pub fn cubic_far(distance: Expr, a: f64) -> Expr {
+    a * (((distance - 5.0) * distance + 8.0) * distance - 4.0)
+}
+
+/// The offsets from the pixel below a position, each with its weight. `fraction` is the way to the pixel above.
+pub fn neighbours(mode: Interpolation, fraction: Expr, a: f64) -> Vec<(i64, Expr)> {
+    let rest = 1.0 - fraction;
+    match mode {
+        Interpolation::Cubic => {
+            let weights =
+                [cubic_far(fraction + 1.0, a), cubic_near(fraction, a), cubic_near(rest, a), cubic_far(rest + 1.0, a)];
+            (-1..).zip(weights).collect()
+        }
+        _ => vec![(0, rest), (1, fraction)],
+    }
+}
+
+impl Resize {
+    /// The axes that change, the last one first.
+    fn stretches(&self, shape: Shape) -> Result<Vec<Stretch>> {
+        let axes =
+            if self.axes.is_empty() { (0..shape.rank()).collect() } else { resolve_axes(&self.axes, shape.rank())? };
+        let (count, cropped) = (axes.len(), self.coordinates == Coordinates::CropAndResize && !self.crop.is_empty());
+        let lengths = [self.sizes.len(), self.scales.len()];
+        ensure!(lengths == [count, 0] || lengths == [0, count], "it needs either {count} sizes or {count} scales");
+        ensure!(!cropped || self.crop.len() == 2 * count, "crop must have {} entries", 2 * count);
+        let wanted = self.sizes.iter().zip(&axes).map(|(&size, &axis)| [size, shape[axis]]);
+        let shared = wanted.clone().filter(|_| self.fit != Fit::Stretch).reduce(|[p, q], [r, s]| {
+            let first = if self.fit == Fit::NotLarger { (p * s).less_than(r * q) } else { (r * q).less_than(p * s) };
+            [first.choose(p, r), first.choose(q, s)]
+        });
+        let stretch = |(position, &axis): (usize, &usize)| {
+            let input = shape[axis];
+            let (scale, output) = match (shared, self.scales.get(position)) {
+                (Some([p, q]), _) => ([p, q], (input * p * 2 + q) / (q * 2)),
+                (None, None) => ([self.sizes[position], input], self.sizes[position]),
+                (None, Some(&scale)) => {
+                    let fraction = simplest_fraction(scale).filter(|&[p, _]| p > 0);
+                    let [p, q] = fraction.ok_or_else(|| crate::error::error!("the scale {scale} is out of range"))?;
+                    ([p.into(), q.into()], input * p / q)
+                }
+            };
+            let crop = if cropped { [self.crop[position], self.crop[count + position]] } else { [0.0, 1.0] };
+            Ok(Stretch { axis, input, output, scale, crop })
+        };
+        let all: Vec<Stretch> = axes.iter().enumerate().map(stretch).collect::<Result<_>>()?;
+        let changes = |stretch: &Stretch| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
+        Ok(all.into_iter().filter(changes).sorted_by_key(|stretch| stretch.axis).rev().collect())
+    }
+
+    /// `[a, b, c]` such that output `o` lies at `(a o + b) / c`, which is above -1.
+    fn line(&self, &Stretch { input, output, scale: [p, q], .. }: &Stretch) -> [Dim; 3] {
+        let several = Dim::ONE.less_than(output);
+        match self.coordinates {
+            Coordinates::HalfPixel => [q * 2, q - p, p * 2],
+            Coordinates::PytorchHalfPixel => [q * 2, (q - p) * several, p * 2],
+            Coordinates::HalfPixelSymmetric => [q * 2, q * (Dim::ONE - output) + p * (input - 1), p * 2],
+            Coordinates::TfHalfPixel => [q * 2, q, p * 2],
+            Coordinates::Asymmetric => [q, Dim::ZERO, p],
+            Coordinates::AlignCorners | Coordinates::CropAndResize => [input - 1, Dim::ZERO, (output - 1).maximum(1)],
+        }
+    }
+
+    /// Where each output position of a crop lies in the input.
+    fn cropped<'g>(x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
+        let ([start, end], last) = (stretch.crop, stretch.output - 1);
+        let way = x.builder().iota(stretch.output).cast(DType::F64) / last.maximum(1);
+        let way = select(x.builder().size(last).eq(0), 0.5, way);
+        (start + (end - start) * way) * (stretch.input - 1)
+    }
+
+    fn source<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Source<'g> {
+        if self.coordinates == Coordinates::CropAndResize {
+            let at = Self::cropped(x, stretch);
+            return Source { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
+        }
+        let [a, b, c] = self.line(stretch);
+        // Shifted up by one pixel, where division that rounds toward zero rounds down.
+        let shifted = x.builder().iota(stretch.output) * a + (b + c);
+        Source { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
+    }
+
+    fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
+        let (Stretch { axis, input, output, scale: [p, q], .. }, [a, b, c]) = (*stretch, self.line(stretch));
+        let repeats = match (self.coordinates, self.rounding) {
+            (Coordinates::Asymmetric, Rounding::Floor) => p / q,
+            (Coordinates::HalfPixel, Rounding::HalfDown | Rounding::HalfUp) => p / q,
+            _ => Dim::ZERO,
+        };
+        if repeats.known().is_some_and(|repeats| repeats > 0) && repeats * q == p {
+            let repeated = x.spread(x.shape().splice(axis + 1..axis + 1, &[repeats]), &[axis + 1]);
+            return repeated.reshape(x.shape().with(axis, output));
+        }
+        let pixel = if self.coordinates == Coordinates::CropAndResize {
+            let at = Self::cropped(x, stretch);
+            let rounded = match self.rounding {
+                Rounding::Floor => at.floor(),
+                Rounding::Ceil => ceil(at),
+                Rounding::HalfUp => (at + 0.5).floor(),
+                Rounding::HalfDown => ceil(at - 0.5),
+            };
+            rounded.cast(DType::I64).maximum(0)
+        } else {
+            let nudge = match self.rounding {
+                Rounding::Floor => Dim::ZERO,
+                Rounding::Ceil => c * 2 - 1,
+                Rounding::HalfUp => c,
+                Rounding::HalfDown => c - 1,
+            };
+            (x.builder().iota(output) * (a * 2) + (b * 2 + nudge)) / (c * 2)
+        };
+        x.gather(pixel.minimum(input - 1), axis, 0)
+    }
+
+    fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
+        let (Stretch { axis, input, scale: [p, q], .. }, builder) = (*stretch, x.builder());
+        let Source { pixel, fraction } = self.source(x, stretch);
+        let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
+        let (widened, cubic) = (self.antialias && !q.surely_at_most(p), self.mode == Interpolation::Cubic);
+        if !widened && !(cubic && self.exclude_outside) {
+            let term = |(offset, weight): (i64, Expr<'g>)| {
+                let values = read(pixel + offset);
+                values * weight.broadcast_in(values.shape(), &[axis])
+            };
+            let terms = neighbours(self.mode, fraction, self.cubic_a).into_iter().map(term);
+            return terms.reduce(|sum, term| sum + term).expect("there are neighbours");
+        }
+
+        // The filter is `width / p` times as wide as usual.
+        let width = if widened { q.maximum(p) } else { p };
+        let reach = (width * (1 + i64::from(cubic))).div_ceil(p.maximum(1));
+        let offsets = builder.iota(reach * 2) - (reach - 1);
+        let distance = (offsets.cast_like(x) - fraction.unsqueeze(&[1])).abs() * p / width;
+        let mut weights = match cubic {
+            true => select(
+                distance.le(1.0),
+                cubic_near(distance, self.cubic_a),
+                cubic_far(distance.minimum(2.0), self.cubic_a),
+            ),
+            false => (1.0 - distance).maximum(0.0),
+        };
+        let pixels = pixel.unsqueeze(&[1]) + offsets;
+        if self.exclude_outside {
+            weights = select(pixels.ge(0) & pixels.lt(input), weights, 0.0);
+        }
+        let (total, values) = (weights.sum(&[1]).unsqueeze(&[1]), read(pixels));
+        let weights = weights / select(total.eq(0.0), 1.0, total);
+        (values * weights.broadcast_in(values.shape(), &[axis, axis + 1])).sum(&[axis + 1])
+    }
+}
+
+impl Composite for Resize {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let (x, builder) = (args.get(0), args.builder());
+        let (stretches, moves) = (self.stretches(x.shape())?, self.mode == Interpolation::Nearest);
+        let mut y = match x.dtype() {
+            _ if moves => x,
+            dtype if dtype.is_float() => x.widened(),
+            dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
+        };
+        for stretch in &stretches {
+            let readable = Guard::AtMost(stretch.output.minimum(1), stretch.input);
+            builder.require(readable, || format!("the empty axis {} has nothing to interpolate", stretch.axis))?;
+            y = if moves { self.nearest(y, stretch) } else { self.interpolated(y, stretch) };
+            builder.status()?;
+        }
+        for stretch in stretches.iter().filter(|stretch| stretch.crop != [0.0, 1.0]) {
+            let at = Self::cropped(x, stretch);
+            let inside = (at.ge(0.0) & at.le(stretch.input - 1)).broadcast_in(y.shape(), &[stretch.axis]);
+            y = select(inside, y, self.extrapolation);
+        }
+        if !moves && !x.dtype().is_float() {
+            y = y.round().maximum(x.dtype().lowest()).minimum(x.dtype().highest());
+        }
+        Ok(values![y.cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        let Self { mode, coordinates, rounding, cubic_a, antialias, exclude_outside, extrapolation, .. } = *self;
+        let filter = kernel::Filter { mode, coordinates, rounding, cubic_a, antialias, exclude_outside, extrapolation };
+        let known = |Stretch { axis, output, scale: [p, q], crop, .. }| {
+            let scale = [p.known()? as f64, q.known()? as f64];
+            Some(kernel::Stretch { axis, output: output.known()? as usize, scale, crop })
+        };
+        let stretches: Vec<_> = self.stretches(x.shape().into()).ok()?.into_iter().map(known).collect::<Option<_>>()?;
+        Some(Ok(vec![kernel::resize(x, &filter, &stretches)]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &[
+            "f32[1, 1, 2, 3]; axes=[2, 3], scales=[2, 1.5], mode=linear",
+            "f32[n, 1, h, w]; axes=[2, 3], scales=[2, 2], coordinates=asymmetric, rounding=floor",
+            "f32[h, w]; sizes=[3, 4], rounding=round_prefer_ceil, coordinates=pytorch_half_pixel",
+            "f32[h, 7]; sizes=[2, 3], mode=cubic, antialias=true, exclude_outside=true",
+            "f16[3, w]; sizes=[5, 3], mode=cubic, coordinates=align_corners",
+            "f32[4, 5]; sizes=[3, 3], fit=not_smaller, mode=linear, coordinates=half_pixel_symmetric",
+            "f32[l]; sizes=[4], mode=linear, coordinates=tf_crop_and_resize, crop=[0.3, 1.2], extrapolation=7",
+        ]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:Resize", "onnx:Upsample"]
+    }
+}

@@ -1,0 +1,110 @@
+//! Where a sliding window lies, for convolutions and pools. Its axes are those after the batch and the channels.
+
+use itertools::Itertools;
+
+use crate::error::{Result, ensure};
+use crate::ir::{Builder, Expr, keywords};
+use crate::shape::{Dim, Shape};
+
+/// The largest kernel, stride, dilation or padding.
+const MAX_STEP: i64 = 1 << 30;
+
+keywords! {
+    /// Where the padding comes from. The two `same` modes pad for `ceil(size / stride)` results, and put an odd
+    /// element at the far (`upper`) or the near (`lower`) end.
+    pub enum Padding { Explicit = "explicit", SameUpper = "same_upper", SameLower = "same_lower" }
+}
+
+/// A window's attributes. An empty list stands for the default on every axis.
+pub struct Window<'a> {
+    pub strides: &'a [i64],
+    pub dilations: &'a [i64],
+    /// The amounts before each axis, then those after.
+    pub pads: &'a [i64],
+    pub padding: Padding,
+    /// Whether a last window may hang over the end, so long as it starts before the far padding.
+    pub ceil: bool,
+}
+
+/// A window along one axis: output `o` reads the input at `o * stride + k * dilation - low`.
+#[derive(Clone, Copy)]
+pub struct Slide {
+    pub input: Dim,
+    pub kernel: Dim,
+    pub stride: usize,
+    pub dilation: usize,
+    pub low: Dim,
+    pub high: Dim,
+    pub output: Dim,
+}
+
+/// `count` numbers of at least `least`, or that many of `least` for an empty list.
+pub fn per_axis(name: &str, given: &[i64], count: usize, least: i64) -> Result<Vec<i64>> {
+    ensure!(given.is_empty() || given.len() == count, "{name} must have {count} entries, but it is {given:?}");
+    ensure!(
+        given.iter().all(|n| (least..=MAX_STEP).contains(n)),
+        "{name} must be {least} to 2^30, but it is {given:?}"
+    );
+    Ok(if given.is_empty() { vec![least; count] } else { given.to_vec() })
+}
+
+/// The sizes after the batch and the channels, of which there must be one or more.
+pub fn spatial(shape: Shape) -> Result<&'static [Dim]> {
+    ensure!(shape.rank() >= 3, "{shape} must have a batch axis, a channel axis and at least one more");
+    Ok(&shape.dims()[2..])
+}
+
+impl Window<'_> {
+    pub fn slides(&self, input: &[Dim], kernel: &[Dim]) -> Result<Vec<Slide>> {
+        let count = input.len();
+        ensure!(kernel.len() == count, "the kernel {kernel:?} must have a size for each of {input:?}");
+        ensure!(kernel.iter().all(|size| size.known().is_none_or(|size| size > 0)), "the kernel {kernel:?} is empty");
+        let (strides, pads) =
+            (per_axis("strides", self.strides, count, 1)?, per_axis("pads", self.pads, 2 * count, 0)?);
+        let dilations = per_axis("dilations", self.dilations, count, 1)?;
+        let slide = |axis: usize| {
+            let (input, kernel, stride) = (input[axis], kernel[axis], strides[axis]);
+            let extent = (kernel - 1) * dilations[axis] + 1;
+            let (low, high, output) = if self.padding == Padding::Explicit {
+                let (low, high) = (Dim::from(pads[axis]), Dim::from(pads[count + axis]));
+                let room = input + low + high - extent;
+                let overhanging = || (room.div_ceil(stride) + 1).minimum((input + low).div_ceil(stride));
+                (low, high, if self.ceil { overhanging() } else { room / stride + 1 })
+            } else {
+                let output = input.div_ceil(stride);
+                let total = ((output - 1) * stride + extent - input).maximum(0);
+                let low = self.padding.near_share(total);
+                (low, total - low, output)
+            };
+            Slide { input, kernel, stride: stride as usize, dilation: dilations[axis] as usize, low, high, output }
+        };
+        let slides = (0..count).map(slide).collect_vec();
+        let fits = |slide: &Slide| slide.output.known().is_none_or(|output| output >= 0);
+        ensure!(slides.iter().all(fits), "the kernel {kernel:?} does not fit in {input:?} with its padding");
+        Ok(slides)
+    }
+}
+
+impl Padding {
+    /// How much of a total padding goes before the axis.
+    pub fn near_share(self, total: Dim) -> Dim {
+        if self == Self::SameUpper { total / 2 } else { total - total / 2 }
+    }
+}
+
+impl Slide {
+    pub fn extent(&self) -> Dim {
+        (self.kernel - 1) * self.dilation + 1
+    }
+
+    /// `[output, kernel]`: the positions that each window reads, counted from the start of the padding.
+    pub fn taps<'g>(&self, builder: &'g Builder) -> Expr<'g> {
+        let spaced =
+            |count: Dim, step: usize| if step == 1 { builder.iota(count) } else { builder.iota(count) * step as i64 };
+        spaced(self.output, self.stride).unsqueeze(&[1]) + spaced(self.kernel, self.dilation)
+    }
+}
+
+pub fn outputs(slides: &[Slide]) -> Shape {
+    slides.iter().map(|slide| slide.output).collect()
+}

@@ -1,0 +1,119 @@
+//! The ONNX reader. It walks the nodes once, and each op's rule in `ops` builds its results.
+//!
+//! What we cannot lower does not stop the walk: its results are marked as refused, and so is whatever reads them. If an
+//! output is refused in the end, one error lists every cause.
+
+mod functions;
+mod node;
+mod ops;
+mod order;
+mod refusal;
+mod tensors;
+mod unknown;
+mod walk;
+
+use std::path::Path;
+use std::time::Instant;
+
+use bytes::Bytes;
+use itertools::Itertools;
+pub use ops::supported;
+use prost::Message;
+use rustc_hash::FxHashSet;
+
+use self::walk::{Frame, Reader, Scope, Slot};
+use super::proto::{Dimension, GraphProto, ModelProto, ValueInfoProto};
+use crate::error::{Result, ensure, error};
+use crate::format::{Imported, ReadOptions};
+use crate::ir::{Builder, Graph, Type};
+use crate::shape::{Dim, MAX_RANK, Shape};
+
+/// Reads a model. Its external data is looked for in `folder`, and nowhere else.
+pub fn read(bytes: Bytes, folder: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
+    let start = Instant::now();
+    let model = ModelProto::decode(bytes).map_err(|cause| {
+        // The cause names every message on the way down, which in a deeply nested file is a long list.
+        let cause = cause.to_string();
+        error!("it is not a whole ONNX model: {}", cause.rsplit(": ").next().unwrap_or_default())
+            .help("it may be cut short or damaged: download or export it again")
+    })?;
+    let mut decoding = start.elapsed();
+    let graph = translate(&model, folder, options)?;
+    // Freeing the messages is the other half of decoding them.
+    let start = Instant::now();
+    drop(model);
+    decoding += start.elapsed();
+    Ok(Imported { graph, decoding })
+}
+
+fn translate(model: &ModelProto, folder: Option<&Path>, options: &ReadOptions) -> Result<Graph> {
+    let graph = model.graph.as_ref().ok_or_else(|| error!("it is not an ONNX model: it holds no graph"))?;
+    ensure!(!graph.output.is_empty(), "its graph has no outputs");
+    let builder = Builder::new();
+    let mut reader = Reader::new(model, &builder, folder, options)?;
+    let mut scope = Scope::with_capacity(graph.input.len() + graph.initializer.len() + graph.node.len());
+    declare_inputs(&mut reader, &mut scope, graph)?;
+    let results = reader.graph(graph, scope, &Frame::main(model)?)?;
+    let outputs = graph.output.iter().zip(results).map(|(output, slot)| Some((&output.name, slot.value()?)));
+    match outputs.collect::<Option<Vec<_>>>() {
+        Some(outputs) => builder.finish(outputs),
+        None => Err(reader.refusals.into_error()),
+    }
+}
+
+/// An input that is also an initializer is a weight.
+fn declare_inputs<'m, 'g>(
+    reader: &mut Reader<'m, 'g>,
+    scope: &mut Scope<'_, 'm, 'g>,
+    graph: &'m GraphProto,
+) -> Result<()> {
+    let sparse = graph.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref());
+    let stored: FxHashSet<&str> = graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name[..]).collect();
+    let mut declared = Vec::new();
+    for input in graph.input.iter().filter(|input| !stored.contains(&input.name[..])) {
+        let (name, given) = (&input.name[..], reader.options.sizes.shapes.get(&input.name));
+        if let Some(what) = unsupported_type(input) {
+            reader.refusals.add("input", name, what, refusal::Cure::None);
+            scope.define(name, Slot::Refused)?;
+            continue;
+        }
+        let ty = stated_type(input, given.map(Vec::len)).map_err(|error| error.at(format_args!("input {name:?}")))?;
+        let ty = ty.ok_or_else(|| {
+            let unranked = error!("the model does not state the shape of input {name:?}").needing(vec![name.into()]);
+            unranked.help(format_args!("give it with --shape {}=N,N,..", name.escape_debug()))
+        })?;
+        declared.push((name, ty));
+    }
+    reader.bindings = reader.options.sizes.resolve(&declared)?;
+    for (name, ty) in declared {
+        let input = reader.builder.input(name, Type::new(ty.dtype, ty.shape.map(|size| reader.bindings.apply(size))));
+        scope.define(name, Slot::Value(input))?;
+    }
+    reader.builder.status()
+}
+
+fn unsupported_type(info: &ValueInfoProto) -> Option<&'static str> {
+    match &info.r#type.as_ref()?.tensor_type {
+        Some(tensor) => tensors::foreign_type(tensor.elem_type.into()),
+        None => Some("sequences, maps and optionals"),
+    }
+}
+
+/// The type that the file states for a value. Where it leaves the rank open, `rank` stands in.
+fn stated_type(info: &ValueInfoProto, rank: Option<usize>) -> Result<Option<Type>> {
+    let tensor =
+        info.r#type.as_ref().and_then(|ty| ty.tensor_type.as_ref()).ok_or_else(|| error!("it has no tensor type"))?;
+    let dtype = tensors::dtype(tensor.elem_type.into())?;
+    let unstated = rank.map(|rank| vec![Dimension::default(); rank]);
+    let Some(dims) = tensor.shape.as_ref().map(|shape| &shape.dim).or(unstated.as_ref()) else { return Ok(None) };
+    ensure!(dims.len() <= MAX_RANK, "a rank of {} is over the limit of {MAX_RANK}", dims.len());
+    let size = |(axis, dim): (usize, &Dimension)| match (dim.dim_value, dim.dim_param.as_deref()) {
+        (Some(size @ 0..), _) => Ok(Dim::from(size)),
+        (Some(size @ ..=-2), _) => Err(error!("its size {size} is negative")),
+        // Exporters spell "any size" in each of these ways.
+        (_, None | Some("" | "?" | "-1")) => Ok(Dim::named(format!("{}_{axis}", info.name))),
+        (_, Some(name)) => Ok(Dim::named(name)),
+    };
+    let shape: Shape = dims.iter().enumerate().map(size).try_collect()?;
+    Ok(Some(Type { dtype, shape }))
+}

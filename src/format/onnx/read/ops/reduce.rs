@@ -1,0 +1,77 @@
+//! Reductions, extremes and running totals.
+
+use super::arithmetic::as_float;
+use super::{Node, Rules, one};
+use crate::decomp::norm::LpNorm;
+use crate::decomp::order::{TopK, arg_extreme, cumulative};
+use crate::decomp::softmax::LogSumExp;
+use crate::error::Result;
+use crate::ir::{Expr, Reduce, Scan, Values};
+use crate::shape::{resolve_axes, resolve_axis};
+
+pub const RULES: Rules = &[
+    ("ArgMax", |n| position(n, true)),
+    ("ArgMin", |n| position(n, false)),
+    ("CumProd", |n| running(n, Scan::Prod)),
+    ("CumSum", |n| running(n, Scan::Sum)),
+    ("LogCumSumExp", |n| one(cumulative(n.x()?, Scan::LogSumExp, n.axis(0)?, false, false))),
+    ("ReduceL1", |n| if n.x()?.dtype().is_float() { norm(n, 1.0) } else { reduce(n, |x, axes| x.abs().sum(axes)) }),
+    ("ReduceL2", |n| norm(n, 2.0)),
+    ("ReduceLogSum", |n| reduce(n, |x, axes| as_float(x).widened().sum(axes).log())),
+    ("ReduceLogSumExp", log_sum_exp),
+    ("ReduceMax", |n| reduce(n, |x, axes| x.max(axes))),
+    ("ReduceMean", |n| reduce(n, mean)),
+    ("ReduceMin", |n| reduce(n, |x, axes| x.reduce(Reduce::Min, axes))),
+    ("ReduceProd", |n| reduce(n, |x, axes| x.reduce(Reduce::Prod, axes))),
+    ("ReduceSum", |n| reduce(n, |x, axes| x.sum(axes))),
+    ("ReduceSumSquare", |n| reduce(n, |x, axes| x.widened().square().sum(axes))),
+    ("TopK", top_k),
+];
+
+/// No axes means all of them, unless the node says that it means none.
+fn axes(n: &Node) -> Result<Vec<i64>> {
+    let became_input = if n.proto.op_type == "ReduceSum" { 13 } else { 18 };
+    let listed = n.listed("axes", became_input, 1)?.unwrap_or_default();
+    let all = listed.is_empty() && !n.flag("noop_with_empty_axes", false)?;
+    Ok(if all { (0..n.x()?.rank() as i64).collect() } else { listed })
+}
+
+fn reduce<'g>(n: &Node<'_, '_, 'g>, rule: fn(Expr<'g>, &[usize]) -> Expr<'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    let axes = resolve_axes(&axes(n)?, x.rank())?;
+    let y = rule(x, &axes).cast_like(x);
+    one(if n.flag("keepdims", true)? { y.unsqueeze(&axes) } else { y })
+}
+
+fn mean<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
+    match x.dtype() {
+        dtype if dtype.is_float() => x.mean(axes),
+        dtype => {
+            x.cast(if dtype.size() < 8 { crate::DType::I64 } else { dtype }).sum(axes) / x.shape().pick(axes).numel()
+        }
+    }
+}
+
+fn norm<'g>(n: &Node<'_, '_, 'g>, p: f64) -> Result<Values<'g>> {
+    one(as_float(n.x()?).call(LpNorm { p, axes: axes(n)?, keep_dims: n.flag("keepdims", true)? }).cast_like(n.x()?))
+}
+
+fn log_sum_exp<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    one(as_float(n.x()?).call(LogSumExp { axes: axes(n)?, keep_dims: n.flag("keepdims", true)? }).cast_like(n.x()?))
+}
+
+fn position<'g>(n: &Node<'_, '_, 'g>, largest: bool) -> Result<Values<'g>> {
+    let axis = n.axis(0)?;
+    let position = arg_extreme(n.x()?, axis, largest, n.flag("select_last_index", false)?);
+    one(if n.flag("keepdims", true)? { position.unsqueeze(&[axis]) } else { position })
+}
+
+fn running<'g>(n: &Node<'_, '_, 'g>, op: Scan) -> Result<Values<'g>> {
+    let axis = resolve_axis(n.known(n.size(1)?, "an axis")?, n.x()?.rank())?;
+    one(cumulative(n.x()?, op, axis, n.flag("exclusive", false)?, n.flag("reverse", false)?))
+}
+
+fn top_k<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let k = if n.version < 10 { n.required("k")? } else { n.size(1)? };
+    n.call_on(TopK { k, axis: n.or("axis", -1)?, largest: n.flag("largest", true)? }, &[n.optional(0)])
+}

@@ -1,0 +1,149 @@
+//! Ops that read or change a tensor's shape.
+
+use itertools::{Itertools, izip};
+
+use super::{Node, Rules, one};
+use crate::decomp::layout::{self, Extend, Extension, crop_negative, reshape_to, slice_clamped};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Expr, Values, concat};
+use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
+
+pub const RULES: Rules = &[
+    ("CenterCropPad", center_crop_pad),
+    ("Concat", |n| one(concat(&n.all()?, resolve_axis(n.required("axis")?, n.x()?.rank())?))),
+    ("DepthToSpace", |n| blocks(n, false)),
+    ("Expand", |n| one(n.x()?.broadcast_to(n.x()?.shape().broadcast(n.shape(1)?)?))),
+    ("Flatten", flatten),
+    ("Identity", |n| one(n.x()?)),
+    ("OptionalGetElement", |n| one(n.x()?)),
+    ("OptionalHasElement", |n| one(n.builder.scalar(crate::DType::Bool, n.optional(0).is_some()))),
+    ("Pad", pad),
+    ("Reshape", |n| one(reshape_to(n.x()?, &n.shape(1)?, !n.flag("allowzero", false)?)?)),
+    ("Shape", shape),
+    ("Size", |n| one(n.builder.size(n.x()?.shape().numel()))),
+    ("Slice", slice),
+    ("SpaceToDepth", |n| blocks(n, true)),
+    ("Split", split),
+    ("Squeeze", squeeze),
+    ("Tile", |n| one(layout::tile(n.x()?, &n.sizes(1)?)?)),
+    ("Transpose", transpose),
+    ("Trilu", |n| one(layout::triangle(n.x()?, n.scalar(1).unwrap_or(n.builder.size(0)), n.flag("upper", true)?)?)),
+    ("Unsqueeze", unsqueeze),
+];
+
+impl Node<'_, '_, '_> {
+    /// An integer input that gives a size for each axis.
+    pub fn shape(&self, position: usize) -> Result<Shape> {
+        let shape = self.sizes(position)?;
+        ensure!(shape.rank() <= MAX_RANK, "a rank of {} is over the limit of {MAX_RANK}", shape.rank());
+        Ok(shape)
+    }
+
+    /// These axes of the first input, or by default the first `count`.
+    fn axes_or_first(&self, axes: Option<Vec<i64>>, count: usize) -> Result<Axes> {
+        let axes = resolve_axes(&axes.unwrap_or_else(|| (0..count as i64).collect()), self.x()?.rank())?;
+        ensure!(axes.len() == count, "it has {} axes for {count} amounts", axes.len());
+        Ok(axes)
+    }
+}
+
+fn shape<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let (shape, rank) = (n.x()?.shape(), n.x()?.rank() as i64);
+    let clamped = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
+    let (start, end) = (clamped(n.or("start", 0)?), clamped(n.or("end", rank)?));
+    one(n.builder.sizes(&shape[start..end.max(start)]))
+}
+
+fn flatten<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    one(x.flatten_around(if n.or("axis", 1)? == x.rank() as i64 { x.rank() } else { n.axis(1)? }))
+}
+
+fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    if let Some(axes) = n.listed("axes", 13, 1)?.filter(|axes| n.version >= 13 || !axes.is_empty()) {
+        return one(x.squeeze(&resolve_axes(&axes, x.rank())?));
+    }
+    let is_one = |size: &Dim| {
+        size.equals(1).map_or_else(|| n.known(*size, "squeezing every axis of 1").map(|size| size == 1), Ok)
+    };
+    let ones: Vec<bool> = x.shape().iter().map(is_one).try_collect()?;
+    one(x.squeeze(&ones.iter().positions(|&is_one| is_one).collect::<Axes>()))
+}
+
+fn unsqueeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let (x, axes) = (n.x()?, n.listed("axes", 13, 1)?.ok_or_else(|| error!("it lacks its axes"))?);
+    ensure!(axes.len() <= MAX_RANK, "{} axes are over the limit of {MAX_RANK}", axes.len());
+    one(x.unsqueeze(&resolve_axes(&axes, x.rank() + axes.len())?))
+}
+
+fn transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    one(x.transpose(&n.get::<Axes>("perm")?.unwrap_or_else(|| (0..x.rank()).rev().collect())))
+}
+
+fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let bounds = |name, position| n.listed_sizes(name, 10, position)?.ok_or_else(|| error!("it lacks its {name}"));
+    let (mut x, starts, ends) = (n.x()?, bounds("starts", 1)?, bounds("ends", 2)?);
+    let axes = n.axes_or_first(n.listed("axes", 10, 3)?, starts.len())?;
+    let steps = n.listed("steps", 10, 4)?.unwrap_or_else(|| vec![1; axes.len()]);
+    ensure!([ends.len(), steps.len()] == [axes.len(); 2], "it needs as many ends and steps as it has starts");
+    for (axis, &start, &end, step) in izip!(axes, starts.dims(), ends.dims(), steps) {
+        // Going backward from before the first element, ONNX takes that element, and NumPy none.
+        let before = step < 0 && start.known().is_some_and(|start| start < -1);
+        let start = if before { start.maximum(-x.dim(axis).maximum(1)) } else { start };
+        x = slice_clamped(x, axis, [start, end], step)?;
+        n.builder.status()?;
+    }
+    one(x)
+}
+
+fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let (x, axis, count) = (n.x()?, n.axis(0)?, n.proto.output.len());
+    ensure!(n.or("num_outputs", count)? == count, "num_outputs is not the number of its outputs, {count}");
+    let sizes = n.listed_sizes("split", 13, 1)?.filter(|sizes| !sizes.is_empty()).unwrap_or_else(|| {
+        let (size, part) = (x.dim(axis), x.dim(axis).div_ceil(count));
+        let left = |position: usize| (size - part * position).maximum(0).minimum(part);
+        (0..count).map(|position| if n.version < 18 { size / count } else { left(position) }).collect()
+    });
+    ensure!(sizes.len() == count, "it has {count} outputs for the parts {sizes}");
+    Ok(layout::split(x, axis, &sizes)?.into())
+}
+
+/// An amount for every axis, from those for some.
+fn amounts(x: Expr, axes: &[usize], given: impl IntoIterator<Item = Dim>) -> Shape {
+    axes.iter().zip(given).fold(x.shape().map(|_| Dim::ZERO), |all, (&axis, amount)| all.with(axis, amount))
+}
+
+fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let (x, pads) = (n.x()?, n.listed_sizes("pads", 11, 1)?.ok_or_else(|| error!("it lacks its pads"))?);
+    let listed = n.listed("axes", 11, 3)?;
+    let count = listed.as_ref().map_or(x.rank(), Vec::len);
+    ensure!(pads.len() == 2 * count, "the pads {pads} must hold two amounts for each of {count} axes");
+    let axes = n.axes_or_first(listed, count)?;
+    let [low, high] = [&pads[..count], &pads[count..]].map(|side| amounts(x, &axes, side.iter().copied()));
+    if let Some(mode) = n.get::<String>("mode")?.filter(|mode| mode != "constant") {
+        return n.call_on(Extend { low, high, mode: Extension::from_name(&mode)? }, &[Some(x)]);
+    }
+    let (cropped, low, high) = crop_negative(x, low, high)?;
+    one(cropped.pad(low, high, n.scalar(2).unwrap_or(n.builder.scalar(x.dtype(), n.or("value", 0.0)?))))
+}
+
+fn center_crop_pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let (x, sizes) = (n.x()?, n.shape(1)?);
+    let axes = n.axes_or_first(n.get("axes")?, sizes.len())?;
+    let growth = axes.iter().zip(sizes.dims()).map(|(&axis, &size)| size - x.dim(axis));
+    let near = |growth: Dim| growth.maximum(0) / 2 - (-growth).maximum(0) / 2;
+    let (low, high) =
+        (amounts(x, &axes, growth.clone().map(near)), amounts(x, &axes, growth.map(|all| all - near(all))));
+    let (cropped, low, high) = crop_negative(x, low, high)?;
+    one(cropped
+        .pad(low, high, 0)
+        .reshape(axes.iter().zip(sizes.dims()).fold(x.shape(), |all, (&axis, size)| all.with(axis, size))))
+}
+
+fn blocks<'g>(n: &Node<'_, '_, 'g>, inverse: bool) -> Result<Values<'g>> {
+    let mode = n.or("mode", String::from("DCR"))?;
+    ensure!(mode == "DCR" || mode == "CRD", "the mode must be DCR or CRD, but it is {mode:?}");
+    one(layout::depth_to_space(n.x()?, n.required("blocksize")?, mode == "CRD", inverse)?)
+}

@@ -1,0 +1,43 @@
+//! A kept node that we have no rule for. It travels whole, with the types that the file states for its results.
+
+use prost::Message;
+
+use super::node::Node;
+use super::{order, stated_type, unsupported_type};
+use crate::decomp::foreign::Foreign;
+use crate::error::{Result, error};
+use crate::format::onnx::proto::{AttributeProto, NodeProto, ValueInfoProto};
+use crate::ir::Values;
+use crate::shape::Bindings;
+
+pub fn keep<'m, 'g>(
+    node: &Node<'_, 'm, 'g>,
+    version: Option<i64>,
+    stated: &dyn Fn(&str) -> Option<&'m ValueInfoProto>,
+    bindings: &Bindings,
+) -> Result<Values<'g>> {
+    let (proto, mut foreign) = (node.proto, Foreign::default());
+    for name in proto.output.iter().filter(|name| !name.is_empty()) {
+        if let Some(what) = stated(name).and_then(unsupported_type) {
+            return Err(node.refuse(what));
+        }
+        let ty = stated(name).map(|info| stated_type(info, None)).transpose()?.flatten().ok_or_else(|| {
+            error!("the model does not state the type and rank of {name:?}, which a kept op needs")
+                .help("add it to the graph's value_info")
+        })?;
+        foreign.dtypes.push(ty.dtype);
+        foreign.shapes.push(ty.shape.map(|size| bindings.apply(size)));
+    }
+    let named =
+        |&(name, attribute): &(&str, &AttributeProto)| AttributeProto { name: name.into(), ..attribute.clone() };
+    let mut whole = NodeProto { attribute: node.attributes.iter().map(named).collect(), ..proto.clone() };
+    whole.attribute.iter_mut().try_for_each(|attribute| node.store.embed(attribute))?;
+    foreign.op = proto.op_type.clone();
+    foreign.version = version.ok_or_else(|| error!("the model imports no opset for the domain {:?}", proto.domain))?;
+    foreign.captures = order::captures(proto).into_iter().map(String::from).collect();
+    foreign.node = whole.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect();
+    let mut results = node.builder.call(foreign, &node.inputs)?.into_iter();
+    // A result that is left out keeps its place, and nothing reads it.
+    let unread = node.builder.size(0);
+    Ok(proto.output.iter().map(|name| if name.is_empty() { None } else { results.next() }.unwrap_or(unread)).collect())
+}

@@ -1,0 +1,325 @@
+//! The walk over a graph's nodes, into the chosen branch of an `If` and into the bodies of functions.
+//!
+//! It recurses only where the file nests, and no deeper than [`MAX_DEPTH`].
+
+use std::path::Path;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::functions::Functions;
+use super::node::{Attributes, Node};
+use super::refusal::{Cure, Refusals};
+use super::tensors::{Store, foreign_type};
+use super::{ops, order, unknown};
+use crate::error::{Result, bail, ensure, error};
+use crate::format::ReadOptions;
+use crate::format::onnx::proto::{
+    FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto,
+};
+use crate::format::onnx::{NEWEST_OPSET, is_standard};
+use crate::ir::{Builder, Expr, Values};
+use crate::shape::Bindings;
+
+/// How deep functions and branches may nest.
+const MAX_DEPTH: usize = 48;
+
+/// What a name stands for.
+#[derive(Clone, Copy)]
+pub enum Slot<'g> {
+    Value(Expr<'g>),
+    /// An optional operand that is left out.
+    Absent,
+    /// It comes from something that we cannot lower.
+    Refused,
+}
+
+type Slots<'g> = SmallVec<[Slot<'g>; 4]>;
+
+impl<'g> Slot<'g> {
+    pub fn value(self) -> Option<Expr<'g>> {
+        if let Self::Value(value) = self { Some(value) } else { None }
+    }
+}
+
+/// The names of one graph, and of those around it.
+#[derive(Default)]
+pub struct Scope<'s, 'm, 'g> {
+    names: FxHashMap<&'m str, Slot<'g>>,
+    outer: Option<&'s Scope<'s, 'm, 'g>>,
+}
+
+impl<'m, 'g> Scope<'_, 'm, 'g> {
+    pub fn with_capacity(names: usize) -> Self {
+        Self { names: FxHashMap::with_capacity_and_hasher(names, Default::default()), outer: None }
+    }
+
+    pub fn define(&mut self, name: &'m str, slot: Slot<'g>) -> Result<()> {
+        ensure!(name.is_empty() || self.names.insert(name, slot).is_none(), "{name:?} is defined twice");
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> Option<Slot<'g>> {
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
+        if name.is_empty() { Some(Slot::Absent) } else { scopes.find_map(|scope| scope.names.get(name).copied()) }
+    }
+
+    fn get(&self, name: &str) -> Result<Slot<'g>> {
+        let missing =
+            || error!("nothing defines {name:?}").suggest(name, itertools::sorted(self.names.keys().copied()));
+        self.find(name).ok_or_else(missing)
+    }
+}
+
+/// What the nodes of one graph or function body have in common.
+#[derive(Clone)]
+pub struct Frame<'m> {
+    opsets: &'m [OperatorSetIdProto],
+    /// The opset of the standard domain, or 0.
+    version: i64,
+    /// In a function: the call's attributes, then the defaults.
+    attributes: Attributes<'m>,
+    /// In a function: the names of the calls that lead to it.
+    prefix: String,
+    types: [&'m [ValueInfoProto]; 2],
+    depth: usize,
+}
+
+impl<'m> Frame<'m> {
+    pub fn main(model: &'m ModelProto) -> Result<Self> {
+        let (opsets, version) = (&model.opset_import[..], standard_version(&model.opset_import)?);
+        Ok(Self { opsets, version, attributes: Attributes::new(), prefix: String::new(), types: [&[], &[]], depth: 0 })
+    }
+
+    pub fn version_of(&self, domain: &str) -> Option<i64> {
+        let same =
+            |opset: &&OperatorSetIdProto| opset.domain == domain || is_standard(domain) && is_standard(&opset.domain);
+        self.opsets.iter().find(same).map(|opset| opset.version)
+    }
+
+    /// A node's attributes, with those that refer to the call's filled in.
+    fn attributes_of(&self, node: &'m NodeProto) -> Attributes<'m> {
+        let resolved = node.attribute.iter().filter_map(|attribute| match &attribute.ref_attr_name[..] {
+            "" => Some((&attribute.name[..], attribute)),
+            reference => {
+                self.attributes.iter().find(|(name, _)| *name == reference).map(|given| (&attribute.name[..], given.1))
+            }
+        });
+        resolved.collect()
+    }
+
+    fn name_of(&self, node: &NodeProto) -> String {
+        let own =
+            if node.name.is_empty() { node.output.iter().find(|name| !name.is_empty()) } else { Some(&node.name) };
+        [&self.prefix[..], own.map_or("", String::as_str)].concat()
+    }
+}
+
+fn standard_version(opsets: &[OperatorSetIdProto]) -> Result<i64> {
+    match opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version) {
+        version @ 0..=NEWEST_OPSET => Ok(version),
+        version => {
+            Err(error!("its opset is {version}, and we read 7 to {NEWEST_OPSET}").help("export it with one of those"))
+        }
+    }
+}
+
+pub struct Reader<'m, 'g> {
+    pub builder: &'g Builder,
+    pub options: &'m ReadOptions,
+    /// The sizes that the options fix.
+    pub bindings: Bindings,
+    pub refusals: Refusals,
+    store: Store<'m>,
+    functions: Functions<'m>,
+    /// The types that the file states, by the address of their list. Only an unknown op needs them.
+    types: FxHashMap<*const ValueInfoProto, FxHashMap<&'m str, &'m ValueInfoProto>>,
+}
+
+impl<'m, 'g> Reader<'m, 'g> {
+    pub fn new(
+        model: &'m ModelProto,
+        builder: &'g Builder,
+        folder: Option<&'m Path>,
+        options: &'m ReadOptions,
+    ) -> Result<Self> {
+        let (store, functions) = (Store::new(folder), Functions::new(model)?);
+        let (bindings, refusals, types) = Default::default();
+        Ok(Self { builder, options, bindings, refusals, store, functions, types })
+    }
+
+    /// Reads a graph whose inputs are in the scope, and gives its outputs.
+    pub fn graph(
+        &mut self,
+        graph: &'m GraphProto,
+        mut scope: Scope<'_, 'm, 'g>,
+        frame: &Frame<'m>,
+    ) -> Result<Slots<'g>> {
+        let dense = graph.initializer.iter().map(|tensor| (tensor, None));
+        let sparse = graph.sparse_initializer.iter().filter_map(|sparse| Some((sparse.values.as_ref()?, Some(sparse))));
+        for (tensor, sparse) in dense.chain(sparse) {
+            let name = &tensor.name[..];
+            if let Some(what) = foreign_type(tensor.data_type.into()) {
+                self.refusals.add("initializer", name, what, Cure::None);
+                scope.define(name, Slot::Refused)?;
+                continue;
+            }
+            let tensor = sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse));
+            let tensor = tensor.map_err(|error| error.at(format_args!("initializer {name:?}")))?;
+            // A function's body may be read many times, so nothing in it has a name of its own.
+            let named = frame.prefix.is_empty();
+            scope.define(
+                name,
+                Slot::Value(if named { self.builder.weight(name, tensor) } else { self.builder.constant(tensor) }),
+            )?;
+        }
+        let frame = Frame { types: [&graph.value_info, &graph.output], ..frame.clone() };
+        self.body(&graph.node, graph.output.iter().map(|output| &output.name[..]), scope, &frame)
+    }
+
+    fn body(
+        &mut self,
+        nodes: &'m [NodeProto],
+        outputs: impl Iterator<Item = &'m str>,
+        mut scope: Scope<'_, 'm, 'g>,
+        frame: &Frame<'m>,
+    ) -> Result<Slots<'g>> {
+        ensure!(frame.depth <= MAX_DEPTH, "functions and branches nest deeper than the limit of {MAX_DEPTH}");
+        // Files list their nodes in order, nearly always. The rest is sorted from the first node that is early.
+        let mut pending = nodes;
+        while let Some((node, rest)) = pending.split_first()
+            && let Some(inputs) = order::reads(node).map(|name| scope.find(name)).collect()
+        {
+            self.node(node, inputs, &mut scope, frame)?;
+            pending = rest;
+        }
+        for node in order::sorted(pending)? {
+            let blame = |error: crate::Error| {
+                error.at(format_args!("node {:?} ({})", frame.name_of(node), node.op_type.escape_debug()))
+            };
+            let inputs = order::reads(node).map(|name| scope.get(name)).collect::<Result<_>>().map_err(blame)?;
+            self.node(node, inputs, &mut scope, frame)?;
+        }
+        let output = |name: &str| match scope.get(name)? {
+            Slot::Absent if frame.depth == 0 => bail!("it has no name"),
+            slot => Ok(slot),
+        };
+        outputs.map(|name| output(name).map_err(|error| error.at(format_args!("output {name:?}")))).collect()
+    }
+
+    /// `inputs` are the node's own, then those that its subgraphs read.
+    fn node(
+        &mut self,
+        proto: &'m NodeProto,
+        inputs: Slots<'g>,
+        scope: &mut Scope<'_, 'm, 'g>,
+        frame: &Frame<'m>,
+    ) -> Result<()> {
+        self.builder.begin(frame.name_of(proto), &proto.op_type);
+        let defined = self.results(proto, &inputs, scope, frame).and_then(|results| {
+            for (position, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
+                let slot = results.as_ref().map_or(Some(Slot::Refused), |results| results.get(position).copied());
+                scope.define(name, slot.ok_or_else(|| error!("it has no result {position} to name {name:?}"))?)?;
+            }
+            Ok(())
+        });
+        // An error that the builder kept came first, and may be the cause of the rule's own.
+        self.builder.status().and(defined.map_err(|error| self.builder.blame(error)))
+    }
+
+    /// `None` if they are refused.
+    fn results(
+        &mut self,
+        proto: &'m NodeProto,
+        inputs: &[Slot<'g>],
+        scope: &Scope<'_, 'm, 'g>,
+        frame: &Frame<'m>,
+    ) -> Result<Option<Slots<'g>>> {
+        let (op, standard, attributes) = (&proto.op_type[..], is_standard(&proto.domain), frame.attributes_of(proto));
+        let rule = standard.then(|| ops::rule(op)).flatten();
+        let (kept, branches) = (self.options.keep.iter().any(|name| name == op), standard && op == "If");
+        if rule.is_none()
+            && !kept
+            && let Some(function) = self.functions.find(proto)
+        {
+            return self
+                .call(function, &inputs[..proto.input.len()], attributes, frame.name_of(proto), frame)
+                .map(Some);
+        }
+        let mut refuse = |what: &str, cure| self.refusals.add(op, &frame.name_of(proto), what, cure);
+        if rule.is_none() && !kept && !branches {
+            let (what, cure) = ops::why_not(&proto.domain, op);
+            refuse(&what, cure);
+            return Ok(None);
+        }
+        if inputs.iter().any(|input| matches!(input, Slot::Refused)) {
+            self.count_refusals_within(proto, frame);
+            return Ok(None);
+        }
+        let operands = inputs.iter().map(|input| input.value()).collect();
+        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store);
+        let results = match rule {
+            Some(rule) => node.check_version().and_then(|()| rule(&node)),
+            None if kept => {
+                let index = |list: &'m [ValueInfoProto]| list.iter().map(|info| (&info.name[..], info)).collect();
+                frame.types.iter().for_each(|list| _ = self.types.entry(list.as_ptr()).or_insert_with(|| index(list)));
+                let stated =
+                    |name: &str| frame.types.iter().find_map(|list| self.types[&list.as_ptr()].get(name).copied());
+                unknown::keep(&node, frame.version_of(&proto.domain), &stated, &self.bindings)
+            }
+            None => match ops::chosen_branch(&node) {
+                Ok(branch) => {
+                    drop(node);
+                    let scope = Scope { names: FxHashMap::default(), outer: Some(scope) };
+                    return self.graph(branch, scope, &Frame { depth: frame.depth + 1, ..frame.clone() }).map(Some);
+                }
+                Err(error) => Err::<Values, _>(error),
+            },
+        };
+        match results {
+            Ok(results) => Ok(Some(results.into_iter().map(Slot::Value).collect())),
+            Err(error) if node.is_refused() || !error.needed_symbols().is_empty() => {
+                drop(node);
+                let cure = if branches { Cure::Keep } else { Cure::None };
+                let cure =
+                    if error.needed_symbols().is_empty() { cure } else { Cure::Sizes(error.needed_symbols().into()) };
+                self.refusals.add(op, &frame.name_of(proto), error.cause(), cure);
+                self.count_refusals_within(proto, frame);
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Lists the unknown ops in the subgraphs of a node that is not entered.
+    fn count_refusals_within(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
+        for inner in order::nested(proto) {
+            let op = &inner.op_type[..];
+            let known = is_standard(&inner.domain) && (ops::rule(op).is_some() || op == "If");
+            if !known && self.functions.find(inner).is_none() && !self.options.keep.iter().any(|name| name == op) {
+                let (what, cure) = ops::why_not(&inner.domain, op);
+                self.refusals.add(op, &frame.name_of(inner), &what, cure);
+            }
+        }
+    }
+
+    fn call(
+        &mut self,
+        function: &'m FunctionProto,
+        inputs: &[Slot<'g>],
+        mut attributes: Attributes<'m>,
+        name: String,
+        caller: &Frame<'m>,
+    ) -> Result<Slots<'g>> {
+        ensure!(inputs.len() <= function.input.len(), "the function takes only {} operands", function.input.len());
+        let mut scope = Scope::default();
+        for (position, name) in function.input.iter().enumerate() {
+            scope.define(name, inputs.get(position).copied().unwrap_or(Slot::Absent))?;
+        }
+        attributes.extend(function.attribute_proto.iter().map(|default| (&default.name[..], default)));
+        let opsets = if function.opset_import.is_empty() { caller.opsets } else { &function.opset_import };
+        let (version, types) = (standard_version(opsets)?, [&function.value_info[..], &[]]);
+        let frame = Frame { opsets, version, attributes, prefix: name + "/", types, depth: caller.depth + 1 };
+        self.body(&function.node, function.output.iter().map(String::as_str), scope, &frame)
+    }
+}

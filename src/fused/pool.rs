@@ -1,0 +1,98 @@
+//! Pooling over the axes after the first two. Each output element is computed from its own list of input positions.
+
+use itertools::Itertools;
+use ndarray::{Dimension, IxDyn};
+
+use crate::tensor::{DType, Scalar, Tensor};
+
+/// The input positions that one output position reads along one axis.
+#[derive(Clone)]
+pub struct Span {
+    inside: Vec<usize>,
+    /// How many positions lie in the input or in its stated padding.
+    padded: usize,
+}
+
+/// A window that slides along one axis.
+pub struct Slide {
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub pads: [usize; 2],
+}
+
+impl Slide {
+    pub fn spans(&self, input: usize, output: usize) -> Vec<Span> {
+        let [low, high] = self.pads;
+        let span = |o: usize| {
+            let taps = (0..self.kernel).map(|k| o * self.stride + k * self.dilation);
+            let taps = taps.take_while(|&tap| tap < low + input + high).collect_vec();
+            let inside = taps.iter().filter_map(|tap| tap.checked_sub(low)).filter(|&i| i < input).collect();
+            Span { inside, padded: taps.len() }
+        };
+        (0..output).map(span).collect()
+    }
+}
+
+/// The windows that cover `input` positions with `output` nearly equal parts.
+pub fn adaptive_spans(input: usize, output: usize) -> Vec<Span> {
+    let span = |o: usize| {
+        let inside = (o * input / output..((o + 1) * input).div_ceil(output)).collect_vec();
+        Span { padded: inside.len(), inside }
+    };
+    (0..output).map(span).collect()
+}
+
+/// Calls `pool` for each output element with the flat indices of its window, in row-major order, and its padded size.
+fn windows<T>(x: &Tensor, spans: &[Vec<Span>], pool: impl Fn(&[usize], usize) -> T) -> (Vec<usize>, Vec<T>) {
+    let shape = x.shape()[..2].iter().copied().chain(spans.iter().map(Vec::len)).collect_vec();
+    let element = |at: IxDyn| {
+        let (mut flat, mut padded) = (vec![at[0] * shape[1] + at[1]], 1);
+        for ((spans, &size), &o) in spans.iter().zip(&x.shape()[2..]).zip(&at.slice()[2..]) {
+            flat = flat.iter().cartesian_product(&spans[o].inside).map(|(outer, i)| outer * size + i).collect();
+            padded *= spans[o].padded;
+        }
+        pool(&flat, padded)
+    };
+    let elements = ndarray::indices(&shape[..]).into_iter().map(element).collect();
+    (shape, elements)
+}
+
+/// The largest element of each window and its flat index in `x`: the first of a tie, with NaN largest.
+pub fn max_pool(x: &Tensor, spans: &[Vec<Span>]) -> [Tensor; 2] {
+    let beats = |a: Scalar, b: Scalar| a > b || (a.to_f64().is_nan() && !b.to_f64().is_nan());
+    let (shape, winners) = windows(x, spans, |window, _| {
+        window.iter().copied().reduce(|best, i| if beats(x.get(i), x.get(best)) { i } else { best })
+    });
+    let values = winners.iter().map(|winner| winner.map_or(x.dtype().lowest(), |i| x.get(i)));
+    let indices = winners.iter().map(|winner| winner.map_or(-1, |i| i as i64));
+    [Tensor::from_scalars(x.dtype(), &shape, values), Tensor::from_scalars(DType::I64, &shape, indices)]
+}
+
+/// Renumbers flat indices into `shape` so that the first spatial axis runs fastest.
+pub fn column_major(indices: &Tensor, shape: &[usize]) -> Tensor {
+    let renumber = |&index: &i64| {
+        let (mut plane, mut within) = (index, 0);
+        for &size in shape[2..].iter().rev() {
+            within = within * size as i64 + plane % size as i64;
+            plane /= size as i64;
+        }
+        plane * shape[2..].iter().product::<usize>() as i64 + within
+    };
+    Tensor::new(indices.shape(), indices.as_slice::<i64>().iter().map(renumber).collect())
+}
+
+pub fn avg_pool(x: &Tensor, spans: &[Vec<Span>], count_padding: bool) -> Tensor {
+    let (shape, means) = windows(x, spans, |window, padded| {
+        let sum: f64 = window.iter().map(|&i| x.get(i).to_f64()).sum();
+        sum / if count_padding { padded } else { window.len() } as f64
+    });
+    Tensor::from_scalars(x.dtype(), &shape, means)
+}
+
+pub fn lp_pool(x: &Tensor, spans: &[Vec<Span>], p: f64) -> Tensor {
+    let (shape, norms) = windows(x, spans, |window, _| {
+        window.iter().map(|&i| x.get(i).to_f64().abs().powf(p)).sum::<f64>().powf(1.0 / p)
+    });
+    Tensor::from_scalars(x.dtype(), &shape, norms)
+}

@@ -1,0 +1,126 @@
+//! Resizing by interpolation, one axis after the other.
+
+use ndarray::{ArrayD, Axis, Dimension};
+
+use crate::ir::keywords;
+use crate::tensor::Tensor;
+
+keywords! {
+    pub enum Interpolation { Nearest = "nearest", Linear = "linear", Cubic = "cubic" }
+
+    /// Where an output position lies in the input. The names are ONNX's.
+    pub enum Coordinates {
+        HalfPixel = "half_pixel", HalfPixelSymmetric = "half_pixel_symmetric", PytorchHalfPixel = "pytorch_half_pixel",
+        TfHalfPixel = "tf_half_pixel_for_nn", AlignCorners = "align_corners", Asymmetric = "asymmetric",
+        CropAndResize = "tf_crop_and_resize",
+    }
+
+    /// Which neighbour is the nearest.
+    pub enum Rounding {
+        HalfDown = "round_prefer_floor", HalfUp = "round_prefer_ceil", Floor = "floor", Ceil = "ceil",
+    }
+}
+
+pub struct Filter {
+    pub mode: Interpolation,
+    pub coordinates: Coordinates,
+    pub rounding: Rounding,
+    pub cubic_a: f64,
+    pub antialias: bool,
+    pub exclude_outside: bool,
+    /// The value of a position that a crop puts outside the input.
+    pub extrapolation: f64,
+}
+
+/// How one axis changes.
+pub struct Stretch {
+    pub axis: usize,
+    pub output: usize,
+    /// A numerator and a denominator, kept apart so that a position halfway between two pixels is exactly that.
+    pub scale: [f64; 2],
+    /// The part of the axis that is read, as fractions of it.
+    pub crop: [f64; 2],
+}
+
+/// The weight of a pixel at this distance in cubic convolution (Keys, 1981).
+pub fn cubic_weight(distance: f64, a: f64) -> f64 {
+    match distance.abs() {
+        d if d <= 1.0 => (a + 2.0) * d.powi(3) - (a + 3.0) * d.powi(2) + 1.0,
+        d if d < 2.0 => a * (d.powi(3) - 5.0 * d.powi(2) + 8.0 * d - 4.0),
+        _ => 0.0,
+    }
+}
+
+impl Filter {
+    fn source(&self, stretch: &Stretch, input: usize, o: usize) -> f64 {
+        let (n, m, o, [p, q]) = (input as f64, stretch.output as f64, o as f64, stretch.scale);
+        let [start, end] = stretch.crop;
+        match self.coordinates {
+            Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if m == 1.0 => 0.0,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => (o + 0.5) * q / p - 0.5,
+            Coordinates::HalfPixelSymmetric => (o + 0.5 - m / 2.0) * q / p + (n - 1.0) / 2.0,
+            Coordinates::TfHalfPixel => (o + 0.5) * q / p,
+            Coordinates::AlignCorners => o * (n - 1.0) / (m - 1.0),
+            Coordinates::Asymmetric => o * q / p,
+            Coordinates::CropAndResize if m == 1.0 => (start + end) / 2.0 * (n - 1.0),
+            Coordinates::CropAndResize => (start + (end - start) * (o / (m - 1.0))) * (n - 1.0),
+        }
+    }
+
+    /// The pixels that make one output position, with their weights. `None` is the extrapolation value.
+    fn taps(&self, stretch: &Stretch, input: usize, o: usize) -> Option<Vec<(usize, f64)>> {
+        let (source, last) = (self.source(stretch, input, o), input as f64 - 1.0);
+        if self.coordinates == Coordinates::CropAndResize && !(0.0..=last).contains(&source) {
+            return None;
+        }
+        let clamped = |i: f64| i.clamp(0.0, last) as usize;
+        let radius = match (self.mode, self.rounding) {
+            (Interpolation::Nearest, Rounding::HalfDown) => return Some(vec![(clamped((source - 0.5).ceil()), 1.0)]),
+            (Interpolation::Nearest, Rounding::HalfUp) => return Some(vec![(clamped((source + 0.5).floor()), 1.0)]),
+            (Interpolation::Nearest, Rounding::Floor) => return Some(vec![(clamped(source.floor()), 1.0)]),
+            (Interpolation::Nearest, Rounding::Ceil) => return Some(vec![(clamped(source.ceil()), 1.0)]),
+            (Interpolation::Linear, _) => 1.0,
+            (Interpolation::Cubic, _) => 2.0,
+        };
+        let width = if self.antialias { (stretch.scale[1] / stretch.scale[0]).max(1.0) } else { 1.0 };
+        let weight = |i: f64| match self.mode {
+            _ if self.exclude_outside && !(0.0..=last).contains(&i) => 0.0,
+            Interpolation::Cubic => cubic_weight((i - source) / width, self.cubic_a),
+            _ => (1.0 - ((i - source) / width).abs()).max(0.0),
+        };
+        let reach = (radius * width).ceil() as i64;
+        let pixels = (1 - reach..=reach).map(|k| source.floor() + k as f64);
+        let total: f64 = pixels.clone().map(weight).sum();
+        Some(pixels.map(|i| (clamped(i), if total == 0.0 { 0.0 } else { weight(i) / total })).collect())
+    }
+}
+
+pub fn resize(x: &Tensor, filter: &Filter, stretches: &[Stretch]) -> Tensor {
+    // Nearest moves positions and not values, which keeps every dtype exact.
+    let moves = filter.mode == Interpolation::Nearest;
+    let mut y: ArrayD<f64> = match moves {
+        true => ndarray::Array::from_iter((0..x.numel()).map(|i| i as f64))
+            .into_shape_with_order(x.shape())
+            .expect("same size"),
+        false => x.to_array(),
+    };
+    let mut outside = Vec::new();
+    for stretch in stretches {
+        let (axis, mut shape) = (stretch.axis, y.raw_dim());
+        let taps: Vec<_> = (0..stretch.output).map(|o| filter.taps(stretch, shape[axis], o)).collect();
+        shape[axis] = stretch.output;
+        let mut next = ArrayD::zeros(shape);
+        for (mut plane, taps) in next.axis_iter_mut(Axis(axis)).zip(&taps) {
+            taps.iter().flatten().for_each(|&(i, weight)| plane.scaled_add(weight, &y.index_axis(Axis(axis), i)));
+        }
+        outside.push((axis, taps.iter().map(Option::is_none).collect::<Vec<_>>()));
+        y = next;
+    }
+    let element = |(at, &value): (ndarray::IxDyn, &f64)| match value {
+        _ if outside.iter().any(|(axis, outside)| outside[at.slice()[*axis]]) => filter.extrapolation.into(),
+        position if moves => x.get(position as usize),
+        value if x.dtype().is_float() => value.into(),
+        value => value.round_ties_even().into(),
+    };
+    Tensor::from_scalars(x.dtype(), y.shape(), y.indexed_iter().map(element))
+}
