@@ -58,7 +58,7 @@ fn epsilon(n: &Node) -> Result<f64> {
 
 fn reduction(n: &Node) -> Result<Reduction> {
     match n.get::<String>("reduction")?.as_deref() {
-        Some("none") => Ok(Reduction::Each),
+        Some("none") => Ok(Reduction::None),
         name => Reduction::from_name(name.unwrap_or("mean")),
     }
 }
