@@ -3,6 +3,7 @@
 pub mod file;
 pub mod foreign;
 pub mod onnx;
+pub mod paddle;
 mod portable;
 pub mod stablehlo;
 pub mod tensors;

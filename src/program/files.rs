@@ -6,7 +6,7 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::Program;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, error};
 use crate::format::{self, Imported, ReadOptions, file, foreign, text};
 
 impl Program {
@@ -23,7 +23,7 @@ impl Program {
             foreign::refuse(path, &bytes)?;
             match suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(file::folder_of(path)), options),
-                "json" => bail!("the Paddle reader is not built yet"),
+                "json" => format::paddle::read(path, options),
                 "uf" => {
                     let graph = text::read(&bytes, file::folder_of(path))?;
                     let fixed = !options.sizes.is_empty();
@@ -73,6 +73,13 @@ impl Program {
             _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
         }
         .map_err(|error| error.in_file(path))
+    }
+
+    /// Its StableHLO module, as [`save`](Self::save) writes it to `.mlir`.
+    pub fn to_stablehlo(&self) -> Result<String> {
+        let mut text = Vec::new();
+        format::stablehlo::write(&self.graph, &mut text).map_err(|error| self.blame(error))?;
+        Ok(String::from_utf8(text).expect("the module is ASCII"))
     }
 }
 

@@ -93,6 +93,11 @@ impl Dim {
         }
     }
 
+    /// What other formats call it: a symbol's own name, unquoted, or else its formula.
+    pub fn label(self) -> String {
+        if let Some(Atom::Symbol(Symbol::Size(name))) = self.atom() { name.clone() } else { self.to_string() }
+    }
+
     /// The number, or an error that says which symbols `what` needs fixed.
     pub fn require_known(self, what: &str) -> Result<i64> {
         self.known().ok_or_else(|| {

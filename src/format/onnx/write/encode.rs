@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::format::file::Staged;
 use crate::format::onnx::proto::*;
 use crate::ir::Type;
-use crate::shape::{Atom, Dim};
+use crate::shape::Dim;
 use crate::tensor::Tensor;
 
 /// The largest message that protobuf's readers accept.
@@ -265,12 +265,8 @@ fn attribute((name, value): &(&str, Attribute)) -> AttributeProto {
 
 /// A dynamic size keeps its name, and one that is computed is named by its formula.
 fn value_info(name: &str, ty: Type) -> ValueInfoProto {
-    let label = |dim: Dim| match dim.atom() {
-        Some(Atom::Symbol(crate::shape::Symbol::Size(name))) => name.clone(),
-        _ => dim.to_string(),
-    };
     let dimension =
-        |&dim: &Dim| Dimension { dim_value: dim.known(), dim_param: dim.known().is_none().then(|| label(dim)) };
+        |&dim: &Dim| Dimension { dim_value: dim.known(), dim_param: dim.known().is_none().then(|| dim.label()) };
     let shape = Some(TensorShapeProto { dim: ty.shape.iter().map(dimension).collect() });
     let tensor_type = Some(TensorTypeProto { elem_type: code_of(ty.dtype), shape });
     ValueInfoProto { name: name.to_owned(), r#type: Some(TypeProto { tensor_type }) }

@@ -1,0 +1,101 @@
+//! Reads the programs that `paddle.jit.save` writes in Paddle 3: `model.json`, and `model.pdiparams` beside it.
+//!
+//! A dynamic size is named after its input and its axis, as `x_0`. A complex tensor is a real one with a last axis of 2.
+
+mod ops;
+mod program;
+mod site;
+mod weights;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Instant;
+
+use indexmap::IndexMap;
+use itertools::Itertools;
+
+use self::program::Op;
+use self::site::{Scope, Site};
+use super::{Imported, ReadOptions, file};
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Builder, Graph, Type, Values};
+use crate::shape::Dim;
+use crate::values;
+
+/// Reads the program at `path`.
+pub fn read(path: &Path, options: &ReadOptions) -> Result<Imported> {
+    let start = Instant::now();
+    let ops = program::decode(&file::map(path)?)?;
+    let decoding = start.elapsed();
+    let graph = import(&ops, path, options)?;
+    // Freeing what was decoded is the other half of decoding.
+    let start = Instant::now();
+    drop(ops);
+    Ok(Imported { graph, decoding: decoding + start.elapsed() })
+}
+
+/// The rule of each op, or `None` for one of the program's own structure. One error lists all that are unknown.
+fn rules(ops: &[Op], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
+    let mut unknown: IndexMap<String, usize> = IndexMap::new();
+    let rule = |op: &Op| {
+        let is_complex = scope.involves_complex(op);
+        let rule = ops::find(&op.name, is_complex);
+        if rule.is_none() && !matches!(op.name.as_str(), "data" | "parameter" | "fetch") {
+            let operands = if is_complex { " on complex numbers" } else { "" };
+            *unknown.entry(format!("{}{operands}", op.name.escape_debug())).or_default() += 1;
+        }
+        rule
+    };
+    let rules = ops.iter().map(rule).collect();
+    if unknown.is_empty() {
+        return Ok(rules);
+    }
+    let listed = unknown.iter().map(|(name, count)| format!("{name} ({count})")).join(", ");
+    let help = "neither --keep nor --dim helps with these; paddle2onnx may turn them into ONNX ops that unfuse reads";
+    Err(error!("it has ops that are not supported: {listed}").help(help))
+}
+
+fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
+    let builder = Builder::new();
+    let mut scope = Scope::new(ops);
+    let (rules, weights) = (rules(ops, &scope)?, weights::read(path, ops)?);
+    let inputs: Vec<_> = ops.iter().filter(|op| op.name == "data").map(declared_input).try_collect()?;
+    let bindings = options.sizes.resolve(&inputs.iter().map(|(name, ty)| (name.as_str(), *ty)).collect_vec())?;
+    let (mut inputs, mut outputs) = (inputs.iter(), BTreeMap::new());
+    for (position, (op, rule)) in ops.iter().zip(rules).enumerate() {
+        let layer = op.optional_attr::<String>("struct_name")?.unwrap_or_default();
+        builder.begin(format!("{}{}_{position}", layer.trim_start_matches('/'), op.name), &op.name);
+        let site = Site { op, builder: &builder, scope: &scope };
+        let mut translate = || match (rule, op.name.as_str()) {
+            (Some(rule), _) => rule(&site),
+            (None, "data") => {
+                let (name, ty) = inputs.next().expect("each data op declared an input");
+                Ok(values![builder.input(name, Type::new(ty.dtype, ty.shape.map(|dim| bindings.apply(dim))))])
+            }
+            (None, "parameter") => {
+                op.attr::<String>("name").map(|name| values![builder.weight(&name, weights[&name].clone())])
+            }
+            (None, _) => {
+                let (column, name): (i64, String) = (op.attr("col")?, op.attr("name")?);
+                ensure!(outputs.insert(column, (name, site.input(0)?)).is_none(), "output {column} is given twice");
+                Ok(Values::new())
+            }
+        };
+        let results = translate();
+        scope.define(op, builder.status().and(results).map_err(|error| builder.blame(error))?);
+    }
+    ensure!(!outputs.is_empty(), "it has no output");
+    builder.finish(outputs.into_values())
+}
+
+fn declared_input(op: &Op) -> Result<(String, Type)> {
+    let name: String = op.attr("name")?;
+    let Some((declared, dtype)) = op.outputs.first().and_then(|output| Some((output, output.dtype?))) else {
+        bail!("input {name:?} is not a tensor of a supported dtype")
+    };
+    let size =
+        |(axis, &size): (usize, &i64)| if size == -1 { Dim::named(format!("{name}_{axis}")) } else { size.into() };
+    let shape = declared.shape.iter().enumerate().map(size).chain(declared.is_complex.then_some(2.into()));
+    let ty = Type { dtype, shape: shape.collect() };
+    Ok((name, ty))
+}

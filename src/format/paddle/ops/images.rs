@@ -1,0 +1,226 @@
+//! Convolution, pooling, resizing and padding. Each runs with the channels on axis 1, whatever `data_format` says.
+
+use itertools::Itertools;
+
+use super::{Rule, Site, one};
+use crate::decomp::conv::{ConvTranspose, Convolution};
+use crate::decomp::layout::{Extend, Extension, crop_negative, depth_to_space};
+use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
+use crate::decomp::resize::{Coordinates, Interpolation, Resize, Rounding};
+use crate::decomp::window::Padding;
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Composite, Expr, Values};
+use crate::shape::{Dim, Guard, Shape};
+use crate::tensor::DType;
+use crate::values;
+
+pub fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        "conv2d" | "conv3d" | "depthwise_conv2d" => |op| channels_first(op, convolution),
+        "conv2d_transpose" | "conv3d_transpose" | "depthwise_conv2d_transpose" => |op| channels_first(op, transposed),
+        "pool2d" | "pool3d" => |op| channels_first(op, pool),
+        "max_pool2d_with_index" | "max_pool3d_with_index" => max_pool_with_index,
+        "nearest_interp" | "linear_interp" | "bilinear_interp" | "trilinear_interp" | "bicubic_interp" => {
+            |op| channels_first(op, resize)
+        }
+        "pad3d" => |op| channels_first(op, pad_volume),
+        "pad" => |op| {
+            let (low, high): (Vec<_>, Vec<_>) = op.attr::<Vec<i64>>("paddings")?.into_iter().tuples().unzip();
+            one(pad_with(op.input(0)?, low.into(), high.into(), op.scalar(1, op.input(0)?)?)?)
+        },
+        "pixel_shuffle" => |op| channels_first(op, |op, x| depth_to_space(x, op.attr("upscale_factor")?, true, false)),
+        "pixel_unshuffle" => {
+            |op| channels_first(op, |op, x| depth_to_space(x, op.attr("downscale_factor")?, true, true))
+        }
+        "channel_shuffle" => |op| {
+            channels_first(op, |op, x| {
+                let groups = Dim::from(op.attr::<i64>("groups")?);
+                Ok(x.split_axis(1, &[groups, x.dim(1) / groups]).move_axis(1, 2).reshape(x.shape()))
+            })
+        },
+        _ => return None,
+    })
+}
+
+fn channels_first<'g>(op: &Site<'_, 'g>, f: fn(&Site<'_, 'g>, Expr<'g>) -> Result<Expr<'g>>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    ensure!(x.rank() >= 3, "x must have a batch, a channel and a spatial axis, but it is {}", x.ty());
+    let channel = if op.channels_last()? { x.rank() - 1 } else { 1 };
+    one(f(op, x.move_axis(channel, 1))?.move_axis(1, channel))
+}
+
+fn call<'g>(op: impl Composite, x: Expr<'g>, other: Option<Expr<'g>>) -> Result<Expr<'g>> {
+    Ok(x.builder().call(op, &[Some(x), other])?[0])
+}
+
+/// The amounts before each axis, then those after. Paddle gives one for each axis, or a pair for each.
+fn padding(op: &Site, x: Expr) -> Result<(Vec<i64>, Padding)> {
+    let given: Vec<i64> = op.attr("paddings")?;
+    Ok(match op.optional_attr::<String>("padding_algorithm")?.as_deref() {
+        Some("SAME") => (Vec::new(), Padding::SameUpper),
+        Some("VALID") => (Vec::new(), Padding::Explicit),
+        _ if given.len() + 2 == x.rank() => (given.repeat(2), Padding::Explicit),
+        _ => (given.iter().step_by(2).chain(given.iter().skip(1).step_by(2)).copied().collect(), Padding::Explicit),
+    })
+}
+
+/// `SAME` padding resets them.
+fn dilations(op: &Site, padding: Padding) -> Result<Vec<i64>> {
+    if padding == Padding::Explicit { op.attr("dilations") } else { Ok(Vec::new()) }
+}
+
+fn convolution<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let ((pads, padding), strides, groups) = (padding(op, x)?, op.attr("strides")?, op.attr("groups")?);
+    call(Convolution { strides, dilations: dilations(op, padding)?, pads, padding, groups }, x, op.optional(1)?)
+}
+
+fn transposed<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let ((mut pads, padding), w) = (padding(op, x)?, op.input(1)?);
+    let strides: Vec<i64> = op.attr("strides")?;
+    ensure!(w.rank() == x.rank() && strides.len() + 2 == x.rank(), "the filter and the strides must suit {}", x.ty());
+    if padding == Padding::SameUpper {
+        // Paddle takes the padding that a convolution of x would have.
+        let total = |axis: usize| {
+            let size = x.dim(axis + 2);
+            ((size.div_ceil(strides[axis]) - 1) * strides[axis] + w.dim(axis + 2) - size)
+                .maximum(0)
+                .require_known("SAME padding")
+        };
+        let totals: Vec<i64> = (0..strides.len()).map(total).try_collect()?;
+        pads = totals.iter().map(|total| total / 2).chain(totals.iter().map(|total| total - total / 2)).collect();
+    }
+    let wanted =
+        if op.has(2) { op.sizes(2)? } else { op.optional_attr::<Vec<i64>>("output_size")?.unwrap_or_default().into() };
+    // A stated size is less than a stride above the least, so it is cut from the largest.
+    let extra = if wanted.is_empty() {
+        op.attr("output_padding")?
+    } else {
+        strides.iter().map(|stride| stride.saturating_sub(1)).collect()
+    };
+    let conv = ConvTranspose {
+        strides,
+        dilations: dilations(op, padding)?,
+        pads,
+        groups: op.attr("groups")?,
+        extra,
+        ..Default::default()
+    };
+    let y = call(conv, x, Some(w))?;
+    Ok(wanted.iter().enumerate().fold(y, |y, (axis, &size)| y.narrow(axis + 2, 0, size)))
+}
+
+fn pool<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let kernel = if op.has(1) { op.sizes(1)? } else { op.attr::<Vec<i64>>("kernel_size")?.into() };
+    let max = op.optional_attr::<String>("pooling_type")?.is_none_or(|kind| kind == "max");
+    match (op.attr("global_pooling")?, op.attr("adaptive")?) {
+        (true, _) => call(AdaptivePool { sizes: Shape::scalar(), max }, x, None),
+        (_, true) => call(AdaptivePool { sizes: kernel, max }, x, None),
+        _ if max => Ok(windows(op, x, kernel, Some(Indices::None))?[0]),
+        _ => Ok(windows(op, x, kernel, None)?[0]),
+    }
+}
+
+/// A max pool with these indices, or else an average pool.
+fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indices>) -> Result<Values<'g>> {
+    let kernel: Vec<i64> = kernel.iter().map(|size| size.require_known("the kernel's size")).try_collect()?;
+    let ((pads, padding), strides): (_, Vec<i64>) = (padding(op, x)?, op.attr("strides")?);
+    let ceil = op.optional_attr("ceil_mode")?.unwrap_or(false);
+    let pool = MaxPool { kernel, strides, pads, padding, ceil, ..Default::default() };
+    let results = match max {
+        Some(indices) => op.builder.call(MaxPool { indices, ..pool.clone() }, &[Some(x)])?,
+        None => {
+            let MaxPool { kernel, strides, pads, dilations, .. } = pool.clone();
+            let count_padding = !op.attr::<bool>("exclusive")?;
+            op.builder.call(AvgPool { kernel, strides, dilations, pads, padding, ceil, count_padding }, &[Some(x)])?
+        }
+    };
+    if ceil && padding == Padding::Explicit {
+        // Paddle keeps a last window that lies wholly in the padding, and fills it with no meaningful number.
+        for (axis, (&size, &stride)) in pool.kernel.iter().zip(&pool.strides).enumerate() {
+            let padded =
+                pool.pads.iter().skip(axis).step_by(pool.kernel.len()).fold(x.dim(axis + 2), |sum, &pad| sum + pad);
+            let all = Guard::Equal((padded - size).div_ceil(stride) + 1, results[0].dim(axis + 2));
+            op.builder.require(all, || "with ceil_mode, a window would lie wholly in the padding".to_owned())?;
+        }
+    }
+    Ok(results)
+}
+
+/// The indices count within one channel.
+fn max_pool_with_index<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    if !op.is_used(1) {
+        return one(pool(op, x)?);
+    }
+    ensure!(
+        !op.attr::<bool>("adaptive")? && !op.attr::<bool>("global_pooling")?,
+        "an adaptive pool's indices are not supported"
+    );
+    let results = windows(op, x, op.attr::<Vec<i64>>("kernel_size")?.into(), Some(Indices::RowMajor))?;
+    Ok(values![results[0], (results[1] % Shape::from(&x.shape()[2..]).numel()).cast(DType::I32)])
+}
+
+fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let count = x.rank() - 2;
+    let scales: Vec<f64> = match op.optional(3)? {
+        Some(scales) => scales.constant().ok_or_else(|| error!("the scale must be a constant"))?.to_vec(),
+        None => op.attr("scale")?,
+    };
+    // The list of sizes comes first, then the tensor of sizes, the scale, and the attributes.
+    let (sizes, scales) = match ([2, 1].into_iter().find(|&position| op.has(position)), &scales[..]) {
+        (Some(position), _) => (op.sizes(position)?, Vec::new()),
+        (None, &[scale]) if scale > 0.0 => (Shape::scalar(), vec![scale; count]),
+        (None, [scale, ..]) if *scale > 0.0 => (Shape::scalar(), scales),
+        _ => (
+            ["out_d", "out_h", "out_w"]
+                .iter()
+                .skip(3usize.saturating_sub(count))
+                .map(|name| op.attr::<i64>(name))
+                .try_collect()?,
+            Vec::new(),
+        ),
+    };
+    let mode = match op.name.as_str() {
+        "nearest_interp" => Interpolation::Nearest,
+        "bicubic_interp" => Interpolation::Cubic,
+        _ => Interpolation::Linear,
+    };
+    let (coordinates, rounding) = match mode {
+        _ if op.attr("align_corners")? => (Coordinates::AlignCorners, Rounding::HalfUp),
+        Interpolation::Linear if op.attr::<i64>("align_mode")? == 1 => (Coordinates::Asymmetric, Rounding::Floor),
+        Interpolation::Nearest => (Coordinates::Asymmetric, Rounding::Floor),
+        _ => (Coordinates::HalfPixel, Rounding::Floor),
+    };
+    call(
+        Resize {
+            axes: (2..x.rank() as i64).collect(),
+            sizes,
+            scales,
+            mode,
+            coordinates,
+            rounding,
+            ..Default::default()
+        },
+        x,
+        None,
+    )
+}
+
+fn pad_with<'g>(x: Expr<'g>, low: Shape, high: Shape, value: Expr<'g>) -> Result<Expr<'g>> {
+    let (cropped, low, high) = crop_negative(x, low, high)?;
+    Ok(cropped.pad(low, high, value))
+}
+
+fn pad_volume<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let [left, right, top, bottom, front, back] = op.sizes(1)?[..] else { bail!("it needs six amounts of padding") };
+    let [low, high] =
+        [[front, top, left], [back, bottom, right]].map(|amounts| Shape::from(amounts).splice(0..0, &[Dim::ZERO; 2]));
+    let mode = match op.attr::<String>("mode")?.as_str() {
+        "constant" => return pad_with(x, low, high, op.builder.scalar(x.dtype(), op.attr::<f64>("pad_value")?)),
+        "reflect" => Extension::Reflect,
+        "replicate" => Extension::Edge,
+        "circular" => Extension::Wrap,
+        other => bail!("mode must be constant, reflect, replicate or circular, but it is {other:?}"),
+    };
+    call(Extend { low, high, mode }, x, None)
+}

@@ -1,0 +1,75 @@
+//! The ops that read or write at positions that a tensor gives.
+
+use super::{Rule, Site, one};
+use crate::decomp::index::{Combine, gather_elements, gather_nd, one_hot, scatter_elements, scatter_nd, take, wrapped};
+use crate::error::{Result, bail, ensure};
+use crate::ir::{Expr, Reduce, Values, select};
+use crate::shape::Axes;
+use crate::tensor::DType;
+
+pub fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        "embedding" => embedding,
+        "index_select" => |op| one(take(op.input(0)?, op.input(1)?.flatten(), op.axis_attr("axis")?)?),
+        "gather" => |op| one(take(op.input(0)?, line(op.input(1)?), op.axis(2)?)?),
+        "gather_nd" => |op| one(gather_nd(op.input(0)?, op.input(1)?, 0)?),
+        "index_sample" => |op| one(op.input(0)?.gather(op.input(1)?, 1, 1)),
+        "take_along_axis" => |op| one(gather_elements(op.input(0)?, op.input(1)?, op.axis_attr("axis")?)?),
+        "one_hot" => |op| {
+            let labels = op.input(0)?;
+            ensure!(labels.dtype().is_integer(), "x must hold integers, but it is {}", labels.ty());
+            one(one_hot(labels, op.size(1)?, labels.rank()).cast(op.dtype()?))
+        },
+
+        "scatter" => scatter,
+        "scatter_nd_add" => |op| one(scatter_nd(op.input(0)?, op.input(1)?, op.input(2)?, Combine::Add)?),
+        "index_add" => |op| {
+            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            one(x.scatter(wrapped(op.input(1)?, x.dim(axis))?, op.input(2)?, axis, 0, Some(Reduce::Sum)))
+        },
+        "put_along_axis" => put_along_axis,
+        _ => return None,
+    })
+}
+
+/// Indices that may be given as a column.
+fn line(indices: Expr) -> Expr {
+    if indices.rank() == 2 { indices.squeeze(&[1]) } else { indices }
+}
+
+fn embedding<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (ids, table) = (op.input(0)?, op.input(1)?);
+    let rows = table.gather(ids, 0, 0);
+    one(match op.attr::<i64>("padding_idx")? {
+        -1 => rows,
+        padding => select(ids.cast(DType::I64).eq(padding).broadcast_in(rows.shape(), &ids.axes()), 0, rows),
+    })
+}
+
+/// Without `overwrite`, a row becomes the sum of its updates alone.
+fn scatter<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (x, updates) = (op.input(0)?, op.input(2)?);
+    let Some(&rows) = x.shape().first() else { bail!("x must have an axis") };
+    let indices = wrapped(line(op.input(1)?), rows)?;
+    one(match op.attr("overwrite")? {
+        true => x.scatter(indices, updates, 0, 0, None),
+        false => {
+            x.scatter(indices, updates.full_like(0), 0, 0, None).scatter(indices, updates, 0, 0, Some(Reduce::Sum))
+        }
+    })
+}
+
+fn put_along_axis<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let combine = match op.attr::<String>("reduce")?.as_str() {
+        "assign" => Combine::Replace,
+        "multiply" => Combine::Mul,
+        "amax" => Combine::Max,
+        "amin" => Combine::Min,
+        other => Combine::from_name(other)?,
+    };
+    let counts_self = combine == Combine::Replace || op.optional_attr("include_self")? != Some(false);
+    ensure!(counts_self, "include_self=False is not supported");
+    let (indices, updates) = (op.input(1)?, op.input(2)?);
+    let updates = updates.slice(vec![0; updates.rank()], indices.shape(), &Axes::from_elem(1, updates.rank()));
+    one(scatter_elements(op.input(0)?, indices, updates, op.axis_attr("axis")?, combine)?)
+}

@@ -1,0 +1,212 @@
+//! Lists, and the ops that rearrange a tensor by positions that are known from its shape.
+
+use itertools::{Itertools, izip};
+
+use super::{Rule, Site, one};
+use crate::decomp::crop::Crop;
+use crate::decomp::layout::{reshape_to, slice_clamped, split, tile, triangle};
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Expr, Values, concat, select, stack};
+use crate::shape::{Axes, Dim, Shape, resolve_axis};
+use crate::tensor::DType;
+
+pub fn rule(name: &str) -> Option<Rule> {
+    Some(match name {
+        "combine" => |op| (0..op.inputs.len()).map(|position| op.input(position)).collect(),
+        "unpack" => |op| Ok(op.list(0)?.into()),
+        "concat" => |op| one(concat(op.list(0)?, op.axis(1)?)),
+        "stack" => |op| one(stack(op.list(0)?, resolve_axis(op.attr("axis")?, op.list(0)?[0].rank() + 1)?)),
+        "split" => split_into_sections,
+        "split_with_num" => |op| {
+            let (x, axis, count) = (op.input(0)?, op.axis(1)?, length(op)?);
+            Ok(split(x, axis, &vec![x.dim(axis) / count; count])?.into())
+        },
+        "unbind" | "unstack" => |op| {
+            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            Ok(split(x, axis, &vec![Dim::ONE; length(op)?])?.into_iter().map(|part| part.squeeze(&[axis])).collect())
+        },
+        "meshgrid" => |op| {
+            let shape: Shape = op.list(0)?.iter().map(|line| line.shape().numel()).collect();
+            Ok(op.list(0)?.iter().enumerate().map(|(axis, line)| line.flatten().broadcast_in(shape, &[axis])).collect())
+        },
+
+        "reshape" => |op| one(reshape_to(op.input(0)?, &op.sizes(1)?, true)?),
+        "flatten" => flatten,
+        "squeeze" => squeeze,
+        "unsqueeze" => |op| {
+            let insert = |x: Expr<'_>, axis| resolve_axis(axis, x.rank() + 1);
+            one(op
+                .integers(1)?
+                .into_iter()
+                .try_fold(op.input(0)?, |x, axis| insert(x, axis).map(|axis| x.unsqueeze(&[axis])))?)
+        },
+        "transpose" => |op| one(op.input(0)?.transpose(&op.axes_attr("perm")?)),
+        "flip" => |op| one(op.input(0)?.reverse(&op.axes_attr("axis")?)),
+        "expand" => |op| expand(op.input(0)?, op.sizes(1)?),
+        "expand_as" => |op| match op.optional(1)? {
+            Some(like) => expand(op.input(0)?, like.shape()),
+            None => expand(op.input(0)?, op.attr::<Vec<i64>>("target_shape")?.into()),
+        },
+        "tile" => |op| {
+            let (x, repeats) = (op.input(0)?, op.sizes(1)?);
+            let padded = |sizes: Shape| sizes.splice(0..0, &vec![Dim::ONE; x.rank().max(repeats.len()) - sizes.len()]);
+            one(tile(x.reshape(padded(x.shape())), &padded(repeats))?)
+        },
+        "repeat_interleave" => |op| {
+            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            let repeated = x.shape().splice(axis + 1..axis + 1, &[op.attr::<i64>("repeats")?.into()]);
+            one(x.spread(repeated, &[axis + 1]).reshape(x.shape().with(axis, x.dim(axis) * repeated[axis + 1])))
+        },
+        "roll" => roll,
+
+        "slice" | "strided_slice" => |op| one(window(op, op.input(0)?, 1)?.squeeze(&decreased(op)?)),
+        "set_value" | "set_value_with_tensor" => set_value,
+        "crop" => crop,
+        "tril" | "triu" => {
+            |op| one(triangle(op.input(0)?, op.builder.size(op.attr::<i64>("diagonal")?), op.name == "triu")?)
+        }
+        "diag" => diag,
+        "diagonal" => |op| one(diagonal(op, [op.axis_attr("axis1")?, op.axis_attr("axis2")?])?),
+        "trace" => |op| {
+            let elements = diagonal(op, [op.axis_attr("axis1")?, op.axis_attr("axis2")?])?;
+            one(elements.sum(&[op.input(0)?.rank() - 2]))
+        },
+        _ => return None,
+    })
+}
+
+/// How many tensors its result is declared to have.
+fn length(op: &Site) -> Result<usize> {
+    op.outputs.first().and_then(|list| list.length).ok_or_else(|| error!("its result must be a list"))
+}
+
+fn split_into_sections<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (x, sections, axis) = (op.input(0)?, op.sizes(1)?, op.axis(2)?);
+    let rest = x.dim(axis) - sections.iter().copied().filter(|&size| size != -1).sum::<Dim>();
+    Ok(split(x, axis, &sections.map(|size| if size == -1 { rest } else { size }))?.into())
+}
+
+fn flatten<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    if x.rank() == 0 {
+        return one(x.flatten());
+    }
+    let (first, last) = (op.axis_attr("start_axis")?, op.axis_attr("stop_axis")?);
+    ensure!(first <= last, "start_axis {first} must not come after stop_axis {last}");
+    one(x.merge_axes(first..last + 1))
+}
+
+/// A listed axis whose size is not 1 stays, and a dynamic one must be 1. With no list, those known to be 1 go.
+fn squeeze<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (x, listed) = (op.input(0)?, op.integers(1)?);
+    let axes: Axes = match listed.is_empty() || x.rank() == 0 {
+        true => x.axes().into_iter().filter(|&axis| x.dim(axis) == 1).collect(),
+        false => listed.iter().map(|&axis| resolve_axis(axis, x.rank())).try_collect()?,
+    };
+    one(x.squeeze(&axes.into_iter().unique().filter(|&axis| x.dim(axis).equals(1) != Some(false)).collect::<Axes>()))
+}
+
+/// A size of -1 is x's own.
+fn expand(x: Expr, sizes: Shape) -> Result<Values> {
+    let own = |from_end: usize| x.shape().iter().rev().nth(from_end).copied();
+    let size = |(from_end, &size): (usize, &Dim)| own(from_end).filter(|_| size == -1).unwrap_or(size);
+    one(x.broadcast_to(sizes.iter().rev().enumerate().map(size).rev().collect::<Shape>()))
+}
+
+/// Without axes, it rolls the flat tensor.
+fn roll<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (x, shifts, axes) = (op.input(0)?, op.sizes(1)?, op.attr::<Vec<i64>>("axis")?);
+    let (mut y, axes) = if axes.is_empty() { (x.flatten(), vec![0]) } else { (x, axes) };
+    ensure!(axes.len() == shifts.len(), "it has {} shifts for {} axes", shifts.len(), axes.len());
+    for (&shift, axis) in shifts.iter().zip(axes) {
+        let axis = resolve_axis(axis, y.rank())?;
+        let (size, moved) = (y.dim(axis), shift % y.dim(axis).maximum(1));
+        y = concat(&[y.narrow(axis, size - moved, moved), y.narrow(axis, 0, size - moved)], axis);
+    }
+    one(y.reshape(x.shape()))
+}
+
+/// Slices by the attribute `axes`, and the starts, ends and optional steps that begin at operand `first`.
+fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> {
+    let (axes, starts, ends) = (op.axes_attr("axes")?, op.sizes(first)?, op.sizes(first + 1)?);
+    let steps = if op.has(first + 2) { op.integers(first + 2)? } else { vec![1; axes.len()] };
+    ensure!(
+        [starts.len(), ends.len(), steps.len()] == [axes.len(); 3],
+        "it needs bounds for each of the axes {axes:?}"
+    );
+    let decreased = decreased(op)?;
+    izip!(axes, &*starts, &*ends, steps).try_fold(x, |x, (axis, &start, &end, step)| {
+        op.builder.status()?;
+        match decreased.contains(&axis) {
+            // An index of -1 may be saved as the range from -1 to 0.
+            true => Ok(x.narrow(axis, start + start.less_than(0) * x.dim(axis), 1)),
+            false => slice_clamped(x, axis, [start, end], step),
+        }
+    })
+}
+
+/// The axes that are indexed, not sliced, and so are dropped.
+fn decreased(op: &Site) -> Result<Axes> {
+    let name = ["decrease_axis", "decrease_axes"]
+        .into_iter()
+        .find(|name| op.attributes.iter().any(|(given, _)| given == name));
+    name.map_or(Ok(Axes::new()), |name| op.axes_attr(name))
+}
+
+/// `x[window] = value`: a scatter at the flat positions that the window holds.
+fn set_value<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    let (value, first) = match op.name.as_str() {
+        "set_value" => (super::creation::literal(op, x.dtype())?, 1),
+        _ => (op.input(1)?.cast_like(x), 2),
+    };
+    let positions = window(op, op.builder.iota(x.shape().numel()).reshape(x.shape()), first)?.squeeze(&decreased(op)?);
+    ensure!(
+        op.attr::<Vec<i64>>("none_axes")?.is_empty() || value.shape().numel() == 1,
+        "None in the index is not supported"
+    );
+    let extra = value.rank().saturating_sub(positions.rank());
+    let value = value.squeeze(&(0..extra).collect::<Axes>()).broadcast_to(positions.shape());
+    one(x.flatten().scatter(positions, value, 0, 0, None).reshape(x.shape()))
+}
+
+fn crop<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let list = |position| {
+        let is_integer = |part: &Expr| matches!(part.dtype(), DType::I32 | DType::I64);
+        ensure!(op.list(position)?.iter().all(is_integer), "shape and offsets must be i32 or i64");
+        op.sizes(position)
+    };
+    let given = |position| {
+        op.has(position).then(|| list(position)).transpose().map(|list| list.filter(|list| !list.is_empty()))
+    };
+    op.call_on(Crop { shape: given(1)?, offsets: given(2)? }, &[0])
+}
+
+/// A vector becomes a diagonal of a square matrix, and a matrix gives that diagonal.
+fn diag<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let (x, offset) = (op.input(0)?, Dim::from(op.attr::<i64>("offset")?));
+    match x.rank() {
+        2 => one(diagonal(op, [0, 1])?),
+        0 | 1 => {
+            let (above, below) = (offset.maximum(0), (-offset).maximum(0));
+            let by_column = x.flatten().pad_axis(0, above, below, 0);
+            let shape = Shape::from([x.shape().numel() + above + below; 2]);
+            let on_it = (op.builder.positions(shape, 0) + offset).eq(op.builder.positions(shape, 1));
+            one(select(on_it, by_column, op.attr::<f64>("padding_value")?))
+        }
+        _ => bail!("x must be a vector or a matrix, but it is {}", x.ty()),
+    }
+}
+
+/// The diagonal that is `offset` to the right of the main one, as a new last axis.
+fn diagonal<'g>(op: &Site<'_, 'g>, axes: [usize; 2]) -> Result<Expr<'g>> {
+    let (x, offset) = (op.input(0)?, Dim::from(op.attr::<i64>("offset")?));
+    ensure!(axes[0] != axes[1], "its two axes must differ");
+    let ([rows, columns], [row, column]) = (axes.map(|axis| x.dim(axis)), [(-offset).maximum(0), offset.maximum(0)]);
+    let mut order = crate::shape::other_axes(x.rank(), &axes);
+    order.extend(axes);
+    let flat = x.transpose(&order).merge_axes(x.rank() - 2..x.rank());
+    let positions =
+        op.builder.iota((rows - row).minimum(columns - column).maximum(0)) * (columns + 1) + (row * columns + column);
+    Ok(flat.gather(positions, x.rank() - 2, 0))
+}

@@ -1,0 +1,162 @@
+//! Decodes `model.json` into a list of ops with plain attributes. It gives them no meaning.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Attr, AttrValue};
+use crate::tensor::{DType, Scalar};
+
+/// The number of a value. 0 is an operand that is left out.
+pub type Id = i64;
+
+pub struct Op {
+    /// Without its dialect, and without the `_` of an op that works in place. A weight is `parameter`.
+    pub name: String,
+    pub attributes: Vec<(String, Attr)>,
+    pub inputs: Vec<Id>,
+    pub outputs: Vec<Output>,
+}
+
+pub struct Output {
+    pub id: Id,
+    /// For a list, that of its first tensor. Complex numbers have the dtype of their parts.
+    pub dtype: Option<DType>,
+    pub is_complex: bool,
+    /// Only to be trusted for inputs and weights. -1 is a dynamic size.
+    pub shape: Vec<i64>,
+    /// The number of tensors, if it is a list.
+    pub length: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct File {
+    base_code: Header,
+    program: Program,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    magic: String,
+}
+
+#[derive(Deserialize)]
+struct Program {
+    regions: [Region; 1],
+}
+
+#[derive(Deserialize)]
+struct Region {
+    blocks: [Block; 1],
+}
+
+#[derive(Deserialize)]
+struct Block {
+    ops: Vec<Op>,
+}
+
+#[derive(Deserialize)]
+struct SavedOp {
+    #[serde(rename = "#")]
+    name: String,
+    #[serde(rename = "A", default)]
+    attributes: Vec<Value>,
+    #[serde(rename = "I", default)]
+    inputs: Vec<SavedInput>,
+    #[serde(rename = "O", default)]
+    outputs: Value,
+}
+
+#[derive(Deserialize)]
+struct SavedInput {
+    #[serde(rename = "%")]
+    id: Id,
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Vec<Op>> {
+    let File { base_code, program } = serde_json::from_slice(bytes).map_err(|cause| {
+        error!("it is not a Paddle program: {cause}").help("give the .json file that paddle.jit.save wrote")
+    })?;
+    ensure!(base_code.magic == "pir", "it is not a Paddle program: its magic is {:?}", base_code.magic);
+    let [Region { blocks: [Block { ops }] }] = program.regions;
+    Ok(ops)
+}
+
+impl<'de> Deserialize<'de> for Op {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::new(SavedOp::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}
+
+impl Op {
+    fn new(saved: SavedOp) -> Result<Self> {
+        let inputs = saved.inputs.iter().map(|input| input.id).collect();
+        let outputs = saved.outputs.as_array().map_or(std::slice::from_ref(&saved.outputs), Vec::as_slice);
+        let outputs = outputs.iter().filter(|output| !output.is_null()).map(Output::new).collect::<Result<_>>()?;
+        let (name, attributes) = match saved.name.as_str() {
+            "p" => ("parameter", vec![("name".to_owned(), saved.attributes.get(3).map_or(Attr::None, attribute))]),
+            tagged => {
+                let named = |entry: &Value| Some((entry["N"].as_str()?.to_owned(), attribute(&entry["AT"])));
+                let name = match tagged {
+                    // Paddle's dialect has a `split` of its own.
+                    "0.split" => "unpack",
+                    _ => tagged.split_once('.').map_or(tagged, |(_, name)| name).trim_end_matches('_'),
+                };
+                (name, saved.attributes.iter().filter_map(named).collect())
+            }
+        };
+        Ok(Self { name: name.to_owned(), attributes, inputs, outputs })
+    }
+
+    pub fn attr<T: AttrValue>(&self, name: &str) -> Result<T> {
+        self.optional_attr(name)?.ok_or_else(|| error!("it lacks the attribute {name}"))
+    }
+
+    /// An attribute that not every version of Paddle saves.
+    pub fn optional_attr<T: AttrValue>(&self, name: &str) -> Result<Option<T>> {
+        let found = self.attributes.iter().find(|(given, _)| given == name);
+        found
+            .map(|(_, attr)| T::from_attr(attr).map_err(|cause| error!("attribute {name}: {}", cause.cause())))
+            .transpose()
+    }
+}
+
+impl Output {
+    fn new(saved: &Value) -> Result<Self> {
+        let Some(id) = saved["%"].as_i64() else { bail!("a result has no number") };
+        let mut ty = &saved["TT"];
+        let length = ty["D"].as_array().filter(|_| ty["#"] == "0.t_vec").map(Vec::len);
+        if length.is_some() {
+            ty = &ty["D"][0];
+        }
+        let (dtype, is_complex) = match ty["D"][0]["#"].as_str().and_then(|tag| tag.strip_prefix("0.t_")) {
+            Some("c64") => (Some(DType::F32), true),
+            Some("c128") => (Some(DType::F64), true),
+            Some("ui8") => (Some(DType::U8), false),
+            name => (name.and_then(DType::from_name), false),
+        };
+        let sizes = ty["D"][1].as_array().into_iter().flatten();
+        let shape = sizes
+            .map(|size| size.as_i64().ok_or_else(|| error!("the size {size} is no integer")))
+            .collect::<Result<_>>()?;
+        Ok(Self { id, dtype, is_complex, shape, length })
+    }
+}
+
+/// An attribute without its tags.
+fn attribute(saved: &Value) -> Attr {
+    match saved {
+        Value::Null => Attr::None,
+        Value::Bool(value) => Attr::Bool(*value),
+        Value::Number(number) => Attr::Number(
+            number.as_i128().map_or_else(|| Scalar::Float(number.as_f64().unwrap_or(f64::NAN)), Scalar::Int),
+        ),
+        Value::String(text) => Attr::Text(text.clone()),
+        Value::Array(items) => Attr::List(items.iter().map(attribute).collect()),
+        // JSON has no "INF" and no "NaN", so they are saved as text under another key.
+        Value::Object(_) => match saved["VD"].as_str().and_then(|text| text.parse::<f64>().ok()) {
+            Some(special) => Attr::Number(special.into()),
+            None => attribute(&saved["D"]),
+        },
+    }
+}
