@@ -73,7 +73,7 @@ pub fn for_each(tasks: usize, threads: usize, task: Task) {
     helpers.iter().take(workers - 1).for_each(Thread::unpark);
     job.work(0);
     JOB.store(std::ptr::null_mut(), SeqCst);
-    while !spin_until(|| VISITORS.load(SeqCst) == 0) {}
+    wait_until(|| VISITORS.load(SeqCst) == 0, thread::yield_now);
     drop(helpers);
     assert!(!job.panicked.load(Relaxed), "a task of the executor panicked");
 }
@@ -81,12 +81,7 @@ pub fn for_each(tasks: usize, threads: usize, task: Task) {
 fn help(worker: usize) {
     let mut seen = 0;
     loop {
-        let idle_since = Instant::now();
-        while !spin_until(|| JOBS_POSTED.load(SeqCst) != seen) {
-            if idle_since.elapsed() > WATCH {
-                thread::park();
-            }
-        }
+        wait_until(|| JOBS_POSTED.load(SeqCst) != seen, thread::park);
         seen = JOBS_POSTED.load(SeqCst);
         VISITORS.fetch_add(1, SeqCst);
         // SAFETY: the caller keeps its job alive until it has withdrawn it and has then seen no visitor. This thread
@@ -98,14 +93,19 @@ fn help(worker: usize) {
     }
 }
 
-/// Waits a few microseconds for a condition, and then lets other threads have the core.
-fn spin_until(holds: impl Fn() -> bool) -> bool {
-    for _ in 0..256 {
-        if holds() {
-            return true;
+/// Spins for a while, and only then rests between looks: a thread that gives up its core may not get it back for
+/// milliseconds.
+fn wait_until(holds: impl Fn() -> bool, rest: fn()) {
+    let mut since = None;
+    loop {
+        for _ in 0..64 {
+            if holds() {
+                return;
+            }
+            std::hint::spin_loop();
         }
-        std::hint::spin_loop();
+        if since.get_or_insert_with(Instant::now).elapsed() > WATCH {
+            rest();
+        }
     }
-    thread::yield_now();
-    false
 }

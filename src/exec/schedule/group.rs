@@ -23,7 +23,7 @@ pub fn tune(name: &str, default: usize) -> usize {
 }
 
 /// A block of rows should touch about this much.
-const BLOCK_BYTES: usize = 32 << 10;
+const BLOCK_BYTES: usize = 64 << 10;
 /// A task should be worth this many instructions on an element, or more.
 const TASK_COST: usize = 1 << 17;
 const MAX_TASKS: usize = 64;
