@@ -1,5 +1,7 @@
 //! Checking a lowering: its values against the fused kernels, and its gradients against their central differences.
 
+#[cfg(feature = "cli")]
+pub mod conformance;
 mod gradient;
 mod inputs;
 mod reference;

@@ -1,13 +1,123 @@
-use crate::error::{Result, bail};
-pub fn cases(_: Option<&str>, _: &std::path::Path) -> Result<String> {
-    bail!("not built yet")
+//! `lower ops`: the primitives and the registry, as a table, as the operator reference, and as tests.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use crate::check::conformance::{self, Case};
+use crate::decomp::composites;
+use crate::error::{Error, Result, error};
+use crate::format::{file, onnx, text};
+use crate::ir::{Composite, Entry, PRIMITIVES};
+use crate::{DType, GradOptions, Program, save_tensors};
+
+fn signature(op: &dyn Composite) -> String {
+    let attributes = op.attributes().iter().map(|(name, default)| format!("{name}={default}")).join(", ");
+    format!(
+        "{}({})",
+        op.name(),
+        [op.operands().join(", "), attributes].iter().filter(|part| !part.is_empty()).format("; ")
+    )
 }
-pub fn describe(_: &str) -> Result<String> {
-    bail!("not built yet")
+
+fn doc(op: &dyn Composite) -> String {
+    op.doc().lines().map(str::trim).join("\n")
 }
-pub fn markdown() -> String {
-    String::new()
+
+fn source_names(op: &dyn Composite, format: &str) -> String {
+    op.sources().iter().filter_map(|source| source.strip_prefix(format)?.strip_prefix(':')).join(", ")
 }
+
+fn dtypes(primitive: &Entry) -> String {
+    let accepted = conformance::dtypes_of(primitive.name);
+    let is =
+        |class: fn(DType) -> bool| DType::ALL.into_iter().filter(|&dtype| class(dtype)).eq(accepted.iter().copied());
+    match () {
+        () if is(|_| true) => "all".into(),
+        () if is(|dtype| dtype != DType::Bool) => "numbers".into(),
+        () if is(DType::is_float) => "floats".into(),
+        () if is(|dtype| !dtype.is_float()) => "bool, integers".into(),
+        () => accepted.iter().join(", "),
+    }
+}
+
 pub fn table() -> String {
-    String::new()
+    let primitives =
+        PRIMITIVES.iter().map(|entry| format!("{:<12}{:<16}{}\n", entry.name, dtypes(entry), entry.signature));
+    let row = |op: &Arc<dyn Composite>| {
+        let line = format!("{:<36}{:<44}{}", op.name(), source_names(&**op, "onnx"), source_names(&**op, "paddle"));
+        format!("{}\n", line.trim_end())
+    };
+    format!(
+        "{:<12}{:<16}operands; attributes\n{}\n{:<36}{:<44}Paddle\n{}\n`lower ops NAME` shows one op, and how it lowers.\n",
+        "primitive",
+        "dtypes",
+        primitives.format(""),
+        "composite",
+        "ONNX",
+        composites().iter().map(row).format("")
+    )
+}
+
+pub fn markdown() -> String {
+    let cell = |text: &str| text.split_whitespace().join(" ").replace('|', "\\|");
+    let primitives = PRIMITIVES.iter().map(|entry| {
+        format!("| `{}({})` | {} | {} |\n", entry.name, entry.signature, dtypes(entry), cell(entry.meaning))
+    });
+    let row = |op: &Arc<dyn Composite>| {
+        let [onnx, paddle] = ["onnx", "paddle"].map(|format| source_names(&**op, format));
+        format!("| `{}` | {} | {onnx} | {paddle} |\n", signature(&**op), cell(op.doc()))
+    };
+    format!(
+        include_str!("operators.md"),
+        primitives = primitives.format(""),
+        composites = composites().iter().map(row).format("")
+    )
+}
+
+/// A primitive's meaning, or a composite's with its static, dynamic and gradient graphs.
+pub fn describe(name: &str) -> Result<String> {
+    if let Some(entry) = PRIMITIVES.iter().find(|entry| entry.name == name) {
+        return Ok(format!("{name}({}): a primitive on {}\n\n{}\n", entry.signature, dtypes(entry), entry.meaning));
+    }
+    let all = composites();
+    let read_from =
+        |op: &&Arc<dyn Composite>| op.sources().iter().any(|source| source.rsplit(':').next() == Some(name));
+    let op = all.iter().find(|op| op.name() == name).or_else(|| all.iter().find(read_from)).ok_or_else(|| {
+        let known = PRIMITIVES.iter().map(|entry| entry.name).chain(all.iter().map(|op| op.name()));
+        error!("there is no op named {name:?}").suggest(name, known)
+    })?;
+    let samples: Vec<_> =
+        op.samples().iter().map(|sample| Program::sample(&**op, sample).map(|(program, _)| program)).try_collect()?;
+    let is_static = |program: &&Program| program.inputs().iter().all(|(_, ty)| ty.shape.is_static());
+    let (fixed, dynamic) = (samples.iter().find(is_static), samples.iter().find(|program| !is_static(program)));
+    // An op on integers has no gradient.
+    let gradient = dynamic.or(fixed).and_then(|program| program.grad(&GradOptions::default()).ok());
+    let graphs = [("static", fixed), ("dynamic", dynamic), ("gradient", gradient.as_ref())].into_iter();
+    let graphs =
+        graphs.filter_map(|(kind, program)| program.map(|program| Ok(format!("\n# {kind}\n{}", program.lower()?))));
+    Ok(format!("{}\n\n{}\n{}", signature(&**op), doc(&**op), graphs.collect::<Result<String>>()?))
+}
+
+/// Writes a folder for each case: the program as ONNX and as text, its inputs, and its outputs.
+pub fn cases(only: Option<&str>, folder: &Path) -> Result<String> {
+    let cases = conformance::cases(only)?;
+    if let Some(name) = only.filter(|_| cases.is_empty()) {
+        return Err(
+            error!("there is no primitive named {name:?}").suggest(name, PRIMITIVES.iter().map(|entry| entry.name))
+        );
+    }
+    for Case { name, graph, inputs, outputs } in &cases {
+        let folder = folder.join(name);
+        std::fs::create_dir_all(&folder)
+            .map_err(|cause| Error::from(cause).context("cannot make the folder").in_file(&folder))?;
+        onnx::write(graph, &folder.join("model.onnx"))?;
+        text::write(graph, &folder.join("model.uf"))?;
+        save_tensors(inputs, folder.join("inputs.safetensors"))?;
+        save_tensors(outputs, folder.join("outputs.safetensors"))?;
+        // The usual absolute tolerance follows the largest value, which here would hide every small one.
+        file::write(&folder.join("case.json"), |out| Ok(writeln!(out, r#"{{"rtol": 1e-5, "atol": 1e-7}}"#)?))?;
+    }
+    Ok(format!("wrote {} cases to {}\n", cases.len(), folder.display()))
 }

@@ -4,6 +4,7 @@ pub mod file;
 pub mod foreign;
 pub mod onnx;
 pub mod paddle;
+pub mod picture;
 mod portable;
 pub mod stablehlo;
 pub mod tensors;

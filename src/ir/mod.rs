@@ -13,6 +13,7 @@ mod fold;
 mod fractions;
 mod graph;
 mod infer;
+mod manual;
 mod prim;
 mod replay;
 mod sizes;
@@ -27,6 +28,7 @@ pub use composite::{Args, Composite, Declaration, Gradient, Pullback, Values};
 pub use eval::eval;
 pub use expr::{Expr, Operand, concat, select, stack};
 pub use graph::{Call, Graph, Node, Op, Origin, Role, Source, Type, Value, Weight};
+pub use manual::{Entry, PRIMITIVES};
 pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
 pub(crate) use {
     fold::{does_nothing, joined_move, reshapes_only_ones},

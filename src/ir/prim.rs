@@ -196,17 +196,6 @@ impl Reduce {
 }
 
 impl Prim {
-    /// The names of all primitives.
-    #[rustfmt::skip]
-    pub const NAMES: [&str; 50] = [
-        "const", "iota", "dim", "random",
-        "neg", "abs", "sign", "floor", "round", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh",
-        "erf", "not", "cast", "bitcast",
-        "add", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "compare", "bitwise", "select",
-        "reshape", "transpose", "broadcast", "slice", "pad", "concat", "reverse", "gather", "scatter",
-        "reduce", "mean", "argmax", "scan", "argsort", "dot", "conv",
-    ];
-
     /// One of the 50 names.
     pub fn name(&self) -> &'static str {
         match self {

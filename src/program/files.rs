@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Program;
 use crate::error::{Result, error};
-use crate::format::{self, Imported, ReadOptions, file, foreign, text};
+use crate::format::{self, Imported, ReadOptions, file, foreign, picture, text};
 
 impl Program {
     /// Reads a `.onnx` file, Paddle's `.json` with its `.pdiparams`, or a `.uf` file.
@@ -61,6 +61,11 @@ impl Program {
         Ok(Self::new(graph, path.map(Path::to_owned), start.elapsed().saturating_sub(decoding)))
     }
 
+    /// A picture of it, as an SVG element.
+    pub fn to_svg(&self) -> String {
+        picture::svg(&self.graph)
+    }
+
     /// Writes `.uf`, `.onnx`, `.mlir` (StableHLO), `.dot`, `.svg` or `.html`, whole or not at all.
     ///
     /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
@@ -68,6 +73,12 @@ impl Program {
         let (path, graph) = (path.as_ref(), &*self.graph);
         match suffix(path).as_str() {
             "uf" => text::write(graph, path),
+            "dot" => file::write(path, |out| Ok(write!(out, "{}", picture::dot(graph))?)),
+            "svg" => file::write(path, |out| Ok(write!(out, "{}", self.to_svg())?)),
+            "html" => {
+                let title = self.file.as_deref().unwrap_or(path).file_name().unwrap_or_default().to_string_lossy();
+                file::write(path, |out| Ok(write!(out, "{}", picture::html(&title, &self.source, graph))?))
+            }
             "onnx" => format::onnx::write(graph, path),
             "mlir" => file::write(path, |out| format::stablehlo::write(graph, out)),
             _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),

@@ -26,6 +26,8 @@ use crate::{decomp, simplify};
 #[derive(Clone)]
 pub struct Program {
     graph: Arc<Graph>,
+    /// The graph as it was read, for the report.
+    source: Arc<Graph>,
     /// Where it was read from, for errors.
     file: Option<PathBuf>,
     passes: Vec<Pass>,
@@ -72,7 +74,8 @@ impl Program {
 
     fn new(graph: Graph, file: Option<PathBuf>, time: Duration) -> Self {
         let passes = vec![Pass { name: "import", nodes: graph.operation_count(), time }];
-        Self { graph: Arc::new(graph), file, passes, runner: Arc::default() }
+        let graph = Arc::new(graph);
+        Self { source: graph.clone(), graph, file, passes, runner: Arc::default() }
     }
 
     /// Fixes some of its dynamic sizes.
@@ -167,7 +170,13 @@ impl Program {
             graph.verify().unwrap_or_else(|error| panic!("{name} broke the graph: {error}"));
         }
         let passes = self.passes.iter().cloned().chain([Pass { name, nodes: graph.operation_count(), time }]).collect();
-        Ok(Self { graph: Arc::new(graph), file: self.file.clone(), passes, runner: Arc::default() })
+        Ok(Self {
+            graph: Arc::new(graph),
+            source: self.source.clone(),
+            file: self.file.clone(),
+            passes,
+            runner: Arc::default(),
+        })
     }
 
     fn blame(&self, error: Error) -> Error {

@@ -1,32 +1,43 @@
 //! What a term costs: a charge for being a node, and one for each element that it reads, computes or moves.
 
-use crate::ir::{Binary, Prim, Type, Unary};
+use rustc_hash::FxHashMap;
+
+use crate::ir::{Binary, Prim, Unary};
+use crate::shape::{Dim, Shape};
 
 /// The charge for a node, in elements. It is what makes a smaller graph win where the work is alike.
 const NODE: i64 = 4096;
 
-/// The size that a dynamic axis is taken to have.
-const TYPICAL_SIZE: i64 = 32;
+/// The value that a symbol is taken to have.
+const TYPICAL_SIZE: Dim = Dim::Known(32);
 
-fn elements(ty: Type) -> i64 {
-    ty.shape.iter().fold(1, |count: i64, dim| count.saturating_mul(dim.known().unwrap_or(TYPICAL_SIZE))).min(1 << 32)
+/// Estimates the elements of shapes, each once.
+#[derive(Default)]
+pub struct Elements(FxHashMap<Shape, i64>);
+
+impl Elements {
+    pub fn of(&mut self, shape: Shape) -> i64 {
+        let size = |dim: &Dim| {
+            dim.known().unwrap_or_else(|| dim.substitute(&|_| Some(TYPICAL_SIZE)).known().unwrap_or(1).max(1))
+        };
+        *self.0.entry(shape).or_insert_with(|| shape.iter().map(size).fold(1, i64::saturating_mul).min(1 << 30))
+    }
 }
 
-/// `first` is the type of the first operand, and `constant` says whether the result is one number throughout.
-pub fn cost(prim: &Prim, ty: Type, first: Option<Type>, constant: bool) -> i64 {
+/// `written` counts the elements of the result, and `read` those of the first operand.
+pub fn cost(prim: &Prim, written: i64, read: i64) -> i64 {
     let work = match prim {
-        _ if constant => return 0,
         Prim::Const(_) | Prim::Dim { .. } => return 0,
         // These are strides, and move nothing.
         Prim::Reshape(_) | Prim::Broadcast { .. } => 0,
-        Prim::Unary(Unary::Neg | Unary::Abs | Unary::Not) => elements(ty),
-        Prim::Binary(Binary::Pow | Binary::Atan2) => 16 * elements(ty),
-        Prim::Unary(_) | Prim::Binary(Binary::Div | Binary::Rem) => 4 * elements(ty),
-        Prim::Reduce { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } => first.map_or(0, elements),
+        Prim::Unary(Unary::Neg | Unary::Abs | Unary::Not) => written,
+        Prim::Binary(Binary::Pow | Binary::Atan2) => 16 * written,
+        Prim::Unary(_) | Prim::Binary(Binary::Div | Binary::Rem) => 4 * written,
+        Prim::Reduce { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } => read,
         // The forms of one contraction do the same sums, and it must never be done twice to save a move.
-        Prim::Dot(_) | Prim::Conv(_) => 64 * elements(ty),
-        Prim::Transpose(_) | Prim::Gather { .. } | Prim::Scatter { .. } => 3 * elements(ty),
-        _ => 2 * elements(ty),
+        Prim::Dot(_) | Prim::Conv(_) => 64 * written,
+        Prim::Transpose(_) | Prim::Gather { .. } | Prim::Scatter { .. } => 3 * written,
+        _ => 2 * written,
     };
     NODE + work
 }

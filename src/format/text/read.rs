@@ -14,7 +14,7 @@ use super::lexer::Token;
 use super::syntax::Cursor;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::{file, tensors};
-use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Graph, Prim, Type, Values, select};
+use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Graph, PRIMITIVES, Prim, Type, Values, select};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 use crate::{decomp, values};
 
@@ -242,7 +242,7 @@ impl<'t, 'g> Reader<'t, 'g> {
             let composite = decomp::find(op).ok_or_else(|| {
                 let composites = decomp::composites();
                 error!("there is no op named {op:?}")
-                    .suggest(op, Prim::NAMES.into_iter().chain(composites.iter().map(|op| op.name())))
+                    .suggest(op, PRIMITIVES.iter().map(|entry| entry.name).chain(composites.iter().map(|op| op.name())))
             })?;
             return builder.call_shared(self.configure(&*composite, given.attributes)?, &operands);
         };

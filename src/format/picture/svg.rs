@@ -1,0 +1,262 @@
+//! SVG, laid out in two levels: the nodes of each group, then the groups.
+//!
+//! Groups are laid out a page at a time, so that time is linear. An operand from far away is named in a dashed box,
+//! in place of a long edge.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use html_escape::encode_double_quoted_attribute as escape;
+use indexmap::{IndexMap, IndexSet};
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::layout::{Item, Layout, Pin, Point, arrange};
+use super::{COLOURS, Scene, shorten};
+use crate::ir::{Graph, Value};
+
+/// The groups of a page, and how many groups back an edge may reach.
+const PAGE: usize = 40;
+const REACH: usize = 10;
+
+const BOX_HEIGHT: f64 = 22.0;
+const TYPE_HEIGHT: f64 = 14.0;
+const TITLE_HEIGHT: f64 = 22.0;
+const MARGIN: f64 = 10.0;
+
+/// A part of a picture, as SVG elements.
+pub struct Page {
+    pub size: Point,
+    pub body: String,
+}
+
+pub fn style() -> String {
+    let boxes = COLOURS.iter().map(|(class, fill, line)| format!(".unfuse .{class} rect{{fill:{fill};stroke:{line}}}"));
+    boxes.chain([include_str!("picture.css").to_owned()]).collect()
+}
+
+pub fn svg(graph: &Graph) -> String {
+    let (mut body, mut width, mut top) = (String::new(), 0.0f64, 0.0);
+    for page in pages(&Scene::new(graph)) {
+        body += &format!("<g transform=\"translate(0 {top:.0})\">\n{}</g>\n", page.body);
+        (width, top) = (width.max(page.size.0), top + page.size.1);
+    }
+    let background = "<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>";
+    Page { size: (width, top), body: format!("<style>{}</style>\n{background}\n{body}", style()) }.element()
+}
+
+impl Page {
+    pub fn element(&self) -> String {
+        let (Self { size: (width, height), body }, namespace) = (self, "http://www.w3.org/2000/svg");
+        let size = format!("width=\"{width:.0}\" height=\"{height:.0}\" viewBox=\"0 0 {width:.0} {height:.0}\"");
+        format!("<svg xmlns=\"{namespace}\" class=\"unfuse\" {size}>\n{body}</svg>\n")
+    }
+}
+
+pub(super) fn pages(scene: &Scene) -> Vec<Page> {
+    let members =
+        scene.groups.iter().enumerate().flat_map(|(index, group)| group.members.clone().map(move |at| (at, index)));
+    let painter = Painter {
+        scene,
+        home: members.map(|(at, group)| (scene.drawn[at], group)).collect(),
+        outputs: scene.outputs(),
+    };
+    (0..scene.groups.len())
+        .step_by(PAGE)
+        .map(|first| painter.page(first..scene.groups.len().min(first + PAGE)))
+        .collect()
+}
+
+struct Painter<'a> {
+    scene: &'a Scene<'a>,
+    /// The group of each drawn value.
+    home: FxHashMap<Value, usize>,
+    outputs: FxHashSet<Value>,
+}
+
+/// A thing within a group.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    /// Where an edge from another group comes in.
+    Entry(Value),
+    /// A weight, a constant, or the name of a value that is far away.
+    Tag(Value),
+    Node(Value),
+    Exit(Value),
+}
+
+/// A group, drawn at the origin.
+struct Drawing {
+    size: Point,
+    body: String,
+    /// Where edges cross its border, from the middle of its top side.
+    ports: IndexMap<Part, Point>,
+}
+
+impl Painter<'_> {
+    /// Whether an edge leads from a value to its user in a later group.
+    fn is_near(&self, value: Value, user: usize) -> bool {
+        let home = self.home.get(&value).filter(|_| !self.scene.is_data(value));
+        home.is_some_and(|&home| home < user && user - home <= REACH && home / PAGE == user / PAGE)
+    }
+
+    fn page(&self, groups: Range<usize>) -> Page {
+        let scene = self.scene;
+        let uses = |group: usize| {
+            let operands =
+                scene.drawn[scene.groups[group].members.clone()].iter().flat_map(|&value| scene.operands(value));
+            operands
+                .map(|operand| scene.producer(operand))
+                .filter(move |&value| self.is_near(value, group))
+                .map(move |value| (value, group))
+        };
+        let links: IndexSet<(Value, usize)> = groups.clone().flat_map(uses).collect();
+        let exported: FxHashSet<Value> = links.iter().map(|&(value, _)| value).collect();
+        let drawings = groups.clone().map(|group| self.group(group, &exported)).collect_vec();
+        let items = drawings.iter().map(|drawing| Item { size: drawing.size, pin: Pin::Free }).collect_vec();
+        let edges =
+            links.iter().map(|(value, user)| (self.home[value] - groups.start, user - groups.start)).collect_vec();
+        let Layout { anchors, routes, size } = arrange(&items, &edges, 26.0);
+
+        let mut body = format!("<g transform=\"translate({MARGIN} {MARGIN})\">\n");
+        let port = |group: usize, part: Part| add(anchors[group], drawings[group].ports[&part]);
+        for ((&(value, _), &(from, to)), route) in links.iter().zip(&edges).zip(routes) {
+            let (start, end) = (port(from, Part::Exit(value)), port(to, Part::Entry(value)));
+            body += &path([start, (start.0, route.leaves)].into_iter().chain(route.through).chain([end]), false);
+        }
+        for (drawing, (x, y)) in drawings.iter().zip(anchors) {
+            writeln!(body, "<g transform=\"translate({:.1} {y:.1})\" {}</g>", x - drawing.size.0 / 2.0, drawing.body)
+                .ok();
+        }
+        Page { size: (size.0 + 2.0 * MARGIN, size.1 + 2.0 * MARGIN), body: body + "</g>\n" }
+    }
+
+    /// The parts of a group, in an order in which its edges run forward, and those edges.
+    fn parts(&self, index: usize, exported: &FxHashSet<Value>) -> (IndexSet<Part>, Vec<(usize, usize)>) {
+        let scene = self.scene;
+        let (members, mut parts, mut edges) =
+            (&scene.drawn[scene.groups[index].members.clone()], IndexSet::new(), Vec::new());
+        for &value in members {
+            let part = |operand: Value| match scene.producer(operand) {
+                source if self.is_near(source, index) => Part::Entry(source),
+                source if self.home.get(&source) == Some(&index) => Part::Node(source),
+                _ => Part::Tag(operand),
+            };
+            let sources =
+                scene.operands(value).map(|operand| parts.insert_full(part(operand)).0).unique().collect_vec();
+            let node = parts.insert_full(Part::Node(value)).0;
+            edges.extend(sources.into_iter().map(|source| (source, node)));
+            if exported.contains(&value) {
+                edges.push((node, parts.insert_full(Part::Exit(value)).0));
+            }
+        }
+        (parts, edges)
+    }
+
+    fn group(&self, index: usize, exported: &FxHashSet<Value>) -> Drawing {
+        let (scene, group) = (self.scene, &self.scene.groups[index]);
+        let (parts, edges) = self.parts(index, exported);
+        let items = parts.iter().map(|&part| self.item(part)).collect_vec();
+        let Layout { anchors, routes, size } = arrange(&items, &edges, 14.0);
+        let (title, inset) =
+            if group.framed { (scene.title(group), (MARGIN, TITLE_HEIGHT)) } else { Default::default() };
+        let whole = (size.0.max(text_width(&title, 11.0)) + 2.0 * inset.0, size.1 + inset.1 + inset.0 / 2.0);
+        let place = |point: Point| add(point, ((whole.0 - size.0) / 2.0, inset.1));
+
+        let direction = if group.origin.backward { "back" } else { "fore" };
+        let source = group
+            .origin
+            .source
+            .filter(|_| group.framed)
+            .map_or(String::new(), |source| format!(" data-source=\"{source}\""));
+        let mut body = format!("class=\"group {direction}\"{source}>\n");
+        if group.framed {
+            writeln!(body, "<rect class=\"frame\" width=\"{:.1}\" height=\"{:.1}\" rx=\"8\"/>", whole.0, whole.1).ok();
+        }
+        for (&(from, to), route) in edges.iter().zip(routes) {
+            let ((x, top), end) = (place(anchors[from]), place(anchors[to]));
+            let start = (x, if items[from].pin == Pin::Top { 0.0 } else { top + BOX_HEIGHT });
+            let points = [start, (x, route.leaves + inset.1)]
+                .into_iter()
+                .chain(route.through.into_iter().map(place))
+                .chain([end]);
+            let exit = (items[to].pin == Pin::Bottom).then_some((end.0, whole.1));
+            body += &path(points.chain(exit), exit.is_none());
+        }
+        let mut ports = IndexMap::new();
+        for (&part, (x, y)) in parts.iter().zip(anchors.into_iter().map(place)) {
+            match part {
+                Part::Entry(_) => ports.extend([(part, (x - whole.0 / 2.0, 0.0))]),
+                Part::Exit(_) => ports.extend([(part, (x - whole.0 / 2.0, whole.1))]),
+                Part::Tag(value) | Part::Node(value) => body += &self.node(part, value, (x, y)),
+            }
+        }
+        if group.framed {
+            writeln!(body, "<text class=\"title\" x=\"{MARGIN}\" y=\"15\">{}</text>", escape(&title)).ok();
+        }
+        Drawing { size: whole, body, ports }
+    }
+
+    /// The text in a box, and the type on the edge that leaves it.
+    fn labels(&self, part: Part, value: Value) -> [String; 2] {
+        let scene = self.scene;
+        let named = || shorten(scene.listing.name(value).unwrap_or_default());
+        [
+            if part == Part::Tag(value) { named() } else { scene.label(value) },
+            shorten(&scene.graph[value].ty.to_string()),
+        ]
+    }
+
+    fn item(&self, part: Part) -> Item {
+        match part {
+            Part::Entry(_) => Item { size: (2.0, 0.0), pin: Pin::Top },
+            Part::Exit(_) => Item { size: (2.0, 0.0), pin: Pin::Bottom },
+            Part::Tag(value) | Part::Node(value) => {
+                let [label, ty] = self.labels(part, value);
+                let width = (text_width(&label, 12.0) + 16.0).max(text_width(&ty, 10.0));
+                Item { size: (width, BOX_HEIGHT + TYPE_HEIGHT), pin: Pin::Free }
+            }
+        }
+    }
+
+    fn node(&self, part: Part, value: Value, (x, y): Point) -> String {
+        let scene = self.scene;
+        let [label, ty] = self.labels(part, value);
+        let mark = match part {
+            Part::Tag(_) if !scene.is_data(value) => " far",
+            Part::Node(_) if self.outputs.contains(&value) => " output",
+            _ => "",
+        };
+        let width = text_width(&label, 12.0) + 16.0;
+        format!(
+            "<g class=\"{}{mark}\" transform=\"translate({x:.1} {y:.1})\"><title>{}</title>\
+             <rect x=\"{:.1}\" width=\"{width:.1}\" height=\"{BOX_HEIGHT}\" rx=\"5\"/>\
+             <text y=\"15\">{}</text><text class=\"type\" y=\"34\">{}</text></g>\n",
+            scene.class(value),
+            escape(&scene.tooltip(value)),
+            -width / 2.0,
+            escape(&label),
+            escape(&ty),
+        )
+    }
+}
+
+fn add(a: Point, b: Point) -> Point {
+    (a.0 + b.0, a.1 + b.1)
+}
+
+/// In a monospaced font, where East Asian scripts take two cells.
+fn text_width(text: &str, font_size: f64) -> f64 {
+    text.chars().map(|c| if c >= '\u{2e80}' { 1.2 } else { 0.61 }).sum::<f64>() * font_size
+}
+
+/// A line that falls through these points, upright at each.
+fn path(points: impl Iterator<Item = Point>, arrow: bool) -> String {
+    let points = points.dedup().collect_vec();
+    let curves = points.iter().tuple_windows().map(|(&(x0, y0), &(x1, y1))| match (x0 - x1).abs() < 0.05 {
+        true => format!("V{y1:.1}"),
+        false => format!("C{x0:.1} {0:.1} {x1:.1} {0:.1} {x1:.1} {y1:.1}", (y0 + y1) / 2.0),
+    });
+    let head = if arrow { "m-3 -4l3 4l3 -4" } else { "" };
+    format!("<path d=\"M{:.1} {:.1}{}{head}\"/>\n", points[0].0, points[0].1, curves.format(""))
+}
