@@ -7,7 +7,7 @@ use egg::Id;
 use itertools::Itertools;
 use smallvec::SmallVec;
 
-use super::cost::cost;
+use super::cost::{Elements, cost};
 use super::egraph::{Head, Saturated};
 use crate::ir::{Origin, Type};
 
@@ -43,14 +43,15 @@ pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Op
 /// By rank, each class's terms that make no cycle.
 fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Vec<Candidate>> {
     let facts = (0..notes.len()).map(|id| egraph[Id::from(id)].data).collect_vec();
-    let mut options = vec![Vec::new(); notes.len()];
+    let (mut options, mut elements) = (vec![Vec::new(); notes.len()], Elements::default());
     for (term, note, own) in itertools::izip!(egraph.nodes(), notes, &facts) {
         let child = |&id: &Id| &facts[usize::from(id)];
         let children: SmallVec<_> = term.children.iter().map(|id| child(id).rank).collect();
         if children.iter().all(|&rank| rank < own.rank) {
             let first = term.children.first().map(|id| child(id).ty);
             let is_literal = own.splat.is_some() && first.is_none_or(|ty| ty.shape.is_empty());
-            let cost = term.head.prim().map_or(0, |prim| cost(prim, own.ty, first, is_literal));
+            let (written, read) = (elements.of(own.ty.shape), first.map_or(0, |ty| elements.of(ty.shape)));
+            let cost = term.head.prim().filter(|_| !is_literal).map_or(0, |prim| cost(prim, written, read));
             let (head, ty, origin, rewritten) = (term.head.clone(), own.ty, note.origin, note.rewritten);
             options[own.rank].push(Candidate { head, children, ty, origin, cost, rewritten });
         }
@@ -69,8 +70,8 @@ impl<'a> Selection<'a> {
     fn new(options: &'a [Vec<Candidate>], roots: &[usize], rewritten: bool) -> Self {
         // A term is added after what it was rewritten to.
         let start = |terms: &Vec<Candidate>| match rewritten {
-            true => terms.len().saturating_sub(1),
-            false => terms.iter().position(|term| !term.rewritten).unwrap_or(0),
+            false => terms.len().saturating_sub(1),
+            true => terms.iter().position(|term| !term.rewritten).unwrap_or(0),
         };
         let mut selection =
             Self { options, choice: options.iter().map(start).collect(), references: vec![0; options.len()] };
