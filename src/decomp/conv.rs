@@ -118,7 +118,7 @@ impl Composite for CausalConv {
         let window =
             Window { strides: &[], dilations: &[self.dilation], pads: &[], padding: Padding::Explicit, ceil: false };
         let slides = window.slides(&[history + x.dim(2)], &[w.dim(2)])?;
-        let groups = w.dim(0).require_known("a depthwise convolution")?.max(1) as usize;
+        let groups = w.dim(0).require_known("the number of channels")?.max(1) as usize;
         let y = convolve(args, signal, ConvRole::Output, &slides, groups)?.assume_shape(x.shape());
         let y = if self.silu { y.call(Silu::default()) } else { y };
         Ok(values![y.cast_like(x), signal.narrow(2, x.dim(2), history)])

@@ -35,7 +35,7 @@ impl Composite for Det {
 
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, result) = (args.get(0), self.infer(args)?[0]);
-        let order = x.dim(x.rank() - 1).require_known("unrolling a determinant")?;
+        let order = x.dim(x.rank() - 1).require_known("the order of a matrix")?;
         ensure!(order <= MAX_ORDER, "a matrix of order {order} is over the limit of {MAX_ORDER}");
         let mut rest = x.widened().reshape([result.shape.numel(), order.into(), order.into()]);
         let mut det = args.builder().full(Type::new(rest.dtype(), [result.shape.numel()]), 1.0);

@@ -30,6 +30,10 @@ impl Composite for Foreign {
             .help("it can only be kept with --keep, and written to .onnx"))
     }
 
+    fn introduces_sizes(&self) -> bool {
+        true
+    }
+
     fn samples(&self) -> &[&str] {
         &[]
     }

@@ -77,7 +77,7 @@ impl Composite for Dft {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, builder) = (args.float(0)?, args.builder());
         let (axis, last) = (resolve_axis(self.axis, x.rank())?, x.rank() - 1);
-        let parts = x.dim(last).require_known("telling a real signal from a complex one")?;
+        let parts = x.dim(last).require_known("the number of parts of an element")?;
         ensure!(
             axis != last && matches!(parts, 1 | 2),
             "the last axis of {} must hold 1 or 2 parts, and no signal",

@@ -4,7 +4,7 @@ use itertools::{Itertools, izip};
 
 use super::elementary::floor_mod;
 use crate::error::{Result, ensure};
-use crate::ir::{Args, Composite, Expr, Values, keywords, select};
+use crate::ir::{Args, Composite, Expr, Operand, Values, concat, keywords, select};
 use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::{composite, values};
 
@@ -67,6 +67,14 @@ pub fn crop_negative(x: Expr, low: Shape, high: Shape) -> Result<(Expr, Shape, S
     x.builder().status().map(|()| (cropped, low.map(|amount| amount.maximum(0)), high.map(|amount| amount.maximum(0))))
 }
 
+/// Surrounds x with a 0-D value. A negative amount cuts off that much, of the other end's padding too if need be.
+pub fn pad_constant<'g>(x: Expr<'g>, low: Shape, high: Shape, value: impl Into<Operand<'g>>) -> Result<Expr<'g>> {
+    let added = |amounts: Shape| amounts.map(|amount| amount.maximum(0));
+    let padded = x.pad(added(low), added(high), value);
+    x.builder().status()?;
+    Ok(crop_negative(padded, low, high)?.0)
+}
+
 keywords! {
     /// What continues an axis: its mirror image without the edge, its edge, or its other end.
     pub enum Extension { Reflect = "reflect", Edge = "edge", Wrap = "wrap" }
@@ -81,6 +89,23 @@ composite! {
     }
 }
 
+impl Extend {
+    /// What goes before and after an axis, where each is sure to be one slice of it.
+    fn margins<'g>(&self, x: Expr<'g>, axis: usize, low: Dim, high: Dim) -> Option<[Expr<'g>; 2]> {
+        let size = x.dim(axis);
+        let fit = |room: Dim| low.maximum(high).surely_at_most(room);
+        let repeated =
+            |position: Dim, count: Dim| x.narrow(axis, position, 1).broadcast_to(x.shape().with(axis, count));
+        match self.mode {
+            Extension::Edge => Some([repeated(Dim::ZERO, low), repeated(size - 1, high)]),
+            Extension::Wrap => fit(size).then(|| [x.narrow(axis, size - low, low), x.narrow(axis, 0, high)]),
+            Extension::Reflect => fit(size - 1).then(|| {
+                [x.narrow(axis, 1, low), x.narrow(axis, size - 1 - high, high)].map(|part| part.reverse(&[axis]))
+            }),
+        }
+    }
+}
+
 impl Composite for Extend {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let ((mut x, low, high), builder) = (crop_negative(args.get(0), self.low, self.high)?, args.builder());
@@ -90,14 +115,16 @@ impl Composite for Extend {
             }
             let has_elements = Guard::AtMost((low + high).minimum(1), size);
             builder.require(has_elements, || format!("axis {axis} has no element to pad with"))?;
+            if let Some(parts) = self.margins(x, axis, low, high) {
+                x = concat(&[parts[0], x, parts[1]], axis);
+                continue;
+            }
             let (position, last) = (builder.iota(low + size + high) - low, size - 1);
-            let source = match self.mode {
-                Extension::Edge => position.maximum(0).minimum(last),
-                Extension::Wrap => floor_mod(position, builder.size(size)),
-                Extension::Reflect => {
-                    let within = position.abs() % (last * 2).maximum(1);
-                    within.minimum(-within + last * 2)
-                }
+            let source = if self.mode == Extension::Wrap {
+                floor_mod(position, builder.size(size))
+            } else {
+                let within = position.abs() % (last * 2).maximum(1);
+                within.minimum(-within + last * 2)
             };
             x = x.gather(source, axis, 0);
         }
@@ -106,9 +133,9 @@ impl Composite for Extend {
 
     fn samples(&self) -> &[&str] {
         &[
-            "f32[2, 4]; low=[0, 2], high=[0, 5]",
+            "f32[3, 4]; low=[1, 2], high=[2, 5]",
             "f32[n, 3]; low=[1, -1], high=[2, 1], mode=edge",
-            "f32[n]; low=[3], high=[1], mode=wrap",
+            "f32[n, 2]; low=[3, 1], high=[1, 2], mode=wrap",
         ]
     }
 

@@ -13,12 +13,13 @@ use crate::{composite, values};
 composite! {
     /// For each token, `S ← exp(decay) S`, `S ← S + k ⊗ u` and `y = scale q S`, where `u` is `v`, or with `beta` is
     /// `beta (v - k S)`. Operands are `[B, T, heads * width]`, and T must be known when it is lowered.
-    /// The results are y, the last state `[B, v_heads, dk, dv]`, and the state after each token.
+    /// The results are y, the last state `[B, v_heads, dk, dv]`, and with `states` the state after each token.
     pub struct LinearAttention: "linear_attention"("q", "k", "v", "state?", "decay?", "beta?") {
         q_heads: usize = 1,
         k_heads: usize = 1,
         v_heads: usize = 1,
         scale: Option<f64> = None,
+        states: bool = false,
     }
 }
 
@@ -63,7 +64,10 @@ impl Composite for LinearAttention {
         self.extras(args, k, v)?;
         let (states, dtype) = (k.shape().splice(4..4, &[v.dim(3)]), args.optional(3).unwrap_or(args.get(0)).dtype());
         let y = Type::new(args.get(0).dtype(), [q.dim(0), q.dim(1), q.dim(2) * q.dim(3) * v.dim(3)]);
-        Ok(vec![y, Type::new(dtype, states.without(&[1])), Type::new(dtype, states)])
+        Ok([y, Type::new(dtype, states.without(&[1]))]
+            .into_iter()
+            .chain(self.states.then(|| Type::new(dtype, states)))
+            .collect())
     }
 
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
@@ -82,19 +86,21 @@ impl Composite for LinearAttention {
             args.builder().status()?;
         }
         let joined = |steps: &[Expr<'g>], ty: Type| stack_steps(steps, 1, ty.shape, k).cast(ty.dtype);
-        Ok(values![joined(&outputs, types[0]), state.cast(types[1].dtype), joined(&states, types[2])])
+        let mut results = values![joined(&outputs, types[0]), state.cast(types[1].dtype)];
+        results.extend(types.get(2).map(|&ty| joined(&states, ty)));
+        Ok(results)
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let arg = |position| given(args, position);
         let (heads, scale) = ([self.q_heads, self.k_heads, self.v_heads], self.scale);
         let attention = kernel::LinearAttention { heads, scale, state: arg(3), decay: arg(4), beta: arg(5) };
-        Some(Ok(attention.run([arg(0)?, arg(1)?, arg(2)?])))
+        Some(Ok(attention.run([arg(0)?, arg(1)?, arg(2)?]).into_iter().take(2 + usize::from(self.states)).collect()))
     }
 
     fn samples(&self) -> &[&str] {
         &[
-            "f32[1, 2, 4], f32[1, 2, 2], f32[1, 2, 3]; q_heads=2",
+            "f32[1, 2, 4], f32[1, 2, 2], f32[1, 2, 3]; q_heads=2, states=true",
             "f32[b, 2, 2], f32[b, 2, 2], f32[b, 2, 4], f32[b, 2, 2, 2], f32[b, 2, 2] in -1..0, f32[b, 2, 1] in 0..1; v_heads=2",
         ]
     }

@@ -1,5 +1,7 @@
 //! RNN, GRU and LSTM layers, unrolled over their steps. The inputs of all steps are projected by one product.
 
+use itertools::Itertools;
+
 use super::activation::{Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu};
 use super::{Fused, given};
 use crate::composite;
@@ -89,7 +91,10 @@ layers! {
 
 /// The number of steps to unroll.
 pub fn unrolled_steps(length: Dim) -> Result<usize> {
-    let steps = length.require_known("unrolling a recurrence (unless --keep leaves it whole)")?;
+    let steps = length.require_known("the number of steps to unroll").map_err(|error| {
+        let dims = error.needed_symbols().iter().map(|symbol| format!("--dim {symbol}=N")).join(" ");
+        error.help(format_args!("fix it with {dims}, or leave the op whole with --keep"))
+    })?;
     ensure!(steps <= MAX_STEPS, "{steps} steps are over the limit of {MAX_STEPS} for unrolling");
     Ok(steps as usize)
 }

@@ -11,9 +11,23 @@ keywords! {
 
     /// The function of a gate.
     pub enum GateFunction {
-        Relu = "relu", Tanh = "tanh", Sigmoid = "sigmoid", Affine = "affine", LeakyRelu = "leakyrelu",
-        ThresholdedRelu = "thresholdedrelu", ScaledTanh = "scaledtanh", HardSigmoid = "hardsigmoid", Elu = "elu",
-        Softsign = "softsign", Softplus = "softplus",
+        Relu = "Relu", Tanh = "Tanh", Sigmoid = "Sigmoid", Affine = "Affine", LeakyRelu = "LeakyRelu",
+        ThresholdedRelu = "ThresholdedRelu", ScaledTanh = "ScaledTanh", HardSigmoid = "HardSigmoid", Elu = "Elu",
+        Softsign = "Softsign", Softplus = "Softplus",
+    }
+}
+
+impl GateFunction {
+    /// The usual alpha and beta, for each that it takes.
+    pub fn defaults(self) -> [Option<f64>; 2] {
+        match self {
+            Self::Relu | Self::Tanh | Self::Sigmoid | Self::Softsign | Self::Softplus => [None, None],
+            Self::LeakyRelu => [Some(0.01), None],
+            Self::ThresholdedRelu | Self::Elu => [Some(1.0), None],
+            Self::Affine => [Some(1.0), Some(0.0)],
+            Self::ScaledTanh => [Some(1.0), Some(1.0)],
+            Self::HardSigmoid => [Some(0.2), Some(0.5)],
+        }
     }
 }
 

@@ -44,6 +44,11 @@ pub trait Composite: Declaration {
         args.builder().trace(args, &|args| self.decompose(args))
     }
 
+    /// Whether its results may have named sizes that no input has. Such a graph can be written, but not run.
+    fn introduces_sizes(&self) -> bool {
+        false
+    }
+
     /// Runs its reference kernel, if it has one. `seed` is the run's, for a random op.
     fn fused(&self, _args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {
         None

@@ -28,6 +28,8 @@ impl Graph {
             ensure!(names.insert(&weight.name), "two inputs or weights are named {:?}", weight.name);
         }
         let axes = self.inputs.values().flat_map(|&input| self[input].ty.shape.dims());
+        let opaque = self.iter().filter(|(_, node)| matches!(&node.op, Op::Call(call) if call.op.introduces_sizes()));
+        let axes = axes.chain(opaque.flat_map(|(call, _)| self.result_types(call)).flat_map(|ty| ty.shape.dims()));
         let bound: FxHashSet<&Atom> = axes.filter_map(|dim| dim.atom()).collect();
         let can_bind = |symbol: &Symbol| match symbol {
             Symbol::Size(_) => bound.contains(&Atom::Symbol(symbol.clone())),

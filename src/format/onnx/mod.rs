@@ -1,5 +1,6 @@
 //! ONNX, in and out.
 
+mod kept;
 pub mod proto;
 mod read;
 mod write;

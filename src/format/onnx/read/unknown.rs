@@ -1,11 +1,10 @@
 //! A kept node that we have no rule for. It travels whole, with the types that the file states for its results.
 
-use prost::Message;
-
 use super::node::Node;
 use super::{order, stated_type, unsupported_type};
 use crate::decomp::foreign::Foreign;
 use crate::error::{Result, error};
+use crate::format::onnx::kept;
 use crate::format::onnx::proto::{AttributeProto, NodeProto, ValueInfoProto};
 use crate::ir::Values;
 use crate::shape::Bindings;
@@ -35,7 +34,7 @@ pub fn keep<'m, 'g>(
     foreign.op = proto.op_type.clone();
     foreign.version = version.ok_or_else(|| error!("the model imports no opset for the domain {:?}", proto.domain))?;
     foreign.captures = order::captures(proto).into_iter().map(String::from).collect();
-    foreign.node = whole.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect();
+    foreign.node = kept::encode(&whole);
     let mut results = node.builder.call(foreign, &node.inputs)?.into_iter();
     // A result that is left out keeps its place, and nothing reads it.
     let unread = node.builder.size(0);

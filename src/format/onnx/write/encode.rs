@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::net::{Attribute, Node};
 use crate::error::{Result, ensure};
 use crate::format::file::Staged;
+use crate::format::onnx::kept;
 use crate::format::onnx::proto::*;
 use crate::ir::Type;
 use crate::shape::Dim;
@@ -32,10 +33,13 @@ const TENSOR_RAW_DATA: u32 = 9;
 
 /// The op of a kept composite.
 pub struct Kept {
-    /// Without inputs and outputs.
+    /// Its inputs and outputs are named when it is written.
     pub node: NodeProto,
     /// Of its domain.
     pub opset: i64,
+    /// The names by which its subgraphs know its last operands.
+    pub captures: Vec<String>,
+    pub types: Vec<Type>,
 }
 
 pub struct Model {
@@ -154,7 +158,7 @@ impl Model {
             }
         }
 
-        let mut bytes = Vec::new();
+        let (mut bytes, mut stated, mut taken) = (Vec::new(), Vec::new(), FxHashSet::default());
         for (id, node) in self.nodes.iter().enumerate().filter(|&(id, _)| names[id].is_some()) {
             let mut proto = match node {
                 Node::Op { op, inputs, attributes } => NodeProto {
@@ -163,10 +167,21 @@ impl Model {
                     attribute: attributes.iter().map(attribute).collect(),
                     ..NodeProto::default()
                 },
-                Node::Kept { index, inputs } => NodeProto {
-                    input: inputs.iter().map(|input| input.map(name).unwrap_or_default()).collect(),
-                    ..self.kept[*index].node.clone()
-                },
+                Node::Kept { index, inputs } => {
+                    let Kept { node, captures, types, .. } = &self.kept[*index];
+                    let mut input: Vec<_> = inputs.iter().map(|input| input.map(name).unwrap_or_default()).collect();
+                    let captured =
+                        captures.iter().map(String::as_str).zip(input.drain(inputs.len() - captures.len()..));
+                    let (captured, mut node) = (captured.collect(), node.clone());
+                    kept::rename_within(&mut node, &captured, &format!("{}/", name(id)));
+                    // A reader that keeps the op needs the types of its results.
+                    let named = results.get(&id).into_iter().flatten().filter(|name| !name.is_empty()).zip(types);
+                    let inner = named.filter(|(name, _)| !self.outputs.iter().any(|(output, ..)| output == *name));
+                    stated.extend(inner.map(|(name, &ty)| value_info(name, ty)));
+                    // Two calls of one function hold nodes of one name.
+                    let name = if taken.insert(node.name.clone()) { node.name.clone() } else { String::new() };
+                    NodeProto { input, name, ..node }
+                }
                 Node::Input(_) | Node::Initializer(..) | Node::Result { .. } => continue,
             };
             proto.output = results.remove(&id).unwrap_or_else(|| vec![name(id)]);
@@ -183,6 +198,7 @@ impl Model {
         let rest = GraphProto {
             node: copies.map(copy).collect(),
             name: "main".to_owned(),
+            value_info: stated,
             input: self.inputs.iter().map(|(name, ty)| value_info(name, *ty)).collect(),
             output: self.outputs.iter().map(|(name, ty, _)| value_info(name, *ty)).collect(),
             ..GraphProto::default()
@@ -193,7 +209,7 @@ impl Model {
 
     /// The model's own fields, up to the start of a graph message of this size.
     fn header(&self, graph_size: usize) -> Vec<u8> {
-        let mut domains = FxHashSet::from_iter([""]);
+        let mut domains = FxHashSet::from_iter(["", "ai.onnx"]);
         let custom = self
             .kept
             .iter()

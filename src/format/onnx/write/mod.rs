@@ -21,7 +21,8 @@ use crate::tensor::DType;
 
 /// Writes the model, whole or not at all. Above 2 GB the weights go to `<path>.data`.
 pub fn write(graph: &Graph, path: &Path) -> Result<()> {
-    let graph = portable::rewrite(graph, lacks_an_op, &|builder, prim, args, _| {
+    let graph = super::kept::standardize(graph)?;
+    let graph = portable::rewrite(&graph, lacks_an_op, &|builder, prim, args, _| {
         portable::expand(builder, prim, args, || fresh_seed(builder))
     })?;
     translate::translate(&graph)?.save(path)

@@ -20,6 +20,12 @@ impl Net {
     pub fn input(&self, name: &str, dtype: DType, shape: Shape) -> Wire<'_> {
         let input = self.add(Node::Input(name.to_owned()), dtype);
         self.sizes.input_dtypes.borrow_mut().insert(name.to_owned(), dtype);
+        self.read_sizes_from(input, shape);
+        input
+    }
+
+    /// Lets the symbols in a tensor's shape be read from it, unless they are known already.
+    pub fn read_sizes_from(&self, input: Wire, shape: Shape) {
         let offer = |sizes: Shape, attributes: &[(&'static str, Attribute)]| {
             if !sizes.is_static() {
                 self.sizes.built.borrow_mut().entry(sizes).or_insert_with(|| input.op("Shape", &[], attributes).id);
@@ -33,7 +39,6 @@ impl Net {
         for (axis, dim) in shape.iter().enumerate().filter(|(_, dim)| is_plain(dim)) {
             offer([dim].into(), &[("start", axis.into()), ("end", (axis + 1).into())]);
         }
-        input
     }
 
     /// The sizes as a vector.

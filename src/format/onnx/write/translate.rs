@@ -9,7 +9,9 @@ use super::encode::{Kept, Model};
 use super::movement::Indexing;
 use super::net::{Net, Node, Wire};
 use super::{contract, elementwise, movement, reduce};
-use crate::error::{Result, error};
+use crate::decomp::foreign::Foreign;
+use crate::error::{Result, ensure};
+use crate::format::onnx::{is_standard, kept};
 use crate::ir::{Call, Graph, Op, Prim, Scan, Type, Value};
 use crate::shape::{Dim, Shape};
 
@@ -145,7 +147,21 @@ impl<'n> Walk<'n> {
         Held { wire: held.wire.unsqueeze(&added), shape: (first..rank).map(size).collect() }
     }
 
-    fn call(&mut self, call: &Call, _: Value) -> Result<()> {
-        Err(error!("{} has no ONNX op", call.op.name()))
+    fn call(&mut self, call: &Call, value: Value) -> Result<()> {
+        let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
+        let (node, types) = (kept::decode(foreign)?, self.graph.result_types(value));
+        let inputs = call.spread(self.graph[value].args.iter().map(|&arg| self.whole(arg).id));
+        ensure!(foreign.captures.len() <= inputs.len(), "it has fewer operands than captures");
+        let op = self.net.add(Node::Kept { index: self.kept.len(), inputs }, types[0].dtype);
+        for (index, &ty) in node.output.iter().positions(|name| !name.is_empty()).zip(&types) {
+            let wire = self.net.add(Node::Result { node: op.id, index }, ty.dtype);
+            self.net.read_sizes_from(wire, ty.shape);
+            self.held.push(Held { wire, shape: ty.shape });
+        }
+        if is_standard(&node.domain) {
+            self.net.require_opset(foreign.version);
+        }
+        self.kept.push(Kept { node, opset: foreign.version, captures: foreign.captures.clone(), types });
+        Ok(())
     }
 }

@@ -94,15 +94,14 @@ fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 
 fn average_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let MaxPool { kernel, strides, dilations, pads, padding, ceil, .. } = pool(n)?;
-    n.call(AvgPool {
-        kernel,
-        strides,
-        dilations,
-        pads,
-        padding,
-        ceil,
-        count_padding: n.flag("count_include_pad", false)?,
-    })
+    let count_padding = n.flag("count_include_pad", false)?;
+    // Whether the overhang counts here, ONNX's own tests and ONNX Runtime answer differently, and PyTorch has no such pool.
+    if ceil && count_padding && strides.iter().zip(&dilations).any(|(&stride, &dilation)| stride > 1 && dilation > 1) {
+        return Err(
+            n.refuse("dilations with ceil_mode and count_include_pad, on whose divisor ONNX's runtimes disagree")
+        );
+    }
+    n.call(AvgPool { kernel, strides, dilations, pads, padding, ceil, count_padding })
 }
 
 fn lp_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {

@@ -82,34 +82,25 @@ fn linear_attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     );
     let (q_heads, k_heads) = (n.required("q_num_heads")?, n.required("kv_num_heads")?);
     let v_heads = n.get("v_num_heads")?.filter(|&heads| heads != 0).unwrap_or(k_heads);
-    n.call(LinearAttention { q_heads, k_heads, v_heads, scale: n.get("scale")?.filter(|&scale| scale != 0.0) })
+    let scale = n.get("scale")?.filter(|&scale| scale != 0.0);
+    n.call(LinearAttention { q_heads, k_heads, v_heads, scale, states: n.wants(2) })
 }
 
 /// The attributes that every recurrent layer shares, for one with this many gate functions in a direction.
 fn recurrent(n: &Node, functions: usize) -> Result<Rnn> {
-    use GateFunction::*;
     let direction = n.or("direction", Direction::Forward)?;
-    let names =
-        n.list::<String>("activations")?.into_iter().take(functions << usize::from(direction == Direction::Both));
-    let gates: Vec<_> = names.map(|name| GateFunction::from_name(&name.to_lowercase())).collect::<Result<_>>()?;
-    // Each list has an entry only for the functions that take one.
-    let spread = |name: &str, default: fn(GateFunction) -> Option<f64>| {
-        let mut given = n.list::<f64>(name)?.into_iter();
-        let each = gates.iter().map(|&gate| default(gate).map_or(0.0, |default| given.next().unwrap_or(default)));
-        Ok::<Vec<_>, crate::Error>(each.collect())
+    let named = |name: String| {
+        let known = GateFunction::ALL.iter().copied().find(|gate| gate.name().eq_ignore_ascii_case(&name));
+        known.map_or_else(|| GateFunction::from_name(&name), Ok)
     };
-    let alphas = spread("activation_alpha", |gate| match gate {
-        LeakyRelu => Some(0.01),
-        HardSigmoid => Some(0.2),
-        Affine | ThresholdedRelu | ScaledTanh | Elu => Some(1.0),
-        Relu | Tanh | Sigmoid | Softsign | Softplus => None,
-    })?;
-    let betas = spread("activation_beta", |gate| match gate {
-        Affine => Some(0.0),
-        HardSigmoid => Some(0.5),
-        ScaledTanh => Some(1.0),
-        _ => None,
-    })?;
+    let names = n.list("activations")?.into_iter().take(functions << usize::from(direction == Direction::Both));
+    let gates: Vec<_> = names.map(named).collect::<Result<_>>()?;
+    // Each list has an entry only for the functions that take one.
+    let spread = |given: Vec<f64>, which: usize| {
+        let mut given = given.into_iter();
+        gates.iter().map(|gate| gate.defaults()[which].map_or(0.0, |usual| given.next().unwrap_or(usual))).collect()
+    };
+    let (alphas, betas) = (spread(n.list("activation_alpha")?, 0), spread(n.list("activation_beta")?, 1));
     Ok(Rnn { direction, batch_first: n.flag("layout", false)?, clip: n.get("clip")?, gates, alphas, betas })
 }
 

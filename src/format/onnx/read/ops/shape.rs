@@ -3,7 +3,7 @@
 use itertools::{Itertools, izip};
 
 use super::{Node, Rules, one};
-use crate::decomp::layout::{self, Extend, Extension, crop_negative, reshape_to, slice_clamped};
+use crate::decomp::layout::{self, Extend, Extension, pad_constant, reshape_to, slice_clamped};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
@@ -65,7 +65,7 @@ fn squeeze<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         return one(x.squeeze(&resolve_axes(&axes, x.rank())?));
     }
     let is_one = |size: &Dim| {
-        size.equals(1).map_or_else(|| n.known(*size, "squeezing every axis of 1").map(|size| size == 1), Ok)
+        size.equals(1).map_or_else(|| n.known(*size, "a size that may be squeezed").map(|size| size == 1), Ok)
     };
     let ones: Vec<bool> = x.shape().iter().map(is_one).try_collect()?;
     one(x.squeeze(&ones.iter().positions(|&is_one| is_one).collect::<Axes>()))
@@ -125,21 +125,18 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     if let Some(mode) = n.get::<String>("mode")?.filter(|mode| mode != "constant") {
         return n.call_on(Extend { low, high, mode: Extension::from_name(&mode)? }, &[Some(x)]);
     }
-    let (cropped, low, high) = crop_negative(x, low, high)?;
-    one(cropped.pad(low, high, n.scalar(2).unwrap_or(n.builder.scalar(x.dtype(), n.or("value", 0.0)?))))
+    one(pad_constant(x, low, high, n.scalar(2).unwrap_or(n.builder.scalar(x.dtype(), n.or("value", 0.0)?)))?)
 }
 
 fn center_crop_pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let (x, sizes) = (n.x()?, n.shape(1)?);
-    let axes = n.axes_or_first(n.get("axes")?, sizes.len())?;
-    let growth = axes.iter().zip(sizes.dims()).map(|(&axis, &size)| size - x.dim(axis));
-    let near = |growth: Dim| growth.maximum(0) / 2 - (-growth).maximum(0) / 2;
-    let (low, high) =
-        (amounts(x, &axes, growth.clone().map(near)), amounts(x, &axes, growth.map(|all| all - near(all))));
-    let (cropped, low, high) = crop_negative(x, low, high)?;
-    one(cropped
-        .pad(low, high, 0)
-        .reshape(axes.iter().zip(sizes.dims()).fold(x.shape(), |all, (&axis, size)| all.with(axis, size))))
+    let (mut x, sizes) = (n.x()?, n.shape(1)?);
+    for (axis, &size) in n.axes_or_first(n.get("axes")?, sizes.len())?.into_iter().zip(sizes.dims()) {
+        let kept = size.minimum(x.dim(axis));
+        let before = (size - kept) / 2;
+        x = x.narrow(axis, (x.dim(axis) - kept) / 2, kept).pad_axis(axis, before, size - kept - before, 0);
+        n.builder.status()?;
+    }
+    one(x)
 }
 
 fn blocks<'g>(n: &Node<'_, '_, 'g>, inverse: bool) -> Result<Values<'g>> {
