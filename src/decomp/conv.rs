@@ -70,7 +70,7 @@ impl Composite for Convolution {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Conv"]
+        &["onnx:Conv", "paddle:conv2d", "paddle:conv3d"]
     }
 }
 
@@ -102,7 +102,7 @@ impl Composite for ConvTranspose {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:ConvTranspose"]
+        &["onnx:ConvTranspose", "paddle:conv2d_transpose"]
     }
 }
 

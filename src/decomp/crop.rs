@@ -41,7 +41,12 @@ impl Composite for Crop {
             require(Dim::ZERO, offset, "an offset is negative")?;
             require((-1).into(), size, "a size is below -1")?;
             require(offset + size.maximum(0), whole, "the window passes the end")?;
-            sizes.push(size.less_than(0).choose(whole - offset, size));
+            sizes.push(match size {
+                Dim::Known(-1) => whole - offset,
+                _ if Dim::ZERO.surely_at_most(size) => size,
+                // The second is the larger only where the size turns out to be -1.
+                _ => size.maximum((offset - whole) * size),
+            });
         }
         Ok(values![x.slice(offsets, sizes, &vec![1; x.rank()])])
     }

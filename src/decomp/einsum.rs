@@ -134,6 +134,6 @@ impl Composite for Einsum {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Einsum"]
+        &["onnx:Einsum", "paddle:einsum"]
     }
 }

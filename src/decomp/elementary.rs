@@ -31,7 +31,7 @@ macro_rules! functions {
             }
 
             fn sources(&self) -> &[&str] {
-                &[concat!("onnx:", stringify!($Op))]
+                &[concat!("onnx:", stringify!($Op)), concat!("paddle:", $name)]
             }
         }
     )*};

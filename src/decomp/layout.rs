@@ -58,7 +58,7 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
 }
 
 /// Cuts off what negative amounts of padding remove, and gives the amounts that are left to add.
-pub fn crop_negative(x: Expr, low: Shape, high: Shape) -> Result<(Expr, Shape, Shape)> {
+fn crop_negative(x: Expr, low: Shape, high: Shape) -> Result<(Expr, Shape, Shape)> {
     ensure!([low.len(), high.len()] == [x.rank(); 2], "{} needs two amounts of padding for each axis", x.ty());
     let removed = |amounts: Shape| amounts.map(|amount| (-amount).maximum(0));
     let sizes: Shape =
@@ -140,7 +140,7 @@ impl Composite for Extend {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Pad"]
+        &["onnx:Pad", "paddle:pad3d"]
     }
 }
 

@@ -29,7 +29,7 @@ impl Composite for TopK {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:TopK"]
+        &["onnx:TopK", "paddle:topk", "paddle:argsort"]
     }
 }
 

@@ -164,7 +164,7 @@ impl Composite for MaxPool {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:MaxPool"]
+        &["onnx:MaxPool", "paddle:pool2d"]
     }
 }
 
@@ -201,7 +201,7 @@ impl Composite for AvgPool {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:AveragePool"]
+        &["onnx:AveragePool", "paddle:pool2d"]
     }
 }
 
@@ -292,6 +292,6 @@ impl Composite for AdaptivePool {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:GlobalAveragePool", "onnx:GlobalMaxPool"]
+        &["onnx:GlobalAveragePool", "onnx:GlobalMaxPool", "paddle:pool2d"]
     }
 }

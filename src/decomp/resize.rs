@@ -265,6 +265,6 @@ impl Composite for Resize {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Resize", "onnx:Upsample"]
+        &["onnx:Resize", "onnx:Upsample", "paddle:nearest_interp", "paddle:bilinear_interp", "paddle:bicubic_interp"]
     }
 }

@@ -70,7 +70,7 @@ pub(super) fn softmax_gradient<'g>(y: Expr<'g>, g: Expr<'g>, axes: &[usize]) -> 
 
 /// The one axis of a row. A 0-D tensor takes axis 0 or -1, and is a row by itself.
 fn row_axes(axis: i64, rank: usize) -> Result<Axes> {
-    Ok([resolve_axis(axis, rank.max(1))?].into_iter().take(rank).collect())
+    Ok(if rank == 0 && matches!(axis, 0 | -1) { Axes::new() } else { Axes::from_elem(resolve_axis(axis, rank)?, 1) })
 }
 
 fn rows<'g>(args: Args<'_, 'g>, axis: i64) -> Result<Exponentials<'g>> {

@@ -52,13 +52,16 @@ impl Sizes {
             bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
         }
         let is_input = |name: &str| inputs.iter().any(|input| input.0 == name);
+        let mut fixed = Vec::new();
         for (name, sizes) in self.shapes.iter().filter(|(name, _)| !self.lenient || is_input(name)) {
             let (_, ty) = inputs.iter().find(|(input, _)| input == name).ok_or_else(|| {
                 error!("there is no input named {name:?}").suggest(name, inputs.iter().map(|input| input.0))
             })?;
             bind_axes(ty.shape, sizes, &mut bindings);
-            check_axes(name, ty.shape, sizes, &bindings)?;
+            fixed.push((name, ty.shape, sizes));
         }
+        // A cotangent's size may be a formula of a symbol that a later shape binds.
+        fixed.into_iter().try_for_each(|(name, shape, sizes)| check_axes(name, shape, sizes, &bindings))?;
         Ok(bindings)
     }
 }

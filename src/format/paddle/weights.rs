@@ -33,7 +33,7 @@ pub fn read(program: &Path, ops: &[Op]) -> Result<BTreeMap<String, Tensor>> {
         Err(cause) => Err(error!("weight {name:?}: {}", cause.cause())),
     };
     let weights = declared.into_iter().map(weight).collect::<Result<_>>().and_then(|weights| {
-        ensure!(rest.is_empty(), "{} bytes are left after the program's last weight", rest.len());
+        ensure!(rest.is_empty(), "it goes on after the program's last weight");
         Ok(weights)
     });
     weights.map_err(|error| error.help("the .json and the .pdiparams must be whole, and from one save").in_file(path))

@@ -109,7 +109,7 @@ fn decomposition(call: &Call, operands: &[Register]) -> Result<Graph> {
     let graph =
         builder.finish(results.into_iter().enumerate().map(|(position, result)| (format!("y{position}"), result)))?;
     ensure!(!takes_seed(&graph), "a random op cannot be kept in StableHLO: leave it out of --keep");
-    Ok(graph)
+    Ok(super::sizes::without_symbols(&graph)?.into_owned())
 }
 
 impl Function<'_> {

@@ -1,4 +1,4 @@
-//! Names the nodes that the outputs need, and streams them as protobuf. Tensor data goes straight to the file.
+//! Streams the nodes that the outputs need as protobuf. Tensor data goes straight to the file.
 
 use std::io::Write;
 use std::path::Path;
@@ -7,6 +7,7 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, message};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::names::names;
 use super::net::{Attribute, Node};
 use crate::error::{Result, ensure};
 use crate::format::file::Staged;
@@ -60,7 +61,7 @@ impl Model {
     }
 
     fn save_within(&self, path: &Path, limit: usize) -> Result<()> {
-        let names = self.names()?;
+        let names = names(self)?;
         let tensors = self.nodes.iter().zip(&names).filter_map(|pair| match pair {
             (Node::Initializer(_, tensor), Some(name)) => Some((name.as_str(), tensor)),
             _ => None,
@@ -95,54 +96,6 @@ impl Model {
             Ok([&structure[..]].into_iter().chain(pieces).try_for_each(|bytes| out.write_all(bytes))?)
         })?;
         data_file.into_iter().chain([model_file]).try_for_each(Staged::commit)
-    }
-
-    /// The name of each node that is written. Inputs, weights and outputs have their own, where those are free.
-    fn names(&self) -> Result<Vec<Option<String>>> {
-        let mut needed: Vec<bool> =
-            self.nodes.iter().map(|node| matches!(node, Node::Input(_) | Node::Initializer(Some(_), _))).collect();
-        self.outputs.iter().for_each(|&(.., id)| needed[id] = true);
-        for (id, node) in self.nodes.iter().enumerate().rev() {
-            if needed[id] {
-                node.inputs().into_iter().for_each(|input| needed[input] = true);
-            }
-        }
-
-        let mut owners: FxHashMap<&str, usize> = FxHashMap::default();
-        let own = |id: usize| match &self.nodes[id] {
-            Node::Input(name) | Node::Initializer(Some(name), _) => Some(name),
-            _ => None,
-        };
-        let inputs = (0..self.nodes.len())
-            .filter(|&id| matches!(self.nodes[id], Node::Input(_)))
-            .filter_map(|id| Some((own(id)?, id)));
-        for (name, id) in inputs.chain(self.outputs.iter().map(|(name, _, id)| (name, *id))) {
-            ensure!(!name.is_empty(), "ONNX cannot hold an input or an output with an empty name");
-            ensure!(
-                *owners.entry(name).or_insert(id) == id,
-                "ONNX cannot hold an input and another output both named {name:?}"
-            );
-        }
-        let mut names = vec![None; self.nodes.len()];
-        for (id, name) in (0..self.nodes.len()).filter_map(|id| Some((id, own(id).filter(|name| !name.is_empty())?))) {
-            names[id] = (*owners.entry(name).or_insert(id) == id).then(|| name.clone());
-        }
-        for (name, _, id) in &self.outputs {
-            // A constant that took an output's name would read back as a weight.
-            if !matches!(self.nodes[*id], Node::Initializer(..)) {
-                names[*id].get_or_insert_with(|| name.clone());
-            }
-        }
-
-        let mut fresh = (0..).map(|number| format!("t{number}")).filter(|name| !owners.contains_key(name.as_str()));
-        for (id, name) in names.iter_mut().enumerate() {
-            // A runtime may need a name for a result that nothing reads.
-            let is_sibling = matches!(self.nodes[id], Node::Result { node, .. } if needed[node]);
-            if name.is_none() && (needed[id] || is_sibling) {
-                *name = fresh.next();
-            }
-        }
-        Ok(names)
     }
 
     /// All of the graph message but its initializers.
@@ -286,4 +239,28 @@ fn value_info(name: &str, ty: Type) -> ValueInfoProto {
     let shape = Some(TensorShapeProto { dim: ty.shape.iter().map(dimension).collect() });
     let tensor_type = Some(TensorTypeProto { elem_type: code_of(ty.dtype), shape });
     ValueInfoProto { name: name.to_owned(), r#type: Some(TypeProto { tensor_type }) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::translate::translate;
+    use crate::ir::{Builder, Type};
+    use crate::{DType, Program, Tensor, Tensors};
+
+    #[test]
+    fn weights_over_the_limit_go_to_a_file_beside_the_model() {
+        let builder = Builder::new();
+        let weight =
+            |name, factor| builder.weight(name, Tensor::from_scalars(DType::F32, &[300], (0..300).map(|i| i * factor)));
+        let y = builder.input("x", Type::new(DType::F32, [1])) * weight("a", 1) + weight("b", 10);
+        let model = translate(&builder.finish([("y", y)]).unwrap()).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("large.onnx");
+        model.save_within(&path, 2000).unwrap();
+
+        let size = |name| folder.path().join(name).metadata().unwrap().len();
+        assert!(size("large.onnx") < 500 && size("large.onnx.data") == 4096 + 1200);
+        let inputs = Tensors::from([("x".into(), Tensor::new(&[1], vec![2f32]))]);
+        assert_eq!(Program::load(&path).unwrap().run(&inputs).unwrap()["y"].as_slice::<f32>()[299], 299.0 * 12.0);
+    }
 }

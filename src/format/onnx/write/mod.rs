@@ -6,6 +6,7 @@ mod contract;
 mod elementwise;
 mod encode;
 mod movement;
+mod names;
 mod net;
 mod reduce;
 mod sizes;

@@ -69,8 +69,18 @@ impl Indexing {
         let updates = updates.reshape(self.gathered(), self.merged());
         let [base, updates] =
             [x, updates].map(|x| if x.dtype.is_half() || x.dtype == DType::Bool { x.promoted() } else { x });
-        let attributes = [("axis", self.axis.into()), ("reduction", Attribute::Text(reduction))];
-        base.op("ScatterElements", &[self.per_element(indices), updates], &attributes).cast(x.dtype)
+        let indices = self.per_element(indices);
+        let scatter = |base: Wire<'n>, updates, reduction| {
+            let attributes = [("axis", self.axis.into()), ("reduction", Attribute::Text(reduction))];
+            base.op("ScatterElements", &[indices, updates], &attributes)
+        };
+        let y = scatter(base, updates, reduction);
+        if !(x.dtype.is_float() && matches!(combine, Some(Reduce::Max | Reduce::Min))) {
+            return y.cast(x.dtype);
+        }
+        // A maximum or a minimum loses NaNs, so those of both operands are put back.
+        let nans = x.net.scalar(y.dtype, 0).replace(updates.is_nan(), updates);
+        scatter(y.replace(base.is_nan(), base), nans, "add").cast(x.dtype)
     }
 
     fn gathered(&self) -> Shape {

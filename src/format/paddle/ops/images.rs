@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{Rule, Site, one};
 use crate::decomp::conv::{ConvTranspose, Convolution};
-use crate::decomp::layout::{Extend, Extension, crop_negative, depth_to_space};
+use crate::decomp::layout::{Extend, Extension, depth_to_space, pad_constant};
 use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
 use crate::decomp::resize::{Coordinates, Interpolation, Resize, Rounding};
 use crate::decomp::window::Padding;
@@ -26,7 +26,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "pad3d" => |op| channels_first(op, pad_volume),
         "pad" => |op| {
             let (low, high): (Vec<_>, Vec<_>) = op.attr::<Vec<i64>>("paddings")?.into_iter().tuples().unzip();
-            one(pad_with(op.input(0)?, low.into(), high.into(), op.scalar(1, op.input(0)?)?)?)
+            one(pad_constant(op.input(0)?, low.into(), high.into(), op.scalar(1, op.input(0)?)?)?)
         },
         "pixel_shuffle" => |op| channels_first(op, |op, x| depth_to_space(x, op.attr("upscale_factor")?, true, false)),
         "pixel_unshuffle" => {
@@ -206,17 +206,12 @@ fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     )
 }
 
-fn pad_with<'g>(x: Expr<'g>, low: Shape, high: Shape, value: Expr<'g>) -> Result<Expr<'g>> {
-    let (cropped, low, high) = crop_negative(x, low, high)?;
-    Ok(cropped.pad(low, high, value))
-}
-
 fn pad_volume<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let [left, right, top, bottom, front, back] = op.sizes(1)?[..] else { bail!("it needs six amounts of padding") };
     let [low, high] =
         [[front, top, left], [back, bottom, right]].map(|amounts| Shape::from(amounts).splice(0..0, &[Dim::ZERO; 2]));
     let mode = match op.attr::<String>("mode")?.as_str() {
-        "constant" => return pad_with(x, low, high, op.builder.scalar(x.dtype(), op.attr::<f64>("pad_value")?)),
+        "constant" => return pad_constant(x, low, high, op.builder.scalar(x.dtype(), op.attr::<f64>("pad_value")?)),
         "reflect" => Extension::Reflect,
         "replicate" => Extension::Edge,
         "circular" => Extension::Wrap,
