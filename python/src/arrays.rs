@@ -1,0 +1,124 @@
+//! NumPy arrays as tensors and back. Neither way copies the elements of a contiguous array.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use bytes::Bytes;
+use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
+use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use unfuse::{DType, Tensor};
+
+use crate::raise;
+
+/// NumPy's name for a dtype.
+pub fn name_of(dtype: DType) -> String {
+    let kind = match dtype {
+        DType::Bool => return "bool".to_owned(),
+        DType::BF16 => "bfloat",
+        _ if dtype.is_float() => "float",
+        _ if dtype.is_unsigned() => "uint",
+        _ => "int",
+    };
+    format!("{kind}{}", 8 * dtype.size())
+}
+
+fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
+    static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
+    let find = || {
+        // NumPy learns of bfloat16 from this package.
+        (dtype == DType::BF16).then(|| py.import("ml_dtypes")).transpose()?;
+        PyArrayDescr::new(py, name_of(dtype)).map(Bound::unbind)
+    };
+    Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py))
+}
+
+fn dtype_of(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {
+    let fits = |dtype: &DType| match descriptor.kind() {
+        b'b' => *dtype == DType::Bool,
+        b'i' => dtype.is_integer() && !dtype.is_unsigned(),
+        b'u' => dtype.is_unsigned(),
+        b'f' => dtype.is_float() && *dtype != DType::BF16,
+        _ => *dtype == DType::BF16 && descriptor.to_string() == "bfloat16",
+    };
+    DType::ALL.into_iter().filter(|dtype| dtype.size() == descriptor.itemsize()).find(fits)
+}
+
+/// The memory of a contiguous array, and the reference that keeps it there.
+struct Borrowed {
+    address: usize,
+    len: usize,
+    _array: Py<PyUntypedArray>,
+}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: NumPy neither frees nor moves the `len` bytes of an array that is referred to. As with its own
+        // functions that release the GIL, the caller must not write to an input from another thread meanwhile.
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
+    }
+}
+
+/// Reads anything that `numpy.asarray` takes.
+pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
+    let array = match value.cast::<PyUntypedArray>() {
+        Ok(array) => array.clone(),
+        Err(_) => value.py().import("numpy")?.call_method1("asarray", (value,))?.cast_into()?,
+    };
+    let given = array.dtype();
+    let dtype = dtype_of(&given)
+        .ok_or_else(|| PyTypeError::new_err(format!("input {name:?} has the dtype {given}, which is not supported")))?;
+    let array = match array.is_c_contiguous() && array.is_aligned() && given.is_native_byteorder() != Some(false) {
+        true => array,
+        false => array.call_method1("astype", (descriptor(value.py(), dtype)?, "C"))?.cast_into()?,
+    };
+    // SAFETY: the pointer is to the array object, which is alive.
+    let address = unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.expose_provenance();
+    let bytes = match array.len() * dtype.size() {
+        0 => Bytes::new(),
+        len => Bytes::from_owner(Borrowed { address, len, _array: array.clone().unbind() }),
+    };
+    Tensor::from_bytes(dtype, array.shape(), bytes).map_err(raise)
+}
+
+/// Keeps an array's memory alive. Once the array is freed, the memory serves another run.
+#[pyclass(frozen)]
+struct Owner {
+    _tensor: Tensor,
+}
+
+/// An array over the tensor's memory. It is `writeable` only if nothing else will read that memory.
+pub fn to_array(py: Python<'_>, tensor: Tensor, writeable: bool) -> PyResult<Bound<'_, PyAny>> {
+    let mut sizes: Vec<npy_intp> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
+    let (data, descriptor) = (tensor.bytes().as_ptr().cast_mut(), descriptor(py, tensor.dtype())?.clone());
+    let owner = Bound::new(py, Owner { _tensor: tensor })?;
+    let flags = if writeable { NPY_ARRAY_WRITEABLE } else { 0 };
+    // SAFETY: `data` holds the elements in row-major order for as long as the owner lives, which is the array's base.
+    // Both calls take over the reference that they are given.
+    unsafe {
+        let (class, rank) = (get_type_object(py, NpyTypes::PyArray_Type), sizes.len() as c_int);
+        let array = PY_ARRAY_API.PyArray_NewFromDescr(
+            py,
+            class,
+            descriptor.into_dtype_ptr(),
+            rank,
+            sizes.as_mut_ptr(),
+            null_mut(),
+            data.cast(),
+            flags,
+            null_mut(),
+        );
+        let array = Bound::from_owned_ptr_or_err(py, array)?;
+        match PY_ARRAY_API.PyArray_SetBaseObject(py, array.as_ptr().cast(), owner.into_ptr()) {
+            0 => Ok(array),
+            _ => Err(PyErr::fetch(py)),
+        }
+    }
+}
+
+/// An array with a copy of the tensor's elements.
+pub fn to_copy(py: Python<'_>, tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+    to_array(py, tensor, false)?.call_method0("copy")
+}

@@ -1,0 +1,183 @@
+//! The class `Program`. Its documentation for users is in `unfuse/_native.pyi`.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple};
+use unfuse::build::Dim;
+use unfuse::{CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensors, Type};
+
+use crate::arrays::{name_of, to_array, to_copy, to_tensor};
+use crate::released;
+
+/// A notebook draws a program of up to this many operations, and shows a larger one as text.
+const MAX_DRAWN: usize = 300;
+
+type Dims = Option<BTreeMap<String, usize>>;
+type Shapes = Option<BTreeMap<String, Vec<usize>>>;
+
+/// A tensor program. It never changes: each pass returns a new one.
+#[pyclass(frozen, module = "unfuse")]
+pub struct Program {
+    program: unfuse::Program,
+    output_names: Vec<Py<PyString>>,
+}
+
+impl Program {
+    fn made(py: Python, make: impl FnOnce() -> unfuse::Result<unfuse::Program> + Send) -> PyResult<Self> {
+        let program = released(py, make)?;
+        let output_names = program.outputs().iter().map(|(name, _)| PyString::new(py, name).unbind()).collect();
+        Ok(Self { program, output_names })
+    }
+}
+
+fn sizes(dims: Dims, shapes: Shapes) -> Sizes {
+    let sizes = dims.into_iter().flatten().fold(Sizes::default(), |sizes, (name, size)| sizes.dim(name, size));
+    shapes.into_iter().flatten().fold(sizes, |sizes, (name, shape)| sizes.shape(name, &shape))
+}
+
+fn tensors(named: &Bound<PyMapping>) -> PyResult<Tensors> {
+    let tensor = |item: Bound<PyAny>| {
+        let (name, value): (String, Bound<PyAny>) = item.extract()?;
+        to_tensor(&name, &value).map(|tensor| (name, tensor))
+    };
+    named.items()?.iter().map(tensor).collect()
+}
+
+/// `{name: (dtype, shape)}`, with a dynamic size as a string.
+fn signature<'py>(py: Python<'py>, values: Vec<(&str, Type)>) -> PyResult<Bound<'py, PyDict>> {
+    let size = |dim: &Dim| match dim.known() {
+        Some(size) => size.into_pyobject(py).map_or_else(|never| match never {}, Bound::into_any),
+        None => PyString::new(py, &dim.label()).into_any(),
+    };
+    let named = PyDict::new(py);
+    for (name, ty) in values {
+        named.set_item(name, (name_of(ty.dtype), PyTuple::new(py, ty.shape.iter().map(size))?))?;
+    }
+    Ok(named)
+}
+
+/// Reads a file, or the bytes of an ONNX model.
+#[pyfunction]
+pub fn load(py: Python, source: &Bound<PyAny>, keep: Vec<String>, dims: Dims, shapes: Shapes) -> PyResult<Program> {
+    let options = ReadOptions { sizes: sizes(dims, shapes), keep };
+    if let Ok(model) = source.cast::<PyBytes>() {
+        let model = bytes::Bytes::from_owner(pyo3::pybacked::PyBackedBytes::from(model.clone()));
+        return Program::made(py, || unfuse::Program::from_onnx(model, &options));
+    }
+    let path: PathBuf = source.extract()?;
+    Program::made(py, || unfuse::Program::load_with(path, &options))
+}
+
+/// Reads the text form.
+#[pyfunction]
+pub fn parse(py: Python, text: &str) -> PyResult<Program> {
+    Program::made(py, || unfuse::Program::parse(text))
+}
+
+#[pymethods]
+impl Program {
+    /// The dtype and shape of each input.
+    #[getter]
+    fn inputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        signature(py, self.program.inputs())
+    }
+
+    /// The dtype and shape of each output.
+    #[getter]
+    fn outputs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        signature(py, self.program.outputs())
+    }
+
+    /// Adds the gradients of the outputs `of` for the inputs and weights `wrt`; by default, all floats.
+    #[pyo3(signature = (wrt = Vec::new(), of = Vec::new()))]
+    fn grad(&self, py: Python, wrt: Vec<String>, of: Vec<String>) -> PyResult<Self> {
+        Self::made(py, || self.program.grad(&GradOptions { wrt, of }))
+    }
+
+    /// Fixes dynamic sizes by their names, or the shapes of inputs.
+    #[pyo3(signature = (dims = None, shapes = None))]
+    fn specialize(&self, py: Python, dims: Dims, shapes: Shapes) -> PyResult<Self> {
+        Self::made(py, || self.program.specialize(&sizes(dims, shapes)))
+    }
+
+    /// Fixes sizes, turns the composites that are not kept into primitives, and simplifies.
+    #[pyo3(signature = (keep = Vec::new(), dims = None, shapes = None, *, simplify = true))]
+    fn lower(&self, py: Python, keep: Vec<String>, dims: Dims, shapes: Shapes, simplify: bool) -> PyResult<Self> {
+        Self::made(py, || {
+            let lowered = self.program.specialize(&sizes(dims, shapes))?.decompose(&keep)?;
+            if simplify { lowered.simplify() } else { Ok(lowered) }
+        })
+    }
+
+    /// The program with its weights as further inputs, and their values.
+    fn split_weights<'py>(&self, py: Python<'py>) -> PyResult<(Self, Bound<'py, PyDict>)> {
+        let (program, weights) = released(py, || self.program.split_weights())?;
+        let arrays = PyDict::new(py);
+        for (name, weight) in weights {
+            arrays.set_item(name, to_copy(py, weight)?)?;
+        }
+        Ok((Self::made(py, || Ok(program))?, arrays))
+    }
+
+    /// Runs it on arrays by name, and returns new arrays by name.
+    #[pyo3(signature = (inputs, *, seed = None, threads = None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyMapping>,
+        seed: Option<u64>,
+        threads: Option<usize>,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let (py, inputs) = (inputs.py(), tensors(inputs)?);
+        let options = RunOptions { seed, threads, fused: false };
+        let outputs = released(py, || self.program.call(&self.program.arrange(&inputs)?, options))?;
+        // The executor gives each result fresh memory, which only equal outputs share.
+        let (arrays, mut seen) = (PyDict::new(py), HashSet::with_capacity(outputs.len()));
+        for (name, output) in self.output_names.iter().zip(outputs) {
+            let is_first = seen.insert(output.bytes().as_ptr());
+            arrays.set_item(name, if is_first { to_array(py, output, true)? } else { to_copy(py, output)? })?;
+        }
+        Ok(arrays)
+    }
+
+    /// Compares its lowering with the fused kernels, and returns a report. A difference raises `Error`.
+    #[pyo3(signature = (inputs = None, *, grad = false, seed = 0))]
+    fn check(&self, py: Python, inputs: Option<&Bound<PyMapping>>, grad: bool, seed: u64) -> PyResult<String> {
+        let (inputs, grad) = (inputs.map(tensors).transpose()?, grad.then(GradOptions::default));
+        let options = CheckOptions { inputs, grad, seed, ..CheckOptions::default() };
+        released(py, || Ok(self.program.check(&options)?.to_string()))
+    }
+
+    /// Writes it as it is, in the format that the suffix names.
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        released(py, || self.program.save(path))
+    }
+
+    /// Its StableHLO module, as text.
+    fn to_stablehlo(&self, py: Python) -> PyResult<String> {
+        released(py, || self.program.to_stablehlo())
+    }
+
+    /// How many operations of each kind it has, most first.
+    fn op_counts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        pyo3::types::IntoPyDict::into_py_dict(self.program.op_counts(), py)
+    }
+
+    fn __str__(&self, py: Python) -> String {
+        py.detach(|| self.program.to_string())
+    }
+
+    fn __repr__(&self) -> String {
+        let [inputs, outputs] = [self.program.inputs(), self.program.outputs()]
+            .map(|values| values.iter().map(|(name, ty)| format!("{name}: {ty}")).collect::<Vec<_>>().join(", "));
+        format!(
+            "<unfuse.Program ({inputs}) -> ({outputs}), {} operations>",
+            self.program.op_counts().values().sum::<usize>()
+        )
+    }
+
+    fn _repr_svg_(&self, py: Python) -> Option<String> {
+        (self.program.op_counts().values().sum::<usize>() <= MAX_DRAWN).then(|| py.detach(|| self.program.to_svg()))
+    }
+}

@@ -1,0 +1,65 @@
+"""Lower tensor programs to 50 primitives, derive their gradients, and run them fast.
+
+>>> import numpy as np, unfuse
+>>> program = unfuse.parse("fn main(x: f32[n]) { y = relu6(x) return y }").grad()
+>>> program.run({"x": np.float32([-1, 2, 9]), "grad_y": np.ones(3, np.float32)})["grad_x"]
+array([0., 1., 0.], dtype=float32)
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from os import PathLike
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._native import Error, Program, parse
+
+if TYPE_CHECKING:
+    import onnx
+    import torch
+
+__all__ = ["Error", "Program", "from_torch", "load", "parse"]
+__version__ = _native.VERSION
+
+
+def load(
+    source: str | PathLike[str] | bytes | onnx.ModelProto,
+    *,
+    keep: Sequence[str] = (),
+    dims: dict[str, int] | None = None,
+    shapes: dict[str, Sequence[int]] | None = None,
+) -> Program:
+    """Read a `.onnx`, Paddle `.json` or `.uf` file, or an ONNX model that is in memory with all of its weights.
+
+    `keep` names ops that unfuse does not know and should pass through. `dims` and `shapes` fix sizes from the start.
+    """
+    if hasattr(source, "SerializeToString"):
+        return _native.load(source.SerializeToString(), keep, dims, shapes)
+    return _native.load(source, keep, dims, shapes)
+
+
+def from_torch(module: torch.nn.Module, example_inputs: Any, **export_options: Any) -> Program:
+    """Read a PyTorch module through `torch.onnx.export`, which gets the options, such as `dynamic_shapes`.
+
+    `example_inputs` is a tensor, a sequence of them, or a dict of keyword arguments. The inputs are named as the
+    parameters of `forward`, and the weights as in `state_dict`.
+    """
+    import torch
+
+    if isinstance(example_inputs, dict):
+        args, kwargs = (), example_inputs
+    else:
+        args, kwargs = (example_inputs,) if torch.is_tensor(example_inputs) else tuple(example_inputs), {}
+    # The exporter's optimiser would fold weights into constants that have lost their names.
+    options = {"dynamo": True, "optimize": False, "verbose": False} | export_options
+    return load(torch.onnx.export(module, args, kwargs=kwargs, **options).model_proto)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`unfuse.jax` needs JAX, so it is imported when it is first used."""
+    if name == "jax":
+        return importlib.import_module(".jax", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
