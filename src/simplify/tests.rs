@@ -78,7 +78,7 @@ const EXAMPLES: &[(&str, &str)] = &[
         "p = concat(a, b, axis=1) q = slice(a, starts=[0, 0], shape=[n, 0]) y = concat(p, q, a, axis=1)",
     ),
     ("gather_of_range", "i = iota(len=m) y = gather(a, i, axis=1)"),
-    ("gather_of_range", "i: i64[] = const(3) y = gather(x, i, axis=2)"),
+    ("gather_of_range", "i: i64[1] = const(3) y = gather(x, i, axis=2)"),
 ];
 
 /// What looks as if it could be rewritten, and must not be.
