@@ -17,7 +17,11 @@ const KERNELS: [(&str, &str, &str); 13] = [
     ("log_sigmoid", "x: f32[4096, 1024]", "y = log_sigmoid(x)"),
     ("celu", "x: f32[4096, 1024]", "y = celu(x, alpha=1.5)"),
     ("prelu", "x: f32[8, 64, 56, 56], slope: f32[64, 1, 1]", "y = prelu(x, slope)"),
-    ("small_instance", "x: f32[2, 16, 8, 8], scale: f32[16], bias: f32[16]", "y, _m, _r = instance_norm(x, scale, bias)"),
+    (
+        "small_instance",
+        "x: f32[2, 16, 8, 8], scale: f32[16], bias: f32[16]",
+        "y, _m, _r = instance_norm(x, scale, bias)",
+    ),
     ("small_layer", "x: f32[8, 768], scale: f32[768], bias: f32[768]", "y, _m, _r = layer_norm(x, scale, bias)"),
     ("dot_large", "x: f32[512, 768], w: f32[768, 3072]", "y = dot(x, w, contract=[[1], [0]])"),
     ("dot_medium", "x: f32[128, 384], w: f32[384, 384]", "y = dot(x, w, contract=[[1], [0]])"),

@@ -96,8 +96,9 @@ impl Error {
     pub(crate) fn suggest<'a>(self, wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let mut scored: Vec<_> = known.into_iter().map(|name| (strsim::jaro_winkler(wrong, name), name)).collect();
         scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let nearest: Vec<_> = scored.iter().take(3).map(|(_, name)| format!("{name:?}")).collect();
-        if nearest.is_empty() { self } else { self.help(format_args!("the nearest names are {}", nearest.join(", "))) }
+        let close = |(score, _): &&(f64, &str)| *score >= scored[0].0 - 0.12;
+        let nearest: Vec<_> = scored.iter().take(3).filter(close).map(|(_, name)| format!("{name:?}")).collect();
+        if nearest.is_empty() { self } else { self.help(format_args!("did you mean {}?", nearest.join(" or "))) }
     }
 }
 

@@ -31,3 +31,8 @@ pub mod build {
     pub use crate::ir::{Values, concat, select, stack};
     pub use crate::shape::{Dim, Guard, Shape};
 }
+
+/// Runs the manual's Rust examples.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/composites.md"))]
+struct Manual;

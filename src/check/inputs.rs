@@ -7,13 +7,16 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 
 use super::{CheckOptions, Reference};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Graph, Type};
 use crate::shape::{Bindings, Dim, Guard, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The largest value that is tried for a symbol.
 const MAX_TRIED: i64 = 4096;
+
+/// The most elements of an input that is drawn.
+const MAX_DRAWN: usize = 1 << 26;
 
 type Assignment = IndexMap<&'static Symbol, i64>;
 
@@ -59,7 +62,10 @@ pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>>
 
 fn input(random: &mut Rng, name: &str, ty: Type, bindings: &Bindings, range: Range<f64>) -> Result<Tensor> {
     let shape = bindings.sizes(ty.shape)?;
-    Tensor::check_room(DType::F64, &shape)?;
+    ensure!(
+        shape.iter().product::<usize>() <= MAX_DRAWN,
+        "{name:?} is over the limit of 2^26 elements for a random input"
+    );
     let drawn = draw(random, ty.dtype, &shape, range);
     if bindings.get(&Symbol::Element(name.into(), 0)).is_none() {
         return Ok(drawn);

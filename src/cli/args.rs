@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueHint};
@@ -55,6 +56,9 @@ pub enum Command {
         model: Model,
         #[command(flatten)]
         data: Data,
+        /// Time calls for this long
+        #[arg(long, value_name = "S", default_value = "0.5", value_parser = seconds)]
+        seconds: Duration,
     },
     /// List the ops, or show how one lowers
     Ops {
@@ -122,6 +126,10 @@ pub struct Data {
     /// Use this many threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub threads: Option<usize>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("write it as 0.5")
 }
 
 fn size(text: &str) -> Result<usize, String> {

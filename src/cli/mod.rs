@@ -46,7 +46,7 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
         (None, Some(model)) => lower(&model, cli.output.as_deref(), console),
         (Some(Command::Run { model, data, fused, output }), _) => run(&model, &data, fused, output.as_deref(), console),
         (Some(Command::Check { model, data }), _) => check(&model, &data, console),
-        (Some(Command::Bench { model, data }), _) => bench(&model, &data, console),
+        (Some(Command::Bench { model, data, seconds }), _) => bench(&model, &data, seconds, console),
         (Some(Command::Ops { name, cases: Some(folder), .. }), _) => {
             console.print(ops::cases(name.as_deref(), &folder)?)
         }
@@ -102,7 +102,7 @@ fn check(model: &Model, data: &Data, console: &Console) -> Result<()> {
     console.print(format_args!("{}\n", unrolling(model, options.inputs.as_ref(), checked)?))
 }
 
-fn bench(model: &Model, data: &Data, console: &Console) -> Result<()> {
+fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> Result<()> {
     let (given, options, start) = (data.load()?, data.options(), Instant::now());
     let (job, inputs) = Job::with_inputs(model, given, true, console)?;
     let inputs = job.program.arrange(&inputs)?;
@@ -111,16 +111,16 @@ fn bench(model: &Model, data: &Data, console: &Console) -> Result<()> {
     console.doing("timing");
     // A program's inputs are in its own memory, not in the pages of a file.
     let inputs: Vec<_> = inputs.iter().map(crate::Tensor::to_owned_memory).collect();
-    let timed = |at_least: usize, seconds: f64| -> Result<Vec<Duration>> {
+    let timed = |at_least: usize, duration: Duration| -> Result<Vec<Duration>> {
         let (mut times, start) = (Vec::new(), Instant::now());
-        while times.len() < at_least || start.elapsed().as_secs_f64() < seconds {
+        while times.len() < at_least || start.elapsed() < duration {
             let call = Instant::now();
             drop(job.program.call(&inputs, options)?);
             times.push(call.elapsed());
         }
         Ok(times)
     };
-    let times = timed(2, 0.15).and_then(|_| timed(7, 0.5))?;
+    let times = timed(2, duration / 3).and_then(|_| timed(7, duration))?;
     console.print(report::timing(compile, times, model.json))?;
     if model.json { Ok(()) } else { job.report(model, console) }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use crate::check::conformance::{self, Case};
-use crate::decomp::composites;
+use crate::decomp::{composites, find_any};
 use crate::error::{Error, Result, error};
 use crate::format::{file, onnx, text};
 use crate::ir::{Composite, Entry, PRIMITIVES};
@@ -71,6 +71,7 @@ pub fn markdown() -> String {
     };
     format!(
         include_str!("operators.md"),
+        onnx = onnx::supported().chunks(8).map(|line| line.join(" ")).format("\n"),
         primitives = primitives.format(""),
         composites = composites().iter().map(row).format("")
     )
@@ -81,15 +82,13 @@ pub fn describe(name: &str) -> Result<String> {
     if let Some(entry) = PRIMITIVES.iter().find(|entry| entry.name == name) {
         return Ok(format!("{name}({}): a primitive on {}\n\n{}\n", entry.signature, dtypes(entry), entry.meaning));
     }
-    let all = composites();
-    let read_from =
-        |op: &&Arc<dyn Composite>| op.sources().iter().any(|source| source.rsplit(':').next() == Some(name));
-    let op = all.iter().find(|op| op.name() == name).or_else(|| all.iter().find(read_from)).ok_or_else(|| {
+    let op = find_any(name).ok_or_else(|| {
+        let all = composites();
         let known = PRIMITIVES.iter().map(|entry| entry.name).chain(all.iter().map(|op| op.name()));
         error!("there is no op named {name:?}").suggest(name, known)
     })?;
     let samples: Vec<_> =
-        op.samples().iter().map(|sample| Program::sample(&**op, sample).map(|(program, _)| program)).try_collect()?;
+        op.samples().iter().map(|sample| Program::sample(&*op, sample).map(|(program, _)| program)).try_collect()?;
     let is_static = |program: &&Program| program.inputs().iter().all(|(_, ty)| ty.shape.is_static());
     let (fixed, dynamic) = (samples.iter().find(is_static), samples.iter().find(|program| !is_static(program)));
     // An op on integers has no gradient.
@@ -97,7 +96,7 @@ pub fn describe(name: &str) -> Result<String> {
     let graphs = [("static", fixed), ("dynamic", dynamic), ("gradient", gradient.as_ref())].into_iter();
     let graphs =
         graphs.filter_map(|(kind, program)| program.map(|program| Ok(format!("\n# {kind}\n{}", program.lower()?))));
-    Ok(format!("{}\n\n{}\n{}", signature(&**op), doc(&**op), graphs.collect::<Result<String>>()?))
+    Ok(format!("{}\n\n{}\n{}", signature(&*op), doc(&*op), graphs.collect::<Result<String>>()?))
 }
 
 /// Writes a folder for each case: the program as ONNX and as text, its inputs, and its outputs.

@@ -33,5 +33,5 @@ pub mod window;
 
 use operands::{Fused, given, sorted_axes};
 pub use pass::decompose;
-pub use registry::{composites, find, register};
+pub use registry::{composites, find, find_any, register};
 pub use stop_gradient::StopGradient;

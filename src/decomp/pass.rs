@@ -2,14 +2,15 @@
 
 use std::rc::Rc;
 
-use crate::error::Result;
+use super::composites;
+use crate::error::{Result, error};
 use crate::ir::{Builder, Graph, Op, Role};
 use crate::values;
 
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
 pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
-    let builder = Builder::continuing(graph);
-    let names = keep.to_vec();
+    let keep: Vec<String> = keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?;
+    let (builder, names) = (Builder::continuing(graph), keep.clone());
     builder.set_keep(Rc::new(move |op| names.iter().any(|name| name == op.name())));
     let images = builder.replay(graph, &mut |_, node, args| match &node.op {
         Op::Weight(weight) if weight.role != Role::Trainable => {
@@ -23,4 +24,21 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
         _ => Ok(None),
     })?;
     builder.finish_like(graph, &images)
+}
+
+/// The name itself if the graph calls it, else our name for it. A misspelt one would keep nothing, silently.
+fn resolve(graph: &Graph, name: &str) -> Result<String> {
+    let calls = || graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
+    let called = || {
+        calls().flat_map(|node| [node.op_name(), graph.source(node.origin).map_or(node.op_name(), |source| &source.op)])
+    };
+    if called().any(|known| known == name) {
+        return Ok(name.into());
+    }
+    let found = super::find_any(name).ok_or_else(|| {
+        let (all, called) = (composites(), called().collect::<Vec<_>>());
+        let known: indexmap::IndexSet<&str> = all.iter().map(|op| op.name()).chain(called).collect();
+        error!("{name:?} cannot be kept: it is not a composite").suggest(name, known)
+    })?;
+    Ok(found.name().into())
 }

@@ -121,6 +121,12 @@ pub fn find(name: &str) -> Option<Arc<dyn Composite>> {
     REGISTRY.read().unwrap_or_else(PoisonError::into_inner).iter().find(|op| op.name() == name).cloned()
 }
 
+/// The composite of this name, or the one that a source op of this name is read as.
+pub fn find_any(name: &str) -> Option<Arc<dyn Composite>> {
+    let read_from = |op: &Arc<dyn Composite>| op.sources().iter().any(|source| source.rsplit(':').next() == Some(name));
+    find(name).or_else(|| composites().into_iter().find(read_from))
+}
+
 /// Adds a composite of your own, so that the text form can call it by name. Its attributes become the defaults.
 pub fn register(op: impl Composite) -> Result<()> {
     let mut all = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);

@@ -73,5 +73,8 @@ pub fn write(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> R
 }
 
 fn cannot_write(cause: std::io::Error) -> Error {
-    error!("cannot write it: {}", cause.kind())
+    match cause.kind() {
+        std::io::ErrorKind::NotFound => error!("cannot write it: its folder does not exist"),
+        kind => error!("cannot write it: {kind}"),
+    }
 }

@@ -4,12 +4,12 @@
 //! it from [`Builder::status`] and [`Builder::finish`].
 
 use std::cell::{Ref, RefCell};
-use std::hash::BuildHasher;
+use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
 use super::infer::{check_shape, infer};
@@ -35,7 +35,7 @@ pub struct Builder {
 pub(super) struct State {
     pub(super) graph: Graph,
     /// Every primitive, with its hash.
-    primitives: HashTable<(u64, Value)>,
+    pub(super) primitives: HashTable<(u64, Value)>,
     /// For each node, whether only a run can give its value.
     pub(super) varies: Vec<bool>,
     pub(super) known_sizes: FxHashMap<Value, Option<Shape>>,
@@ -268,12 +268,21 @@ impl Builder {
     }
 
     fn merge<'g>(&'g self, prim: Prim, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
-        let key = canonical(&prim, args.iter().map(|arg| arg.value()));
-        let hash = FxBuildHasher.hash_one((&prim, &key));
+        let (operands, commutes) = (|| args.iter().map(|arg| arg.value()), prim.commutes());
+        let mut hasher = FxHasher::default();
+        prim.hash(&mut hasher);
+        match *args {
+            [a, b] if commutes => (a.value().min(b.value()), a.value().max(b.value())).hash(&mut hasher),
+            _ => operands().for_each(|operand| operand.hash(&mut hasher)),
+        }
+        let hash = hasher.finish();
         let state = self.state.borrow();
         let same = |&(stored, value): &(u64, Value)| {
             let node = &state.graph[value];
-            stored == hash && node.prim() == Some(&prim) && canonical(&prim, node.args.iter().copied()) == key
+            let found = || node.args.iter().copied();
+            stored == hash
+                && node.prim() == Some(&prim)
+                && (found().eq(operands()) || commutes && found().rev().eq(operands()))
         };
         if let Some(&(_, value)) = state.primitives.find(hash, same) {
             return Expr::new(self, value);
@@ -309,13 +318,4 @@ impl Builder {
         });
         Expr::new(self, value)
     }
-}
-
-/// The operands in an order that is the same for equal nodes.
-fn canonical(prim: &Prim, args: impl Iterator<Item = Value>) -> SmallVec<[Value; 4]> {
-    let mut args: SmallVec<_> = args.collect();
-    if prim.commutes() {
-        args.sort_unstable();
-    }
-    args
 }

@@ -4,7 +4,7 @@
 
 use itertools::Itertools;
 
-use super::{Builder, Expr, Prim, Type, eval};
+use super::{Binary, Builder, Expr, Prim, Type, Unary, eval};
 use crate::shape::{Axes, Shape};
 use crate::tensor::Tensor;
 
@@ -30,7 +30,7 @@ impl Builder {
         if does_nothing(prim, x.ty(), args.len(), ty) {
             return Some(x);
         }
-        self.join_moves(prim, x, ty).or_else(|| {
+        self.join_moves(prim, x, ty).or_else(|| self.reciprocal_root(prim, args)).or_else(|| {
             let stored = |arg: &Expr| {
                 let graph = self.graph();
                 let node = &graph[arg.value()];
@@ -60,6 +60,16 @@ impl Builder {
             (joined_move(prim, node.prim()?, graph[source].ty.shape, node.ty.shape)?, source)
         };
         Some(self.apply_typed(joined, &[Expr::new(self, source)], ty))
+    }
+
+    /// `1 / sqrt(x)` is how ONNX spells `rsqrt`. Joined before the gradient is taken, it halves that too.
+    fn reciprocal_root<'g>(&'g self, prim: &Prim, args: &[Expr<'g>]) -> Option<Expr<'g>> {
+        let (Prim::Binary(Binary::Div), [one, root]) = (prim, args) else { return None };
+        let x = {
+            let node = &self.graph()[root.value()];
+            (node.prim()? == &Prim::Unary(Unary::Sqrt)).then(|| node.args[0])?
+        };
+        (one.splat()?.to_f64() == 1.0).then(|| Expr::new(self, x).rsqrt())
     }
 
     /// Moving or computing on uniform tensors gives a uniform tensor, of any shape.

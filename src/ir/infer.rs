@@ -47,7 +47,7 @@ fn check_overflow(dim: Dim) -> Result<()> {
 
 fn check_not_negative(dims: Shape, guards: &mut Vec<Guard>) -> Result<()> {
     let check = |&dim| require(Guard::AtMost(Dim::ZERO, dim), guards, || format!("{dims} holds a negative size"));
-    dims.iter().try_for_each(check)
+    dims.iter().filter(|dim| !matches!(dim, Dim::Known(0..))).try_for_each(check)
 }
 
 /// The plainer of two sizes that must be equal.
@@ -161,7 +161,7 @@ fn result_shape(prim: &Prim, args: &[Type], guards: &mut Vec<Guard>) -> Result<S
         Prim::Unary(_) | Prim::Cast(_) | Prim::Bitcast(_) => x,
         Prim::Binary(_) | Prim::Compare(_) | Prim::Bitwise(_) | Prim::Select => check_one_shape()?,
         Prim::Reshape(shape) => {
-            if !super::reshapes_only_ones(x, shape) {
+            if !has_same_factors(x, shape) {
                 require(Guard::Equal(x.numel(), shape.numel()), guards, || {
                     format!("its elements do not fill {shape}")
                 })?;
@@ -213,6 +213,13 @@ fn result_shape(prim: &Prim, args: &[Type], guards: &mut Vec<Guard>) -> Result<S
         Prim::Dot(ref dot) => contracted(dot, [x, args[1].shape], guards)?,
         Prim::Conv(ref conv) => convolved(conv, [x, args[1].shape], guards)?,
     })
+}
+
+/// Whether two shapes plainly hold as many elements, which spares multiplying polynomials.
+fn has_same_factors(a: Shape, b: Shape) -> bool {
+    let symbolic = |shape: Shape| shape.dims().iter().filter(|dim| dim.known().is_none());
+    let known = |shape: Shape| shape.iter().filter_map(|dim| dim.known()).try_fold(1, i64::checked_mul);
+    symbolic(a).eq(symbolic(b)) && known(a).is_some() && known(a) == known(b)
 }
 
 fn slice(x: Shape, starts: Shape, sizes: Shape, steps: &[usize], guards: &mut Vec<Guard>) -> Result<Shape> {

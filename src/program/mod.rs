@@ -13,9 +13,9 @@ use indexmap::IndexMap;
 pub use run::RunOptions;
 
 use crate::check::{self, CheckOptions, CheckReport};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::format::text::{self, Listing};
-use crate::ir::{Builder, Expr, Graph, Op, Role, Sizes, Type};
+use crate::ir::{Builder, Expr, Graph, Role, Sizes, Type};
 use crate::tensor::Tensors;
 use crate::vjp::{self, GradOptions, Selection};
 use crate::{decomp, simplify};
@@ -112,10 +112,7 @@ impl Program {
     /// (`LayerNormalization`).
     pub fn decompose(&self, keep: &[impl AsRef<str>]) -> Result<Self> {
         let keep: Vec<String> = keep.iter().map(|name| name.as_ref().into()).collect();
-        self.pass("decompose", |graph| {
-            check_kept_names(graph, &keep)?;
-            decomp::decompose(graph, &keep)
-        })
+        self.pass("decompose", |graph| decomp::decompose(graph, &keep))
     }
 
     /// Cleans it up by equality saturation. Results stay the same, at NaN and the infinities too.
@@ -181,26 +178,6 @@ impl Program {
 
     fn blame(&self, error: Error) -> Error {
         self.file.iter().fold(error, Error::in_file)
-    }
-}
-
-/// A misspelt name would otherwise keep nothing, silently.
-fn check_kept_names(graph: &Graph, keep: &[String]) -> Result<()> {
-    if keep.is_empty() {
-        return Ok(());
-    }
-    let composites = decomp::composites();
-    let registered = composites
-        .iter()
-        .flat_map(|op| op.sources().iter().filter_map(|source| source.rsplit(':').next()).chain([op.name()]));
-    let calls = graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
-    let called = calls.flat_map(|node| {
-        graph.source(node.origin).map(|source| source.op.as_str()).into_iter().chain([node.op_name()])
-    });
-    let known: indexmap::IndexSet<&str> = registered.chain(called).collect();
-    match keep.iter().find(|name| !known.contains(name.as_str())) {
-        Some(name) => Err(error!("{name:?} cannot be kept: it is not a composite").suggest(name, known)),
-        None => Ok(()),
     }
 }
 

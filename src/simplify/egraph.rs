@@ -17,6 +17,9 @@ use crate::tensor::{Scalar, Tensor};
 const MAX_DEPTH: usize = 12;
 const MAX_GROWTH: usize = 96;
 
+/// How many terms of one class the rules look at.
+const MAX_TERMS: usize = 8;
+
 pub type Children = SmallVec<[Id; 4]>;
 
 #[derive(Clone, Debug)]
@@ -27,20 +30,21 @@ pub enum Head {
     Node(Value),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term {
     pub head: Head,
     pub children: Children,
 }
 
 /// What holds for every term of a class.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Facts {
     pub ty: Type,
     /// The value of every element, if that is one constant.
     pub splat: Option<Scalar>,
     /// Its place in an order in which some term of each class has only earlier children.
     pub rank: usize,
+    terms: Terms,
 }
 
 /// What the extractor needs to know of a term, by the id that it was added under.
@@ -55,8 +59,11 @@ pub struct Class {
     pub id: Id,
     pub ty: Type,
     pub splat: Option<Scalar>,
-    terms: SmallVec<[Term; 2]>,
+    terms: Terms,
 }
+
+/// A class's terms. Rules hold these while they add to the e-graph, so they are shared and never change.
+type Terms = Rc<[Term]>;
 
 /// A term that a rule may rewrite.
 pub struct Match<'a> {
@@ -101,13 +108,14 @@ impl<'r> Rewriter<'r> {
     }
 
     pub fn finish(mut self) -> Saturated {
-        self.egraph.rebuild();
+        // egg times this for its log, and its clock's first reading spins for up to 200 ms to calibrate.
+        quanta::with_clock(&quanta::Clock::mock().0, || self.egraph.rebuild());
         Saturated { egraph: self.egraph, notes: self.notes }
     }
 
     /// The class of a primitive on these operands, rewritten in turn; `None` if it has no type.
     pub fn make(&mut self, prim: Prim, args: &[Id]) -> Option<Id> {
-        self.saturate(&prim, args.into(), None)
+        self.saturate(&prim, Children::from_slice(args), None)
     }
 
     pub fn full(&mut self, ty: Type, value: impl Into<Scalar>) -> Option<Id> {
@@ -137,19 +145,19 @@ impl<'r> Rewriter<'r> {
 
     pub fn class(&self, id: Id) -> Class {
         let class = &self.egraph[id];
-        Class { id: class.id, ty: class.data.ty, splat: class.data.splat, terms: class.nodes.iter().cloned().collect() }
+        Class { id: class.id, ty: class.data.ty, splat: class.data.splat, terms: class.data.terms.clone() }
     }
 
     fn saturate(&mut self, prim: &Prim, children: Children, known: Option<Type>) -> Option<Id> {
-        let args: SmallVec<[Class; 3]> = children.iter().map(|&child| self.class(child)).collect();
         let mut term = Term { head: self.head(prim), children };
         if let Some(class) = self.egraph.lookup(&mut term) {
             return Some(class);
         }
-        let types: SmallVec<[Type; 4]> = args.iter().map(|arg| arg.ty).collect();
+        let args: Vec<Class> = term.children.iter().map(|&child| self.class(child)).collect();
         // The guards of a rewritten term follow from those of the term that it came from.
-        let ty = known.or_else(|| infer(prim, &types, &mut Vec::new()).ok())?;
-        if !args.is_empty() && does_nothing(prim, types[0], types.len(), ty) {
+        let ty =
+            known.or_else(|| infer(prim, &args.iter().map(|arg| arg.ty).collect::<Vec<_>>(), &mut Vec::new()).ok())?;
+        if !args.is_empty() && does_nothing(prim, args[0].ty, args.len(), ty) {
             return Some(args[0].id);
         }
         let start = self.notes.len();
@@ -169,7 +177,9 @@ impl<'r> Rewriter<'r> {
             self.depth += 1;
             for rule in self.rules {
                 // Sizes that only a guard makes equal can leave the two with different types.
-                equals.extend((rule.apply)(self, term).filter(|&equal| self.ty(equal) == term.ty));
+                if let Some(equal) = (rule.apply)(self, term).filter(|&equal| self.ty(equal) == term.ty) {
+                    equals.push(equal);
+                }
             }
             self.depth -= 1;
         }
@@ -182,7 +192,7 @@ impl<'r> Rewriter<'r> {
     }
 
     fn add(&mut self, term: Term, ty: Type, splat: Option<Scalar>, rewritten: bool) -> Id {
-        self.egraph.analysis.0 = Some(Facts { ty, splat, rank: self.notes.len() });
+        self.egraph.analysis.0 = Some(Facts { ty, splat, rank: self.notes.len(), terms: Rc::new([term.clone()]) });
         let class = self.egraph.add(term);
         let origin = self.origin;
         self.notes.resize_with(self.egraph.nodes().len(), || Note { origin, rewritten });
@@ -239,6 +249,13 @@ impl Head {
     }
 }
 
+// Terms are cloned more than anything else is done to them, and a derived clone would push the children one by one.
+impl Clone for Term {
+    fn clone(&self) -> Self {
+        Self { head: self.head.clone(), children: Children::from_slice(&self.children) }
+    }
+}
+
 impl PartialEq for Head {
     fn eq(&self, other: &Self) -> bool {
         self.key() == other.key()
@@ -292,11 +309,14 @@ impl Analysis<Term> for NextFacts {
     }
 
     fn remake(egraph: &mut EGraph<Term, Self>, _: &Term, id: Id) -> Facts {
-        egraph[id].data
+        egraph[id].data.clone()
     }
 
     fn merge(&mut self, facts: &mut Facts, other: Facts) -> DidMerge {
         (facts.splat, facts.rank) = (facts.splat.or(other.splat), facts.rank.min(other.rank));
+        if !Rc::ptr_eq(&facts.terms, &other.terms) {
+            facts.terms = facts.terms.iter().chain(other.terms.iter()).take(MAX_TERMS).cloned().collect();
+        }
         // No fact of a user depends on these.
         DidMerge(false, false)
     }

@@ -18,7 +18,7 @@ const MAX_SWAP: usize = 64;
 #[derive(Clone)]
 pub struct Candidate {
     pub head: Head,
-    pub children: SmallVec<[usize; 3]>,
+    pub children: SmallVec<[usize; 2]>,
     pub ty: Type,
     pub origin: Origin,
     cost: i64,
@@ -42,10 +42,10 @@ pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Op
 
 /// By rank, each class's terms that make no cycle.
 fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Vec<Candidate>> {
-    let facts = (0..notes.len()).map(|id| egraph[Id::from(id)].data).collect_vec();
+    let facts = (0..notes.len()).map(|id| &egraph[Id::from(id)].data).collect_vec();
     let (mut options, mut elements) = (vec![Vec::new(); notes.len()], Elements::default());
     for (term, note, own) in itertools::izip!(egraph.nodes(), notes, &facts) {
-        let child = |&id: &Id| &facts[usize::from(id)];
+        let child = |&id: &Id| facts[usize::from(id)];
         let children: SmallVec<_> = term.children.iter().map(|id| child(id).rank).collect();
         if children.iter().all(|&rank| rank < own.rank) {
             let first = term.children.first().map(|id| child(id).ty);

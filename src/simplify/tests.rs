@@ -29,7 +29,6 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("lift_negation", "p = neg(a) y = reduce(p, op=sum, axes=[1])"),
     ("small_power", "p = pow(a, 2.0) y = pow(p, -1.0)"),
     ("exact_reciprocal", "p = div(a, 8.0) y = div(p, 3.0)"),
-    ("reciprocal_root", "p = sqrt(a) y = div(1.0, p)"),
     ("known_selection", "p = not(c) q = select(c, b, 1.0) y = select(p, a, q)"),
     ("exact_cast", "p = cast(a, to=f64) y = cast(p, to=f16)"),
     ("exact_cast", "p = cast(k, to=i64) y = cast(p, to=i8)"),
@@ -152,9 +151,7 @@ fn rewrites_keep_special_values_at_every_size() {
             [&source, &simplified].map(|graph| Reference::default().run(graph, &inputs).unwrap().remove(0));
         assert_eq!(Type::of(&before), Type::of(&after));
         for (a, b) in before.to_vec::<f64>().into_iter().zip(after.to_vec::<f64>()) {
-            // `rsqrt` rounds once, where `1 / sqrt` rounds twice.
-            let rounded_less = name == "reciprocal_root" && ((a - b) / a).abs() < 2e-7;
-            assert!(a == b || a.is_nan() && b.is_nan() || rounded_less, "{name} at {sizes:?}: {a} became {b}");
+            assert!(a == b || a.is_nan() && b.is_nan(), "{name} at {sizes:?}: {a} became {b}");
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What the tests share.
 
-use unfuse::{Program, Tensor, Tensors};
+use unfuse::build::Dim;
+use unfuse::{DType, Program, Tensor, Tensors, Type};
 
 /// Compares text with `snapshots/<folder>/<name>.snap`.
 pub fn snapshot(folder: &str, name: &str, text: &str) {
@@ -35,4 +36,38 @@ pub fn assert_close(found: &Tensor, expected: &[f64], tolerance: f64) {
 /// The seeds of a property test. `SEEDS=100` runs a hundred times as many.
 pub fn seeds(count: u64) -> std::ops::Range<u64> {
     0..count * std::env::var("SEEDS").map_or(1, |factor| factor.parse().unwrap())
+}
+
+/// The program after it is saved under this name and read back.
+pub fn reloaded(program: &Program, file: &str) -> Program {
+    let folder = tempfile::tempdir().unwrap();
+    program.save(folder.path().join(file)).unwrap();
+    Program::load(folder.path().join(file)).unwrap_or_else(|error| panic!("{error}\n{program}"))
+}
+
+pub const ODD_NAMES: [&str; 11] = [
+    "say \"hi\"",
+    "two\nlines",
+    "</script><script>alert(1)</script>",
+    "back\\slash\\",
+    "重み",
+    "",
+    "return",
+    "v0",
+    "0",
+    "a&lt;b\u{1}",
+    "# no comment",
+];
+
+/// A program whose inputs, sizes, source nodes and outputs have [`ODD_NAMES`].
+pub fn oddly_named() -> Program {
+    let built = Program::build(|graph| {
+        let inputs = ODD_NAMES.map(|name| graph.input(name, Type::new(DType::F32, [Dim::named(name)])));
+        let outputs = ODD_NAMES.into_iter().rev().zip(inputs).map(|(name, input)| {
+            graph.begin(name, name);
+            (name, input.exp())
+        });
+        Ok(outputs.collect())
+    });
+    built.unwrap()
 }

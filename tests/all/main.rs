@@ -1,8 +1,17 @@
 //! Every test of the public API, in one binary so that it links once.
 
+mod checking;
+#[cfg(feature = "cli")]
+mod command;
 mod common;
 mod exports;
+mod fuzz;
+mod gradients;
+#[cfg(feature = "cli")]
+mod manual;
 mod network;
 mod paddle;
+mod pictures;
 mod random_graphs;
 mod registry;
+mod text;

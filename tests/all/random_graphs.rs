@@ -4,7 +4,7 @@ use fastrand::Rng;
 use unfuse::build::{Builder, Dim, Expr, Shape, concat, select};
 use unfuse::{CheckOptions, DType, GradOptions, Program, RunOptions, Sizes, Tensor, Tensors, Type};
 
-use crate::common::seeds;
+use crate::common::{reloaded, seeds};
 
 const SIZES: [[usize; 2]; 4] = [[3, 5], [1, 4], [2, 1], [0, 3]];
 
@@ -113,12 +113,6 @@ fn keeps_results(count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
             }
         }
     }
-}
-
-fn reloaded(program: &Program, file: &str) -> Program {
-    let folder = tempfile::tempdir().unwrap();
-    program.save(folder.path().join(file)).unwrap();
-    Program::load(folder.path().join(file)).unwrap_or_else(|error| panic!("{error}\n{program}"))
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tests that every composite gets from its samples.
 
+use petgraph::graph::DiGraph;
 use unfuse::build::composites;
 use unfuse::{CheckOptions, GradOptions, Program, Result};
 
@@ -88,6 +89,21 @@ fn text_parses_back_to_the_same_graph() {
         }
         Ok(())
     });
+}
+
+/// A rule may call other composites. Lowering ends because none of them leads back to it.
+#[test]
+fn rules_depend_on_each_other_without_a_cycle() {
+    let (all, mut calls) = (composites(), DiGraph::<(), (), usize>::default());
+    for (caller, op) in all.iter().enumerate() {
+        let others: Vec<_> = all.iter().map(|other| other.name()).filter(|name| *name != op.name()).collect();
+        for sample in op.samples() {
+            let once = Program::sample(&**op, sample).unwrap().0.decompose(&others).unwrap();
+            let called = (0..all.len()).filter(|&callee| once.op_counts().contains_key(all[callee].name()));
+            calls.extend_with_edges(called.map(|callee| (caller, callee)));
+        }
+    }
+    assert!(calls.edge_count() > 0 && !petgraph::algo::is_cyclic_directed(&calls));
 }
 
 /// The first static and the first dynamic sample: decomposed, simplified, and with gradients.

@@ -122,12 +122,6 @@ pub fn exact_reciprocal(e: &mut Rewriter, m: &Match) -> Option<Id> {
     binary(e, Binary::Mul, x.id, reciprocal)
 }
 
-/// `1 / sqrt(x)` → `rsqrt(x)`
-pub fn reciprocal_root(e: &mut Rewriter, m: &Match) -> Option<Id> {
-    let (Prim::Binary(Binary::Div), [one, root]) = (m.prim, m.args) else { return None };
-    e.make(Prim::Unary(Unary::Rsqrt), &[root.unary(Unary::Sqrt).filter(|_| one.is(1.0))?])
-}
-
 /// `select(true, a, b)` → `a`, `select(not c, a, b)` → `select(c, b, a)`, `select(c, select(c, a, _), b)` → `select(c, a, b)`
 pub fn known_selection(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let (Prim::Select, [condition, then, otherwise]) = (m.prim, m.args) else { return None };

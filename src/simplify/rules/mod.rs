@@ -30,7 +30,7 @@ macro_rules! rules {
 
 pub const RULES: &[Rule] = rules! {
     algebra: neutral_operand, absorbing_operand, same_operands, double_negation, absorb_negation, lift_negation,
-        small_power, exact_reciprocal, reciprocal_root, known_selection, exact_cast;
+        small_power, exact_reciprocal, known_selection, exact_cast;
     layout: join_moves, transpose_of_ones, transpose_of_broadcast, reshape_of_broadcast,
         reshape_of_transpose, compute_before_broadcast, compute_before_transpose, compute_before_reshape;
     contraction: dot_of_transpose, transpose_of_dot, dot_of_reshape, reduce_ones, reduce_of_transpose, reduce_of_reshape;
