@@ -44,13 +44,13 @@ fn median_ms(program: &Program) -> Result<f64> {
     let inputs: Vec<Tensor> = program.inputs().into_iter().map(|(_, ty)| sample(ty)).collect::<Result<_>>()?;
     program.call(&inputs, RunOptions::default())?;
     let (mut times, start) = (Vec::new(), Instant::now());
-    while times.len() < 15 || start.elapsed() < Duration::from_millis(120) {
+    while times.len() < 15 || start.elapsed() < Duration::from_millis(300) {
         let call = Instant::now();
         program.call(&inputs, RunOptions::default())?;
         times.push(call.elapsed());
     }
     times.sort_unstable();
-    Ok(times[times.len() / 20].as_secs_f64() * 1e3)
+    Ok(times[times.len() / 2].as_secs_f64() * 1e3)
 }
 
 /// Random elements that start at a cache line, as those of the frameworks do.

@@ -37,6 +37,7 @@ def table(name: str, formula: str, target: Curve, weight: Curve, forms: list[tup
 
 def main() -> None:
     print("//! Polynomial coefficients, from the constant term up. `scripts/fit_polynomials.py` writes this file.\n")
+    print('#![expect(clippy::approx_constant, reason = "a fit may land on a known constant")]\n')
     print("/// One polynomial for f32, and one for f64.\npub type Table = [&'static [f64]; 2];")
     octave, root = (-0.3475, 0.3475), mp.sqrt
     table(
@@ -80,6 +81,13 @@ def main() -> None:
         lambda z: mp.sinpi(root(z)) / root(z),
         lambda z: 1,
         [((0, 0.25), 5), ((0, 0.25), 9)],
+    )
+    table(
+        "ATAN",
+        "`atan(t) = t + t^3 P(t^2)` for `|t| <= 1`.",
+        lambda z: (mp.atan(root(z)) / root(z) - 1) / z,
+        lambda z: z,
+        [((0, 1), 8), ((0, 1), 20)],
     )
     rest, pieces = 1 / mp.pi, []
     for place in range(28, 28 * 8, 28):

@@ -151,9 +151,14 @@ impl Formula {
         common_shape(self.count, self.layouts().chain(others))
     }
 
-    /// The layout that reads the most memory, and so should set the order of a loop.
+    /// Whether some view is of sliding windows.
+    pub fn slides(&self) -> bool {
+        self.layouts().any(Layout::overlaps)
+    }
+
+    /// The layout that reads the most memory, and so should set the order of a loop. Windows count for little.
     pub fn dominant(&self) -> Option<&Layout> {
-        let weight = |layout: &Layout| if layout.overlaps() { layout.distinct() / 2 } else { layout.distinct() };
+        let weight = |layout: &Layout| if layout.overlaps() { layout.reach() / 16 } else { layout.distinct() };
         self.layouts().min_by_key(|layout| std::cmp::Reverse(weight(layout)))
     }
 

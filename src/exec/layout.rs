@@ -104,10 +104,15 @@ impl Layout {
         self.runs.iter().filter(|run| run.stride != 0).map(|run| run.size).product()
     }
 
+    /// The number of elements from its first in memory to its last.
+    pub fn reach(&self) -> usize {
+        let (low, high) = extent(&self.runs);
+        high.abs_diff(low) + 1
+    }
+
     /// Whether it must reach some element twice, as sliding windows do.
     pub fn overlaps(&self) -> bool {
-        let (low, high) = extent(&self.runs);
-        self.distinct() > high.abs_diff(low) + 1
+        self.distinct() > self.reach()
     }
 
     /// The position of the element with this row-major index.

@@ -10,6 +10,7 @@ mod layout;
 mod memory;
 mod number;
 mod plan;
+mod precompute;
 mod routine;
 mod row;
 mod schedule;
@@ -86,7 +87,8 @@ impl Executable {
         match plans.iter().rposition(|(planned, _)| *planned == bindings) {
             Some(position) => plans[position..].rotate_left(1),
             None => {
-                let steps = translate::translate(&self.graph, &bindings, self.backend.arch, weights, threads)?;
+                let mut steps = translate::translate(&self.graph, &bindings, self.backend.arch, weights, threads)?;
+                precompute::precompute(&self.graph, &mut steps, self.backend, threads)?;
                 plans.push((bindings, Arc::new(Plan::new(steps, self.backend)?)));
                 plans.drain(..plans.len().saturating_sub(MAX_PLANS));
             }

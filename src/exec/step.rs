@@ -14,6 +14,7 @@ use crate::tensor::{DType, Tensor};
 /// The position of a buffer.
 pub type BufferId = usize;
 
+#[derive(Clone)]
 pub struct Buffer {
     pub dtype: DType,
     pub len: usize,
@@ -21,6 +22,7 @@ pub struct Buffer {
 }
 
 /// Whose memory a buffer is.
+#[derive(Clone)]
 pub enum Home {
     /// The caller's input at this position.
     Input(usize),

@@ -20,7 +20,8 @@ const STRIP: usize = 256;
 pub enum AlongOp {
     ArgMax,
     Scan(Scan),
-    ArgSort,
+    /// Only the ranks from the first of these up to the second are computed.
+    ArgSort([usize; 2]),
 }
 
 pub struct Along {
@@ -39,7 +40,7 @@ impl Routine for Along {
             _ => Self::strip::<i64, i64>,
         };
         let [outer, len, inner] = self.sizes;
-        let (strips, effort) = (inner.div_ceil(STRIP), if self.op == AlongOp::ArgSort { 16 } else { 1 });
+        let (strips, effort) = (inner.div_ceil(STRIP), if let AlongOp::ArgSort(_) = self.op { 16 } else { 1 });
         context.for_ranges(outer * strips, len * inner.min(STRIP) * effort, &|range| {
             for (block, strips) in pieces(range, strips) {
                 // SAFETY: the caller's, and each strip of each block has its own part of the result.
@@ -76,7 +77,7 @@ impl Along {
                     #[inline(always)]
                     || strip.argmax(x, indices.skip(block * inner + columns.start)),
                 ),
-                AlongOp::ArgSort => strip.argsort(x, indices.skip(start)),
+                AlongOp::ArgSort([first, end]) => strip.argsort(x, indices.skip(start), first..end),
                 AlongOp::Scan(Scan::Sum) => strip.scan(x, y, |total: Total, _| total, Total::plus),
                 AlongOp::Scan(Scan::Prod) => strip.scan(x, y, |total: Total, _| total, Total::times),
                 AlongOp::Scan(Scan::Max) => strip.scan(x, y, |total: Total, _| total, Total::larger),
@@ -84,12 +85,8 @@ impl Along {
                     strip.scan(x, y, |total: Total, at| total.times(convert(first.get(at))), Total::plus);
                 }
                 AlongOp::Scan(Scan::LogSumExp) => {
-                    strip.scan(
-                        x,
-                        y,
-                        |total: Total, _| total,
-                        |a, b| convert(eval::log_add_exp(convert(a), convert(b))),
-                    );
+                    let add = |a, b| convert(eval::log_add_exp(convert(a), convert(b)));
+                    strip.scan(x, y, |total: Total, _| total, add);
                 }
             }
         }
@@ -137,15 +134,11 @@ impl Strip {
 
     #[inline(always)]
     unsafe fn argmax<T: Number>(self, x: Elements<T>, result: Elements<i64>) {
-        // One long row is searched as columns, and the columns' winners then as a row.
-        let folded = self.pitch == 1 && self.len >= 64;
-        let Self { len, width, pitch } = if folded { Self { len: self.len / 16, width: 16, pitch: 16 } } else { self };
+        let Self { len, width, pitch } = self;
         // SAFETY: every position is within the strip.
         unsafe {
-            if width == 1 {
-                let best = (1..len)
-                    .fold(0, |best, row| if exceeds(x.get(row * pitch), x.get(best * pitch)) { row } else { best });
-                return result.set(0, best as i64);
+            if pitch == 1 {
+                return result.set(0, first_largest(x, len) as i64);
             }
             let (best, rows) = (&mut [T::zeroed(); STRIP][..width], &mut [0; STRIP][..width]);
             best.iter_mut().enumerate().for_each(|(column, best)| *best = x.get(column));
@@ -157,30 +150,56 @@ impl Strip {
                     *best_row = std::hint::select_unpredictable(wins, row, *best_row);
                 }
             }
-            if !folded {
-                return rows.iter().enumerate().for_each(|(column, &row)| result.set(column, row as i64));
-            }
-            let candidates =
-                rows.iter().enumerate().map(|(column, row)| row * width + column).chain(len * width..self.len);
-            let beats = |a: usize, b: usize| exceeds(x.get(a), x.get(b)) || a < b && !exceeds(x.get(b), x.get(a));
-            result.set(0, candidates.fold(0, |best, next| if beats(next, best) { next } else { best }) as i64);
+            rows.iter().enumerate().for_each(|(column, &row)| result.set(column, row as i64));
         }
     }
 
-    unsafe fn argsort<T: Number>(self, x: Elements<T>, result: Elements<i64>) {
-        let mut entries = Vec::with_capacity(self.len);
+    /// Works from the end that is nearer to the ranks, and drops what cannot be among them as it goes.
+    unsafe fn argsort<T: Number>(self, x: Elements<T>, result: Elements<i64>, ranks: Range<usize>) {
+        let descends = self.len - ranks.start < ranks.end;
+        let (needed, flip) = if descends { (self.len - ranks.start, !0) } else { (ranks.end, 0) };
+        let mut entries: Vec<(i64, i64)> = Vec::with_capacity(self.len.min(2 * needed + 8));
         for column in 0..self.width {
             // SAFETY: every position is within the strip.
-            unsafe {
-                entries.extend((0..self.len).map(|row| (sort_key(x.get(row * self.pitch + column)), row)));
-                entries.sort_by_key(|&(key, _)| key);
-                entries
-                    .drain(..)
-                    .enumerate()
-                    .for_each(|(rank, (_, row))| result.set(rank * self.pitch + column, row as i64));
+            let (value_at, mut bar) = (|row: usize| unsafe { x.get(row * self.pitch + column) }, None);
+            for row in 0..self.len {
+                let value = value_at(row);
+                if bar.is_some_and(|bar| if descends { value < bar } else { value > bar }) {
+                    continue;
+                }
+                entries.push((sort_key(value) ^ flip, row as i64 ^ flip));
+                if entries.len() == 2 * needed + 8 {
+                    let (_, &mut (_, last), _) = entries.select_nth_unstable(needed - 1);
+                    bar = Some(value_at((last ^ flip) as usize));
+                    entries.truncate(needed);
+                }
+            }
+            entries.sort_unstable();
+            for (place, (_, row)) in entries.drain(..).take(needed).enumerate() {
+                let rank = if descends { self.len - 1 - place } else { place };
+                // SAFETY: as above.
+                unsafe { result.set(rank * self.pitch + column, row ^ flip) };
             }
         }
     }
+}
+
+/// Finds the largest of `len` elements, and then its place: both loops are vectorised.
+#[inline(always)]
+unsafe fn first_largest<T: Number>(x: Elements<T>, len: usize) -> usize {
+    // SAFETY: the caller's, for whole vectors below `len` and for single elements.
+    let (vector, element) = (|at: usize| unsafe { Elements(x.0.cast::<[T; 16]>()).get(at) }, |at| unsafe { x.get(at) });
+    let (vectors, mut lanes) = (len / 16, [element(0); 16]);
+    for at in 0..vectors {
+        lanes.iter_mut().zip(vector(at)).for_each(|(lane, value)| *lane = lane.larger(value));
+    }
+    for half in [8, 4, 2, 1] {
+        (0..half).for_each(|lane| lanes[lane] = lanes[lane].larger(lanes[lane + half]));
+    }
+    let largest = (16 * vectors..len).map(element).fold(lanes[0], T::larger);
+    let is_it = |value: T| (value == largest) | value.is_nan();
+    let passed = (0..vectors).take_while(|&at| !vector(at).into_iter().fold(false, |any, value| any | is_it(value)));
+    (16 * passed.count()..len).find(|&at| is_it(element(at))).unwrap_or(0)
 }
 
 /// An integer in the order of the numbers, with the zeros equal and NaN last.

@@ -47,4 +47,8 @@ impl Routine for Generate {
         });
         Ok(())
     }
+
+    fn draws(&self) -> bool {
+        self.random.is_some()
+    }
 }

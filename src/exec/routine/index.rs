@@ -1,6 +1,8 @@
 //! `gather` and `scatter`. Both check all their indices before they use one.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Context, Elements, Routine, pieces};
 use crate::error::{Result, bail};
@@ -29,13 +31,19 @@ impl Indices {
 
 impl Routine for Indices {
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let indices = context.elements::<i64>(self.buffer).offset(self.offset);
-        // SAFETY: the buffer has `count` indices from the offset on.
-        let mut all = (0..self.count).map(|position| unsafe { indices.get(position) });
-        // The top bit is set below 0 and from the size on. Unlike a search, this loop is vectorised.
-        let fault = |index: i64| index | (self.size as i64 - 1).wrapping_sub(index);
-        if all.clone().fold(0, |faults, index| faults | fault(index)) < 0
-            && let Some(index) = all.find(|&index| fault(index) < 0)
+        let within = |range: Range<usize>| {
+            let indices = context.elements::<i64>(self.buffer).offset(self.offset);
+            // SAFETY: the buffer has `count` indices from the offset on.
+            range.map(move |position| unsafe { indices.get(position) })
+        };
+        // The top bit is set below 0 and from the size on. Unlike a search, a fold of these is vectorised.
+        let (last, has_fault) = (self.size as i64 - 1, AtomicBool::new(false));
+        let fault = |index: i64| index | last.wrapping_sub(index);
+        context.for_ranges(self.count, 1, &|range| {
+            has_fault.fetch_or(within(range).fold(0, |faults, index| faults | fault(index)) < 0, Relaxed);
+        });
+        if has_fault.into_inner()
+            && let Some(index) = within(0..self.count).find(|&index| fault(index) < 0)
         {
             bail!("the index {index} is out of range for an axis of size {}", self.size);
         }
@@ -64,10 +72,13 @@ impl Gather {
             let indices = self.indices.of_line(context, line, lines, self.picks);
             // SAFETY: the indices are within the axis, and each pick of each line has its own part of the result.
             unsafe {
-                let picked = |pick| source.offset(indices.get(pick) as isize * step);
+                let picked = move |pick| source.offset(indices.get(pick) as isize * step);
                 match len {
-                    1 => picks.for_each(|pick| result.set(pick, picked(pick).get(0))),
-                    _ => picks.for_each(|pick| result.skip(pick * len).copy_from(picked(pick), len)),
+                    1 if step == 1 => {
+                        picks.for_each(move |pick| result.set(pick, source.get(indices.get(pick) as usize)))
+                    }
+                    1 => picks.for_each(move |pick| result.set(pick, picked(pick).get(0))),
+                    _ => picks.for_each(move |pick| result.skip(pick * len).copy_from(picked(pick), len)),
                 }
             }
         }
@@ -114,18 +125,22 @@ impl Scatter {
                 let updates = updates.skip(line * self.picks * len);
                 let result = context.elements::<T>(self.result).skip(line * self.indices.size * len);
                 let indices = self.indices.of_line(context, line, self.outer, self.picks);
+                let (first, end) = (strips.start * STRIP, len.min(strips.end * STRIP));
                 // SAFETY: the indices are within the axis, and these strips of this line are this task's alone.
-                let update =
-                    |to: usize, from: usize| unsafe { result.set(to, combine(result.get(to), updates.get(from))) };
-                // SAFETY: each line has `picks` indices.
-                let targets = (0..self.picks).map(|pick| (pick, unsafe { indices.get(pick) } as usize));
-                if len == 1 {
-                    targets.for_each(|(pick, index)| update(index, pick));
-                    continue;
-                }
-                for (pick, index) in targets {
-                    (strips.start * STRIP..len.min(strips.end * STRIP))
-                        .for_each(|i| update(index * len + i, pick * len + i));
+                unsafe {
+                    if len == 1 {
+                        for pick in 0..self.picks {
+                            let index = indices.get(pick) as usize;
+                            result.set(index, combine(result.get(index), updates.get(pick)));
+                        }
+                        continue;
+                    }
+                    for pick in 0..self.picks {
+                        let (to, from) = (result.skip(indices.get(pick) as usize * len), updates.skip(pick * len));
+                        for i in first..end {
+                            to.set(i, combine(to.get(i), from.get(i)));
+                        }
+                    }
                 }
             }
         });

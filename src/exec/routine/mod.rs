@@ -25,6 +25,11 @@ pub trait Routine: Send + Sync {
     /// # Safety
     /// The context has the start of every buffer that the routine was made for, and nobody else writes those.
     unsafe fn run(&self, context: &Context) -> Result<()>;
+
+    /// Whether its result depends on the run's seed.
+    fn draws(&self) -> bool {
+        false
+    }
 }
 
 /// What one run gives to its steps.

@@ -128,18 +128,17 @@ impl Task<'_> {
                         depths,
                         b: panel_at(panel, k),
                         ahead,
-                        c: c.map(|row: Elements<T>| row.skip(panel * width)),
+                        c: c.map(|row: Elements<T>| row.skip(panel * width / panels.run)),
                         rows: TILE_ROWS.min(self.rows.len() - position * TILE_ROWS),
                         columns: width.min(panels.columns() - panel * width),
                         adds: k > 0,
                     };
                     // SAFETY: the offsets are those of views of `a` and `c`, and the panel has these rows.
                     unsafe {
-                        match panels.vectors {
-                            1 => tile.run::<S, 1>(simd),
-                            4 if S::REGISTER_COUNT >= 32 => tile.run::<S, 4>(simd),
-                            3 if S::REGISTER_COUNT >= 32 => tile.run::<S, 3>(simd),
-                            _ => tile.run::<S, 2>(simd),
+                        if panels.run > 1 {
+                            tile.run::<S, true>(simd, panels.vectors)
+                        } else {
+                            tile.run::<S, false>(simd, panels.vectors)
                         }
                     }
                 }
@@ -163,7 +162,24 @@ struct Tile<'a, T> {
 
 impl<T: Copy> Tile<'_, T> {
     #[inline(always)]
-    unsafe fn run<S: Simd, const VECTORS: usize>(self, simd: S)
+    unsafe fn run<S: Simd, const DEEP: bool>(self, simd: S, vectors: usize)
+    where
+        T: Lane<S>,
+    {
+        // SAFETY: the caller's.
+        unsafe {
+            match vectors {
+                1 => self.sum::<S, DEEP, 1>(simd),
+                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 3>(simd),
+                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 4>(simd),
+                _ => self.sum::<S, DEEP, 2>(simd),
+            }
+        }
+    }
+
+    /// If it is `DEEP`, vectors run along the depths, and the lanes of each add up to one element of `c`.
+    #[inline(always)]
+    unsafe fn sum<S: Simd, const DEEP: bool, const VECTORS: usize>(self, simd: S)
     where
         T: Lane<S>,
     {
@@ -175,13 +191,14 @@ impl<T: Copy> Tile<'_, T> {
                 memory::prefetch(ahead.wrapping_add(k).cast());
                 let b = b.get(k);
                 for (sums, a) in sums.iter_mut().zip(self.a) {
-                    let a = a.offset(offset).get(0).splat(simd);
+                    let a = a.offset(offset);
+                    let a = if DEEP { Elements(a.0.cast()).get(0) } else { a.get(0).splat(simd) };
                     for vector in 0..VECTORS {
                         sums[vector] = T::mul_add(simd, a, b[vector], sums[vector]);
                     }
                 }
             }
-            if self.rows == TILE_ROWS && self.columns * size_of::<T>() == size_of::<[T::Vector; VECTORS]>() {
+            if !DEEP && self.rows == TILE_ROWS && self.columns * size_of::<T>() == size_of::<[T::Vector; VECTORS]>() {
                 for (sums, c) in sums.into_iter().zip(self.c) {
                     let c = Elements(c.0.cast::<T::Vector>());
                     for (vector, sum) in sums.into_iter().enumerate() {
@@ -192,8 +209,16 @@ impl<T: Copy> Tile<'_, T> {
             }
             let spilt = sums;
             for (sums, c) in spilt.iter().zip(self.c).take(self.rows) {
-                for (column, &sum) in bytemuck::cast_slice::<_, T>(sums)[..self.columns].iter().enumerate() {
-                    c.set(column, if self.adds { c.get(column) + sum } else { sum });
+                let write = |column, sum| c.set(column, if self.adds { c.get(column) + sum } else { sum });
+                if DEEP {
+                    let used = &sums[..self.columns * size_of::<T>() / size_of::<T::Vector>()];
+                    for (column, &lanes) in used.iter().enumerate() {
+                        write(column, T::total(simd, lanes));
+                    }
+                } else {
+                    for (column, &sum) in bytemuck::cast_slice::<_, T>(sums)[..self.columns].iter().enumerate() {
+                        write(column, sum);
+                    }
                 }
             }
         }
@@ -207,10 +232,11 @@ trait Lane<S: Simd>: Pod + std::ops::Add<Output = Self> {
     fn splat(self, simd: S) -> Self::Vector;
     fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn total(simd: S, lanes: Self::Vector) -> Self;
 }
 
 macro_rules! lane {
-    ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident) => {
+    ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident, $total:ident) => {
         impl<S: Simd> Lane<S> for $T {
             type Vector = S::$Vector;
 
@@ -228,9 +254,14 @@ macro_rules! lane {
             fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
                 simd.$mul_add(a, b, c)
             }
+
+            #[inline(always)]
+            fn total(simd: S, lanes: Self::Vector) -> Self {
+                simd.$total(lanes)
+            }
         }
     };
 }
 
-lane!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s);
-lane!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s);
+lane!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s, reduce_sum_f32s);
+lane!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s, reduce_sum_f64s);

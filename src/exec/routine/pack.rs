@@ -5,7 +5,7 @@ use pulp::Arch;
 
 use super::{Context, Routine, pieces};
 use crate::error::Result;
-use crate::exec::layout::Layout;
+use crate::exec::layout::{Layout, Movement};
 use crate::exec::step::BufferId;
 use crate::tensor::DType;
 
@@ -21,21 +21,42 @@ pub struct Panels {
     /// The vectors in each row of a panel, and their elements in all.
     pub(super) vectors: usize,
     pub(super) width: usize,
+    /// The depths in each vector. Above 1, a vector is of one column, and the layouts count its lanes as columns.
+    pub(super) run: usize,
 }
 
 impl Panels {
-    pub fn new(source: [Layout; 3], source_dtype: DType, arch: Arch) -> Self {
+    /// The left operand has its depths side by side in runs of `dense_depths`.
+    pub fn new(mut source: [Layout; 3], source_dtype: DType, dense_depths: usize, arch: Arch) -> Self {
         let (vector_bytes, most) = super::multiply::vector_shape(arch);
         let lanes = (vector_bytes / source_dtype.widened().size()).max(1);
+        let [depth, columns] = [1, 2].map(|part| source[part].count());
+        let mut run = 1;
+        // A few columns would leave most lanes empty.
+        if 2 * columns <= lanes
+            && depth >= 4 * lanes
+            && dense_depths.is_multiple_of(lanes)
+            && let shape = [depth / lanes, lanes]
+            && let [Some(outer), Some(inner)] =
+                [0, 1].map(|axis| source[1].moved(&shape, &Movement::pick(&shape, [axis])))
+        {
+            source[2] = Layout::new(0, source[2].runs().iter().chain(inner.runs()).copied());
+            (source[1], run) = (outer, lanes);
+        }
         let needed = source[2].count().div_ceil(lanes);
         // Wide panels are quicker, unless much of the last one is empty.
         let effort = |&vectors: &usize| needed.div_ceil(vectors) * [0, 4, 5, 7, 9][vectors];
         let vectors = (1..=most).rev().min_by_key(effort).unwrap_or(1);
-        Self { source, source_dtype, vectors, width: vectors * lanes }
+        Self { source, source_dtype, vectors, width: vectors * lanes, run }
     }
 
     pub fn dtype(&self) -> DType {
         self.source_dtype.widened()
+    }
+
+    /// For each row of a panel, the offset in a left operand whose depths have this layout.
+    pub fn offsets(&self, depths: &Layout) -> Vec<isize> {
+        depths.positions().into_iter().step_by(self.run).collect()
     }
 
     pub fn depth(&self) -> usize {

@@ -192,7 +192,8 @@ impl Builder {
             Binary::Mul => self.op(Op::Mul, &[a, b]),
             Binary::Div if dtype.is_float() => self.op(Op::Div, &[a, b]),
             Binary::Pow if dtype.is_float() => self.pow(a, b)?,
-            Binary::Div | Binary::Pow | Binary::Rem | Binary::Atan2 => return None,
+            Binary::Atan2 => self.atan2(a, b),
+            Binary::Div | Binary::Pow | Binary::Rem => return None,
         };
         Some(self.narrow(result, dtype))
     }

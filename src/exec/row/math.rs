@@ -2,7 +2,7 @@
 //!
 //! Each is within 4 units in the last place, and right at NaN, the infinities and both zeros.
 
-use std::f64::consts::{LN_2, LOG2_E, SQRT_2};
+use std::f64::consts::{FRAC_PI_2, LN_2, LOG2_E, PI, SQRT_2};
 
 use super::Op::{self, Add, And, Div, Fma, Mul, Or, Scale, Sub, Xor};
 use super::tables::{self, Table};
@@ -146,6 +146,25 @@ impl Builder {
         self.choose(Lt, [size, tiny], x, result)
     }
 
+    /// From the angle within the first eighth of a turn.
+    pub(super) fn atan2(&mut self, y: Id, x: Id) -> Id {
+        let [zero, one, quarter, half] = [0.0, 1.0, FRAC_PI_2, PI].map(|value| self.like(x, value));
+        let sides = [x, y].map(|side| self.abs(side));
+        let (short, long) = (self.choose(Lt, sides, sides[0], sides[1]), self.choose(Lt, sides, sides[1], sides[0]));
+        let ratio = self.op(Div, &[short, long]);
+        // Two zeros and two infinities have no ratio.
+        let of_equals = self.choose(Eq, [long, zero], zero, one);
+        let t = self.choose(Eq, sides, of_equals, ratio);
+        let square = self.op(Mul, &[t, t]);
+        let (curve, cube) = (self.polynomial(square, &[], tables::ATAN), self.op(Mul, &[square, t]));
+        let angle = self.op(Fma, &[cube, curve, t]);
+        let steep = self.op(Sub, &[quarter, angle]);
+        let angle = self.choose(Lt, sides, steep, angle);
+        let (direction, backward) = (self.signed_as(one, x), self.op(Sub, &[half, angle]));
+        let angle = self.choose(Lt, [direction, zero], backward, angle);
+        self.signed_as(angle, y)
+    }
+
     /// `x^y` as C defines it. For f64 there are only the exponents that need no logarithm.
     pub(super) fn pow(&mut self, x: Id, y: Id) -> Option<Id> {
         let (zero, one) = (self.like(x, 0.0), self.like(x, 1.0));
@@ -155,6 +174,12 @@ impl Builder {
             Some(2.0) => return Some(square),
             Some(3.0) => return Some(self.op(Mul, &[square, x])),
             Some(-1.0) => return Some(self.op(Div, &[one, x])),
+            Some(0.5) => {
+                let [lowest, infinity] = [f64::NEG_INFINITY, f64::INFINITY].map(|value| self.like(x, value));
+                let root = self.op(Op::Sqrt, &[x]);
+                let root = self.abs(root);
+                return Some(self.choose(Eq, [x, lowest], infinity, root));
+            }
             _ if self.kind(x) == Kind::F64 => return None,
             _ => {}
         }

@@ -136,7 +136,7 @@ pub struct Program {
 
 impl Program {
     /// The `width` of lines that are as long as any.
-    pub const WIDE: usize = 128;
+    pub const WIDE: usize = 1024;
 
     /// For each instruction, the last one that reads it.
     fn last_uses(&self) -> Vec<Id> {

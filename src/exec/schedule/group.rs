@@ -18,10 +18,6 @@ use crate::exec::row::{self, Kind, Tiles};
 use crate::exec::step::{Buffer, BufferId, Home, Pass, View, Write};
 use crate::exec::threads::{self, CORES};
 
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// A block of rows should touch about this much.
 const BLOCK_BYTES: usize = 64 << 10;
 /// A task should be worth this many instructions on an element, or more.
@@ -63,7 +59,7 @@ struct Total {
 impl Tiling {
     fn new(passes: &[&Pass], rows: usize, buffers: &[Buffer]) -> Self {
         let cost = passes.iter().map(|pass| pass.count.saturating_mul(pass.cost())).fold(0, usize::saturating_add);
-        let mut tasks = 1 << (cost / tune("TASK_COST", TASK_COST)).clamp(1, tune("MAX_TASKS", MAX_TASKS)).ilog2();
+        let mut tasks = 1 << (cost / TASK_COST).clamp(1, MAX_TASKS).ilog2();
         for pass in passes {
             for write in pass.writes.iter().filter(|write| is_shared(write, rows, buffers)) {
                 let depth = pass.count / buffers[write.view.buffer].len;
@@ -82,7 +78,7 @@ impl Tiling {
         };
         let task_rows = rounded(rows.div_ceil(tasks)).min(rows);
         let row_bytes = footprint(passes, buffers, |_| true) as f64 / rows as f64;
-        let block_rows = rounded(((tune("BLOCK_BYTES", BLOCK_BYTES) as f64 / row_bytes) as usize).clamp(1, task_rows));
+        let block_rows = rounded(((BLOCK_BYTES as f64 / row_bytes) as usize).clamp(1, task_rows));
         let is_whole = passes.len() == 1 || 2 * block_rows > task_rows;
         Self { rows, task_rows, block_rows: if is_whole { task_rows } else { block_rows } }
     }
@@ -113,31 +109,6 @@ impl Scheduler<'_> {
         let traffic = footprint(&borrowed, self.buffers, |buffer| !is_private(buffer));
         let prefetches = prefetch::deal(&passes, tiling, traffic, self.buffers, is_private);
         let streamed: Vec<_> = passes.iter().map(|pass| streamed(pass, &passes, traffic)).collect();
-        if tune("SHOW", 0) > 0 {
-            eprintln!("group {tiling:?} traffic {traffic}");
-            for pass in &passes {
-                let views = |views: &mut dyn Iterator<Item = &View>| {
-                    views
-                        .map(|v| {
-                            format!(
-                                "{}{}{:?}",
-                                v.buffer,
-                                if is_private(v.buffer) { "p" } else { "" },
-                                v.layout.strides(&pass.shape()).unwrap()
-                            )
-                        })
-                        .collect::<Vec<_>>()
-                        .join(" ")
-                };
-                eprintln!(
-                    "  {:?} cost {} reads {} writes {}",
-                    pass.shape(),
-                    pass.cost(),
-                    views(&mut pass.terms.views()),
-                    views(&mut pass.writes.iter().map(|w| &w.view))
-                );
-            }
-        }
 
         let (mut places, mut totals, mut combinations) = (Vec::<Place>::new(), Vec::new(), Vec::new());
         for write in passes.iter_mut().flat_map(|pass| &mut pass.writes) {
@@ -197,7 +168,7 @@ impl Scheduler<'_> {
 
 /// The buffers that a pass should write past the cache.
 fn streamed(pass: &Pass, group: &[Pass], traffic: usize) -> Vec<BufferId> {
-    if traffic < tune("STREAM_BYTES", STREAM_BYTES) || pass.lanes() < 256 {
+    if traffic < STREAM_BYTES || pass.lanes() < 256 {
         return Vec::new();
     }
     let is_suited = |write: &&Write| {

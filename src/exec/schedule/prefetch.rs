@@ -4,7 +4,7 @@
 
 use itertools::Itertools;
 
-use super::group::{Tiling, tune};
+use super::group::Tiling;
 use super::nest::Place;
 use crate::exec::layout::Layout;
 use crate::exec::step::{Buffer, BufferId, Pass};
@@ -31,21 +31,20 @@ pub fn deal(
 ) -> Vec<Vec<Prefetch>> {
     let mut dealt: Vec<Vec<Prefetch>> = passes.iter().map(|_| Vec::new()).collect();
     let count = passes.iter().map(|pass| pass.count).max().unwrap_or(0);
-    if traffic < tune("NEAR_BYTES", NEAR_BYTES) {
+    if traffic < NEAR_BYTES {
         return dealt;
     }
     let long = || passes.iter().enumerate().filter(|(_, pass)| pass.count == count);
-    let with_outputs = tune("OUTPUTS", 0) > 0;
     let inputs: Vec<BufferId> = long()
         .flat_map(|(_, pass)| pass.views())
         .filter(|view| view.layout == Layout::dense(buffers[view.buffer].len) && !is_private(view.buffer))
         .map(|view| view.buffer)
-        .filter(|&buffer| with_outputs || !passes.iter().any(|pass| pass.writes_to(buffer)))
+        .filter(|&buffer| !passes.iter().any(|pass| pass.writes_to(buffer)))
         .unique()
         .collect();
     // One byte of each element of each input is a share, and each pass takes shares in proportion to its cost.
     let shares = inputs.iter().flat_map(|&buffer| (0..buffers[buffer].dtype.size()).map(move |byte| (buffer, byte)));
-    let weight = |pass: &Pass| pass.cost() + tune("BASE_COST", 0);
+    let weight = |pass: &Pass| pass.cost();
     let (total_shares, total_cost) = (shares.clone().count(), long().map(|(_, pass)| weight(pass)).sum::<usize>());
     let row_len = count / tiling.rows;
     for (share, (buffer, byte)) in shares.enumerate() {
@@ -57,11 +56,7 @@ pub fn deal(
         let taken = &mut dealt[taker.expect("the last pass takes what is left").0];
         let size = buffers[buffer].dtype.size();
         let block_len = row_len * tiling.block_rows;
-        let lead = if long().count() == 1 {
-            tune("LEAD_BYTES", LEAD_BYTES)
-        } else {
-            block_len * (size * tune("BLOCKS_AHEAD", 1) + byte)
-        };
+        let lead = if long().count() == 1 { LEAD_BYTES } else { block_len * (size + byte) };
         if taken.last().is_none_or(|last| last.place.buffer != buffer) {
             taken.push(Prefetch { place: Place::whole(buffer), offset: lead, stride: 0 });
         }

@@ -51,7 +51,12 @@ fn binary_primitives_match() {
     let prims = binary.chain(Compare::ALL.iter().map(|&op| Prim::Compare(op)));
     let prims: Vec<_> = prims.chain(Bitwise::ALL.iter().map(|&op| Prim::Bitwise(op))).collect();
     for (prim, dtype) in iproduct!(&prims, DType::ALL).filter(|(prim, dtype)| prim.accepts(*dtype)) {
-        case(prim, &pairs(dtype)).check_on(&backends(), if *prim == Prim::Binary(Binary::Pow) { 1.0 } else { 0.0 });
+        let ulps = match prim {
+            Prim::Binary(Binary::Pow) => 1.0,
+            Prim::Binary(Binary::Atan2) => 4.0,
+            _ => 0.0,
+        };
+        case(prim, &pairs(dtype)).check_on(&backends(), ulps);
     }
 }
 
@@ -94,5 +99,31 @@ fn extremes_and_orders_see_every_special_value() {
                 .collect()
         });
         case.check_on(&backends(), 0.0);
+    }
+}
+
+/// The JIT falls back to the interpreter in silence, so equal results alone would not show that it ran.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_jit_takes_the_float_maths_at_any_stride() {
+    use crate::exec::row::{Access, Builder, Elementwise, Kernel, Kind, Op, Operand, Program};
+
+    let backends = backends().into_iter().filter(|backend| backend.jit && !matches!(backend.arch, pulp::Arch::Scalar));
+    let ops = [Unary::Exp, Unary::Expm1, Unary::Log1p, Unary::Tanh, Unary::Erf, Unary::Rsqrt, Unary::Sign];
+    for (backend, op, &dtype, step) in iproduct!(backends, ops, &DType::ALL[9..], [1, -1, 2, 7]) {
+        // Sixteen registers are too few for some of these in f64.
+        if dtype == DType::F64 && matches!(backend.arch, pulp::Arch::V3(_)) {
+            continue;
+        }
+        let (mut builder, kind) = (Builder::default(), Kind::of(dtype));
+        let access = |operand, dtype| Access { operand, offset: 0, dtype };
+        let x = builder.push(Op::Load(access(0, dtype)), kind, &[]);
+        let y = builder.apply(Elementwise::Unary(op), dtype, &[x]);
+        builder.push(Op::Store(access(1, dtype)), kind, &[y]);
+        builder.push(Op::Fold(Reduce::Max, access(2, kind.dtype())), kind, &[y]);
+        let operands =
+            [step, step, 0].map(|step| Operand { lane: step * dtype.size() as isize, line: 0, stream: false });
+        let kernel = Kernel::new(&builder.finish(operands.into(), Program::WIDE), backend);
+        assert!(matches!(*kernel, Kernel::Compiled(_)), "{op:?} of {dtype} in steps of {step} on {backend:?}");
     }
 }

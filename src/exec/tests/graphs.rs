@@ -199,7 +199,12 @@ impl<'g> Generator<'g> {
         let axis = self.rng.usize(..x.rank());
         bounded(match self.rng.usize(..6) {
             0 => x.argmax(axis),
-            1 => x.argsort(axis),
+            1 => {
+                let start = self.rng.usize(..sizes(x)[axis]);
+                let start = self.pick(&[0, start, sizes(x)[axis].saturating_sub(3)]);
+                let most = self.pick(&[3, usize::MAX]).min(sizes(x)[axis] - start);
+                return x.argsort(axis).narrow(axis, start, most) % 7;
+            }
             2 => x.sign().scan(Scan::Prod, axis),
             3 if x.dtype().is_float() => {
                 let factors = self.operand(x.dtype(), &sizes(x)).sign();
@@ -230,6 +235,7 @@ impl<'g> Generator<'g> {
     fn conv(&mut self) -> Expr<'g> {
         let (rank, groups, dtype) = (self.rng.usize(1..4), self.pick(&[1, 1, 2, 5]), self.pick(&DType::ALL[9..]));
         let [batch, channels, filters] = [3, 18, 18].map(|most| self.size(most / groups));
+        let [channels, filters] = [channels, filters].map(|size| self.pick(&[size, size, size, 16]));
         let [image, taps, outputs] = [60, 12, 60].map(|room| self.shape(rank, room));
         let [strides, dilations] = [(); 2].map(|()| (0..rank).map(|_| self.pick(&[1, 1, 2, 3, 4])).collect());
         let pads = (0..rank).map(|_| self.rng.i64(-1..4)).collect();

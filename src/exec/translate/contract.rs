@@ -57,7 +57,8 @@ impl Translator<'_> {
         let [left_is_weight, right_is_weight] = factors.each_ref().map(|(x, _)| self.is_weight(&x.formula));
         let is_reused = left_uses.min(right_uses) > 2 && left_uses.max(right_uses) >= 8;
         let is_wide_weight = right_is_weight && left_uses >= 16 || left_is_weight && right_uses >= 16;
-        let is_matrix = dtype.is_float() && depth > 2 && (is_reused || is_wide_weight);
+        let is_deep_window = summed > 1 && depth > 64 && shape[kept].is_multiple_of(16) && right_uses >= 16;
+        let is_matrix = dtype.is_float() && depth > 2 && (is_reused || is_wide_weight || is_deep_window);
 
         for (x, movement) in &mut factors {
             if is_matrix {
@@ -84,7 +85,7 @@ impl Translator<'_> {
         // Vectors run along the right operand's own axes, and that operand is packed: for a weight, only once.
         let swaps = match (a.layout.overlaps(), b.layout.overlaps()) {
             (false, false) if left_is_weight != right_is_weight && is_wide_weight => left_is_weight,
-            (false, false) => left_uses < 16 && right_uses > 2 * left_uses,
+            (false, false) => left_uses < 16 && right_uses > 2 * left_uses && depth < 64,
             (_, right_slides) => right_slides,
         };
         let (a, b) = if swaps { (b, a) } else { (a, b) };
@@ -115,7 +116,9 @@ impl Translator<'_> {
         let from = |offset: isize, layout: Layout| Layout::new(offset, layout.runs().iter().copied());
 
         let source = [from(b.layout.offset, on(&b_runs, &batch)), on(&b_runs, &depth), on(&b_runs, &columns)];
-        let panels = Panels::new(source, b.dtype, self.arch);
+        let depths = on(&a_runs, &depth);
+        let dense_depths = depths.runs().last().filter(|run| run.stride == 1).map_or(1, |run| run.size);
+        let panels = Panels::new(source, b.dtype, dense_depths, self.arch);
         let packed = self.pack(b.buffer, &panels)?;
         let left = self.widened(a, dtype);
 
@@ -124,12 +127,12 @@ impl Translator<'_> {
         let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
         let (result, stored_runs) = (self.temporary(dtype, results.distinct()), runs_on(&stored, &shape));
-        memory::check_room(panels.depth() * size_of::<isize>())?;
+        memory::check_room(depths.count() * size_of::<isize>())?;
         let multiply = Multiply {
             buffers: [left, packed, result.buffer],
             batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
             rows: [on(&a_runs, &rows), on(&stored_runs, &rows)],
-            depths: on(&a_runs, &depth).positions(),
+            depths: panels.offsets(&depths),
             panels,
             arch: self.arch,
         };

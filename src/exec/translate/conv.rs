@@ -65,14 +65,14 @@ impl Translator<'_> {
         match conv.role {
             ConvRole::Output => {
                 let mut slides = slides(shape, &filter_or_y.shape);
-                let mut image = self.surround(&mut first, &mut slides)?;
+                let mut image = self.surround(&mut first, &mut slides, shape[1] / conv.groups)?;
                 let mut filter = grouped(filter_or_y, 0, conv.groups);
                 let taps = Movement::pick(&filter.shape, 0..filter.shape.len());
                 self.correlate(&mut image, &slides, &mut filter, taps)
             }
             ConvRole::Filter => {
                 let mut slides = slides(&filter_or_y.shape, shape);
-                let mut image = self.surround(&mut first, &mut slides)?;
+                let mut image = self.surround(&mut first, &mut slides, usize::MAX)?;
                 self.filter_gradient(&mut image, &slides, &mut grouped(filter_or_y, 1, conv.groups))
             }
             ConvRole::Input => {
@@ -84,7 +84,7 @@ impl Translator<'_> {
 
     /// An image with as many zeros around it as the slides need, whose starts then count from its edge. There may be
     /// several slides for each axis: the axes take turns.
-    fn surround(&mut self, image: &mut Lazy, slides: &mut [Slide]) -> Result<Lazy> {
+    fn surround(&mut self, image: &mut Lazy, slides: &mut [Slide], filters: usize) -> Result<Lazy> {
         let spatial = image.shape.len() - SPATIAL;
         let (mut low, mut shape) = (Sizes::from_elem(0, image.shape.len()), image.shape.clone());
         for axis in 0..spatial {
@@ -101,9 +101,16 @@ impl Translator<'_> {
             let line = |axis| layout.moved(&shape, &Movement::pick(&shape, [axis]));
             (SPATIAL..shape.len()).all(|axis| line(axis).is_some_and(|line| line.runs().len() <= 1))
         };
-        if shape != image.shape {
+        // With too few filters to fill a vector, vectors run along the channels, which must then be side by side.
+        let mut order = axis_order(&image.formula, &image.shape);
+        let moves_channels =
+            filters <= 8 && shape[2].is_multiple_of(16) && order.iter().rfind(|&&axis| shape[axis] > 1) != Some(&2);
+        if moves_channels {
+            order = [0].into_iter().chain(SPATIAL..shape.len()).chain([1, 2]).collect();
+        }
+        if shape != image.shape || moves_channels {
             let zeros = Formula::constant(Scalar::Int(0), image.formula.dtype(), count);
-            return Ok(Lazy { formula: self.pad(image, &low, &shape, zeros), shape });
+            return Ok(Lazy { formula: self.pad(image, &low, &shape, &order, zeros), shape });
         }
         if !image.formula.layouts().all(has_plain_axes) {
             self.store_row_major(&mut image.formula);
@@ -128,19 +135,13 @@ impl Translator<'_> {
     fn filter_gradient(&mut self, image: &mut Lazy, slides: &[Slide], y: &mut Lazy) -> Result<Formula> {
         let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.shape[axis], 1));
         let filters = Walk::along(2, y.shape[2], 1);
-        // The taps come first, where a loop over them is outside the loops over the image.
-        let axes =
-            tap_walks(slides).chain([channels, groups, Walk::repeat(filters.size), batch]).chain(outputs(slides));
-        let from_image = Movement { starts: starts(slides), axes: axes.collect() };
-        let repeats = tap_walks(slides).chain([channels]).map(|walk| Walk::repeat(walk.size));
+        let kept = [groups, Walk::repeat(filters.size), channels].into_iter().chain(tap_walks(slides));
+        let from_image =
+            Movement { starts: starts(slides), axes: kept.chain([batch]).chain(outputs(slides)).collect() };
+        let repeats = [channels].into_iter().chain(tap_walks(slides)).map(|walk| Walk::repeat(walk.size));
         let positions = (SPATIAL..y.shape.len()).map(|axis| Walk::along(axis, y.shape[axis], 1));
-        let from_y = Movement::new(repeats.chain([groups, filters, batch]).chain(positions));
-
-        let shape: Sizes = from_y.axes[..slides.len() + 3].iter().map(|walk| walk.size).collect();
-        let formula = self.contract([(image, from_image), (y, from_y)], 1 + slides.len())?;
-        let order = [1, 2, 0].map(|axis| slides.len() + axis).into_iter().chain(0..slides.len());
-        let movement = Movement::pick(&shape, order);
-        Ok(self.moved(&mut Lazy { formula, shape }, &movement))
+        let from_y = Movement::new([groups, filters].into_iter().chain(repeats).chain([batch]).chain(positions));
+        self.contract([(image, from_image), (y, from_y)], 1 + slides.len())
     }
 
     /// One plain correlation for each phase. Here the slides' `outputs` are the result's positions.
@@ -152,7 +153,7 @@ impl Translator<'_> {
             return Ok(zeros);
         }
         let mut all_slides: Vec<Slide> = combinations.iter().flatten().map(|phase| phase.slide).collect();
-        let mut image = self.surround(y, &mut all_slides)?;
+        let mut image = self.surround(y, &mut all_slides, filter.shape[2])?;
         let shape: Sizes =
             [y.shape[0], y.shape[1], filter.shape[2]].into_iter().chain(slides.iter().map(|s| s.outputs)).collect();
         let mut parts = Vec::new();

@@ -1,5 +1,7 @@
 //! Sets up the routines that find their elements at run time: gather, scatter, and those that walk along an axis.
 
+use rustc_hash::FxHashMap;
+
 use super::reduce::{signed, unsigned};
 use super::store::axis_order;
 use super::{Lazy, Translator};
@@ -7,7 +9,8 @@ use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Run, Sizes, memory_order};
 use crate::exec::routine::{Along, AlongOp, Gather, Indices, Scatter};
 use crate::exec::step::View;
-use crate::ir::{Prim, Reduce, Scan};
+use crate::ir::{Graph, Prim, Reduce, Scan, Value};
+use crate::shape::Bindings;
 use crate::tensor::{DType, Scalar};
 
 impl Translator<'_> {
@@ -114,7 +117,7 @@ impl Translator<'_> {
         let (op, compared) = match *prim {
             Prim::ArgMax { .. } => (AlongOp::ArgMax, Reduce::Max),
             Prim::Scan { op, .. } => (AlongOp::Scan(op), if op == Scan::Max { Reduce::Max } else { Reduce::Sum }),
-            _ => (AlongOp::ArgSort, Reduce::Max),
+            _ => (AlongOp::ArgSort(self.ranks.unwrap_or([0, args[0].shape[axis]])), Reduce::Max),
         };
         let (dtype, mut shape) = (args[0].formula.dtype(), args[0].shape.clone());
         let order = axis_order(&args[args.len() - 1].formula, &shape);
@@ -140,6 +143,25 @@ impl Translator<'_> {
             view
         })
     }
+}
+
+/// For each `argsort` that is only ever sliced, the range of ranks that the slices read.
+pub fn sliced_ranks(graph: &Graph, bindings: &Bindings) -> FxHashMap<Value, [usize; 2]> {
+    let (mut ranges, mut whole) = (FxHashMap::default(), Vec::from_iter(graph.outputs().values().copied()));
+    for (node, &arg) in graph.nodes().iter().flat_map(|node| node.args.iter().map(move |arg| (node, arg))) {
+        let Some(&Prim::ArgSort { axis }) = graph[arg].prim() else { continue };
+        if let Some(Prim::Slice { starts, sizes, steps }) = node.prim()
+            && let [Ok(start @ 0..), Ok(size @ 1..)] = [starts, sizes].map(|dims| bindings.value(dims[axis]))
+        {
+            let [start, end] = [start as usize, start as usize + (size as usize - 1) * steps[axis] + 1];
+            let range = ranges.entry(arg).or_insert([start, end]);
+            *range = [start.min(range[0]), end.max(range[1])];
+        } else {
+            whole.push(arg);
+        }
+    }
+    whole.iter().for_each(|value| _ = ranges.remove(value));
+    ranges
 }
 
 /// The elements outside an axis, along it, and inside it, when the axes are in this order.

@@ -58,6 +58,8 @@ struct Translator<'a> {
     threads: usize,
     /// Of the node at hand.
     origin: Origin,
+    /// If that is an `argsort`, the ranks that are read, unless all may be.
+    ranks: Option<[usize; 2]>,
 }
 
 pub fn translate(
@@ -75,10 +77,11 @@ pub fn translate(
     graph.outputs().values().for_each(|output| is_output[output.index()] = true);
 
     let (buffers, steps, origin) = (Vec::new(), Vec::new(), Origin::default());
-    let mut translator = Translator { buffers, steps, bindings, arch, weights, threads, origin };
+    let mut translator = Translator { buffers, steps, bindings, arch, weights, threads, origin, ranks: None };
+    let ranks = index::sliced_ranks(graph, bindings);
     let (mut values, mut inputs): (Vec<Lazy>, _) = (Vec::with_capacity(readers.len()), 0..);
     for (value, node) in graph.iter() {
-        translator.origin = node.origin;
+        (translator.origin, translator.ranks) = (node.origin, ranks.get(&value).copied());
         let mut args: SmallVec<[Lazy; 3]> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
         let mut lazy = translator.node(node, &mut args, &mut inputs).map_err(|e| graph.blame(node.origin, e))?;
         // An operand that had to be stored serves its later readers from there.
@@ -166,7 +169,7 @@ impl Translator<'_> {
             Prim::Pad { low, .. } => {
                 let low: Sizes = self.integers(low)?.into_iter().map(|amount| amount as usize).collect();
                 let filling = self.broadcast(&mut args[1], shape, &[]);
-                self.pad(&args[0], &low, shape, filling)
+                self.pad(&args[0], &low, shape, &store::axis_order(&args[0].formula, &args[0].shape), filling)
             }
             Prim::Concat { axis } => self.concat(args, axis, shape),
             Prim::Gather { axis, batch } => self.gather(args, axis, batch, count),

@@ -1,7 +1,7 @@
 //! Reductions: as a chain of elementwise terms when they are short, and else as passes that fold.
 
 use super::Translator;
-use super::store::{SHORT_LINE, axis_order, runs_on};
+use super::store::{SHORT_LINE, axis_order, is_tiny, runs_on};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Sizes, divisor_in};
 use crate::exec::row::{Elementwise, Kind};
@@ -33,21 +33,22 @@ impl Translator<'_> {
         }
         let mut shape = x.shape_with([&row_major]).expect("a row-major view suits any other");
         let is_kept: Vec<bool> = runs_on(&row_major, &shape).iter().map(|run| run.stride != 0).collect();
-        let order = axis_order(&x, &shape);
+        let mut order = axis_order(&x, &shape);
+        if let Some(dominant) = x.dominant().filter(|_| x.slides()) {
+            // A loop over the taps of a window belongs outside the loops over a plane.
+            let runs = runs_on(dominant, &shape);
+            let taps = order.iter().rev().take_while(|&&axis| runs[axis].stride == 0).count();
+            let plane = order.len().saturating_sub(taps + 2);
+            order[plane..].rotate_right(taps);
+        }
         let (kept, reduced): (Sizes, Sizes) = order.iter().copied().partition(|&axis| is_kept[axis]);
         let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product::<usize>();
         let trailing = order.iter().rev().take_while(|&&axis| !is_kept[axis]).count();
         let (outer, inner) = reduced.split_at(reduced.len() - trailing);
         let (results, depth, row) = (size(&kept), size(outer), size(inner));
 
-        let slides = x.dominant().is_some_and(Layout::overlaps);
-        let longest_chain = if slides {
-            64
-        } else if row <= 2 {
-            16
-        } else {
-            1
-        };
+        let is_across_lines = row <= 2 || is_tiny(row, x.count, x.terms.views());
+        let longest_chain = if x.slides() { 64 } else { 16 * usize::from(is_across_lines) };
         if depth * row == 1 || depth * row <= longest_chain && depth * row * (x.terms.len() + 1) <= MAX_CHAIN {
             return chain(op, &x, &shape, &reduced);
         }

@@ -8,13 +8,22 @@ use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Run, Sizes, divisor_in, memory_order};
 use crate::exec::step::{Home, Pass, Step, View, Write};
 use crate::ir::Reduce;
+use crate::tensor::DType;
 
 /// Lines shorter than this leave too much of each vector unused.
 pub const SHORT_LINE: usize = 32;
 
+/// Lines of f32 up to this length are better taken apart: a vector then has one element of many lines.
+const TINY_LINE: usize = 4;
+
+/// Whether lines of this length in these views should be taken apart.
+pub fn is_tiny<'a>(line: usize, count: usize, mut views: impl Iterator<Item = &'a View>) -> bool {
+    line <= TINY_LINE && count >= 64 * line && views.all(|view| view.dtype == DType::F32)
+}
+
 /// The axes of a shape in the order that a formula has them in memory.
 pub fn axis_order(formula: &Formula, shape: &[usize]) -> Sizes {
-    let strides = formula.dominant().and_then(|layout| layout.strides(shape));
+    let strides = formula.dominant().filter(|_| formula.count > 0).and_then(|layout| layout.strides(shape));
     strides.map_or_else(|| (0..shape.len()).collect(), |strides| memory_order(&strides))
 }
 
@@ -64,13 +73,22 @@ impl Translator<'_> {
         view
     }
 
-    pub(super) fn pad(&mut self, x: &Lazy, low: &[usize], shape: &[usize], filling: Formula) -> Formula {
+    /// The result has its axes in this order.
+    pub(super) fn pad(
+        &mut self,
+        x: &Lazy,
+        low: &[usize],
+        shape: &[usize],
+        order: &[usize],
+        filling: Formula,
+    ) -> Formula {
         if x.formula.count == 0 {
             return filling;
         }
-        let whole = self.temporary(filling.dtype(), filling.count);
-        let whole = whole.with(Layout::packed(shape, &axis_order(&x.formula, &x.shape)));
-        self.write(filling, whole.clone());
+        let whole = self.temporary(filling.dtype(), filling.count).with(Layout::packed(shape, order));
+        if filling.count > x.formula.count {
+            self.write(filling, whole.clone());
+        }
         self.write_part(x.formula.clone(), &whole, shape, &Movement::window(low, &x.shape));
         Formula::load(whole)
     }
@@ -79,7 +97,10 @@ impl Translator<'_> {
         let largest = parts.iter().max_by_key(|part| part.formula.count).expect("concat has an operand");
         let mut order = axis_order(&largest.formula, &largest.shape);
         // Thin slices side by side would be stored one element at a time.
-        if largest.shape[axis] == 1 && order.iter().rfind(|&&other| shape[other] > 1) == Some(&axis) {
+        if largest.shape[axis] == 1
+            && shape[axis] > TINY_LINE
+            && order.iter().rfind(|&&other| shape[other] > 1) == Some(&axis)
+        {
             order.retain(|other| *other != axis);
             order.insert(order.len().saturating_sub(2), axis);
         }
@@ -140,7 +161,18 @@ impl Translator<'_> {
         let Formula { terms, root, count } = formula;
         let mut pass = Pass { count, terms, writes: vec![Write { term: root, view, fold }] };
         self.lengthen_lines(&mut pass);
-        self.steps.push(Step::Pass(pass));
+        let lanes = pass.lanes();
+        if fold.is_some() || lanes == 1 || !is_tiny(lanes, count, pass.views()) {
+            return self.steps.push(Step::Pass(pass));
+        }
+        for lane in 0..lanes {
+            let (mut column, movement) = (pass.clone(), Movement::window(&[0, lane], &[count / lanes, 1]));
+            column.count /= lanes;
+            for view in column.terms.views_mut().chain([&mut column.writes[0].view]) {
+                *view = view.moved(&[count / lanes, lanes], &movement).expect("the shape is common");
+            }
+            self.steps.push(Step::Pass(column));
+        }
     }
 
     /// Joins short lines, where only small operands keep them apart: those get stored with their repeats written out.

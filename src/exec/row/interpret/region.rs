@@ -77,19 +77,20 @@ impl Region {
             match dtype {
                 DType::F32 => self.read(out, |x: u32| x),
                 DType::F64 | DType::I64 | DType::U64 => self.read(out, |x: u64| x),
-                DType::F16 => self.read(out, f16::to_f32),
-                DType::BF16 => self.read(out, |x: u16| u32::from(x) << 16),
-                DType::Bool => self.read(out, |x: u8| f32::from(x)),
-                _ => self.load_integers(dtype, out),
+                _ => self.load_narrow(dtype, out),
             }
         }
     }
 
+    /// The rarer dtypes are compiled once, and not for each instruction set.
     #[inline(never)]
-    unsafe fn load_integers(self, dtype: DType, out: &mut Tile) {
+    unsafe fn load_narrow(self, dtype: DType, out: &mut Tile) {
         // SAFETY: as in `load`.
         unsafe {
             match dtype {
+                DType::F16 => self.read(out, f16::to_f32),
+                DType::BF16 => self.read(out, |x: u16| u32::from(x) << 16),
+                DType::Bool => self.read(out, |x: u8| f32::from(x)),
                 DType::I8 => self.read(out, |x: i8| i64::from(x)),
                 DType::U8 => self.read(out, |x: u8| i64::from(x)),
                 DType::I16 => self.read(out, |x: i16| i64::from(x)),
@@ -104,15 +105,25 @@ impl Region {
     pub(super) unsafe fn store(self, dtype: DType, args: &Args) {
         // SAFETY: each arm writes elements of the dtype's size.
         unsafe {
+            match dtype {
+                DType::F32 => self.update(args.get(0), |_, x: u32| x),
+                DType::F64 | DType::I64 | DType::U64 => self.update(args.get(0), |_, x: u64| x),
+                _ => self.store_narrow(dtype, args),
+            }
+        }
+    }
+
+    #[inline(never)]
+    unsafe fn store_narrow(self, dtype: DType, args: &Args) {
+        // SAFETY: as in `store`.
+        unsafe {
             match (dtype, dtype.size()) {
-                (DType::F32, _) => self.update(args.get(0), |_, x: u32| x),
                 (DType::F16, _) => self.update(args.get(0), |_, x| f16::from_f32(x)),
                 (DType::BF16, _) => self.update(args.get(0), |_, x: u32| (x >> 16) as u16),
                 (DType::Bool, _) => self.update(args.get(0), |_, x: u32| u8::from(x != 0)),
                 (_, 1) => self.update(args.get(0), |_, x: u64| x as u8),
                 (_, 2) => self.update(args.get(0), |_, x: u64| x as u16),
-                (_, 4) => self.update(args.get(0), |_, x: u64| x as u32),
-                _ => self.update(args.get(0), |_, x: u64| x),
+                _ => self.update(args.get(0), |_, x: u64| x as u32),
             }
         }
     }
@@ -129,6 +140,12 @@ impl Region {
                 Reduce::Min => self.fold_with(values, identity, T::smaller),
             }
         }
+    }
+
+    #[inline(never)]
+    pub(super) unsafe fn fold_integers(self, op: Reduce, values: &[i64]) {
+        // SAFETY: as in `fold`.
+        unsafe { self.fold(op, values) }
     }
 
     #[inline(always)]

@@ -6,6 +6,18 @@ use memmap2::{Mmap, MmapMut};
 /// The register that points to the constants.
 pub const POOL: Register = Register::RCX;
 
+pub fn zmm(number: u32) -> Register {
+    Register::ZMM0 + number
+}
+
+pub fn ymm(number: u32) -> Register {
+    Register::YMM0 + number
+}
+
+pub fn xmm(number: u32) -> Register {
+    Register::XMM0 + number
+}
+
 #[derive(Clone, Copy)]
 pub struct Label(usize);
 
@@ -94,6 +106,11 @@ impl Asm {
             self.pool.len() - bytes.len()
         });
         Address::new(POOL, offset as isize).plus(0)
+    }
+
+    /// A constant vector of 32-bit words.
+    pub fn words<const COUNT: usize>(&mut self, word: impl Fn(usize) -> u32) -> MemoryOperand {
+        self.constant(bytemuck::cast_slice(&std::array::from_fn::<u32, COUNT, _>(word)))
     }
 
     /// Pages with the code, and the offset of the pool in them. They are never writable and executable at once.

@@ -1,22 +1,25 @@
 //! The x86-64 back end: turns a row program into one loop nest that keeps every value in registers.
 //!
 //! This file lays out the loops and allots the registers, and an [`Isa`] encodes each operation. The main loop
-//! interleaves up to four copies of the program, as the registers allow, to hide the latency of long polynomials.
+//! interleaves several copies of the program, as the registers allow, to hide the latency of long polynomials.
 //! A program that does not fit, or that has an operation with no encoding, is left to the interpreter.
 
 mod asm;
+mod avx2;
 mod avx512;
+mod isa;
 
 use iced_x86::Code::*;
-use iced_x86::Register::{self, R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI};
+use iced_x86::Register::{
+    self, R8, R9, R10, R10D, R10L, R10W, R11, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI, RSP,
+};
 use memmap2::Mmap;
 use pulp::Arch;
 use smallvec::SmallVec;
 
 use self::asm::{Address, Asm, emit};
+use self::isa::{Isa, Memory, Vector};
 use super::{Access, Id, Inst, Kind, Op, Program};
-use crate::ir::{Compare, Reduce};
-use crate::tensor::DType;
 
 // The first three are the arguments, and `asm::POOL` is the fourth. RAX is for any short use.
 const POINTERS: Register = RDI;
@@ -26,7 +29,10 @@ const LANE: Register = R8;
 /// How many lanes a partial vector has.
 const PARTIAL: Register = R9;
 /// These hold the first operands' pointers. The rest are read from `POINTERS` at each use.
-const HELD: [Register; 8] = [R10, R11, RBX, RBP, R12, R13, R14, R15];
+const HELD: [Register; 7] = [R11, RBX, RBP, R12, R13, R14, R15];
+
+/// Room on the stack for the elements of one vector, side by side. R10 takes them there and back.
+const STAGE_BYTES: i32 = 128;
 
 type Entry = unsafe extern "sysv64" fn(pointers: *mut *mut u8, lanes: usize, lines: usize, pool: *const u8);
 
@@ -51,54 +57,18 @@ impl Compiled {
 pub fn compile(program: &Program, arch: Arch) -> Option<Compiled> {
     let isa: &dyn Isa = match arch {
         Arch::V4(_) => &avx512::Avx512,
+        Arch::V3(_) if is_x86_feature_detected!("f16c") => &avx2::Avx2,
         _ => return None,
     };
-    let mut choices = [4, 2, 1].into_iter().filter(|&copies| copies == 1 || 2 * copies * isa.lanes() <= program.width);
+    // More than four copies pay only for a long chain of operations, on lines that are much longer than they are.
+    let most = if program.insts.len() > 32 && program.width == Program::WIDE {
+        8
+    } else {
+        (program.width / isa.lanes() / 2).clamp(1, 4)
+    };
+    let mut choices = [8, 6, 4, 3, 2, 1].into_iter().filter(|&copies| copies <= most);
     let asm = choices.find_map(|copies| Emitter::new(program, isa).function(copies))?;
     asm.finish().map(|(pages, pool)| Compiled { pages, pool })
-}
-
-/// A value in registers, by number. A 64-bit kind takes two, so that every value has the same lanes.
-#[derive(Clone, Copy, PartialEq)]
-struct Vector {
-    kind: Kind,
-    halves: [u32; 2],
-}
-
-impl Vector {
-    fn registers(&self) -> &[u32] {
-        &self.halves[..if self.kind == Kind::F32 { 1 } else { 2 }]
-    }
-}
-
-/// A vector's worth of elements in memory.
-#[derive(Clone, Copy)]
-struct Memory {
-    address: Address,
-    dtype: DType,
-    /// The bytes from one lane to the next.
-    stride: isize,
-    /// Only the first `PARTIAL` lanes exist.
-    partial: bool,
-    stream: bool,
-}
-
-/// An instruction set. A result may be in the registers of an argument of its width. `None` means "no encoding".
-trait Isa {
-    fn lanes(&self) -> usize;
-    /// How many registers are there for values. It keeps the others for itself.
-    fn registers(&self) -> u32;
-    /// Gets ready for accesses to the first `PARTIAL` lanes.
-    fn begin_partial(&self, asm: &mut Asm);
-    /// Fills a register with one element of the kind's own dtype.
-    fn broadcast(&self, asm: &mut Asm, register: u32, kind: Kind, element: iced_x86::MemoryOperand);
-    fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()>;
-    fn store(&self, asm: &mut Asm, to: Memory, from: Vector) -> Option<()>;
-    fn compute(&self, asm: &mut Asm, op: Op, to: Vector, args: &[Vector]) -> Option<()>;
-    /// Combines `value` into `total`, lane by lane.
-    fn accumulate(&self, asm: &mut Asm, op: Reduce, total: Vector, value: Vector, partial: bool) -> Option<()>;
-    /// Combines the first `width` lanes into one element in memory. `total` is used up.
-    fn fold_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()>;
 }
 
 /// A value in each copy of the program.
@@ -124,8 +94,9 @@ impl<'a> Emitter<'a> {
     fn function(mut self, copies: usize) -> Option<Asm> {
         let operands = &self.program.operands;
         let held = &HELD[..operands.len().min(HELD.len())];
-        let saved = held.get(2..).unwrap_or_default();
+        let saved = held.get(1..).unwrap_or_default();
         saved.iter().for_each(|&register| emit!(self.asm, Push_r64, register));
+        emit!(self.asm, Sub_rm64_imm32, RSP, STAGE_BYTES);
         for (operand, &register) in held.iter().enumerate() {
             emit!(self.asm, Mov_r64_rm64, register, slot(operand));
         }
@@ -141,6 +112,7 @@ impl<'a> Emitter<'a> {
         }
         emit!(self.asm, Dec_rm64, LINES);
         self.asm.jump(Jne_rel32_64, next_line);
+        emit!(self.asm, Add_rm64_imm32, RSP, STAGE_BYTES);
         saved.iter().rev().for_each(|&register| emit!(self.asm, Pop_r64, register));
         emit!(self.asm, VEX_Vzeroupper);
         emit!(self.asm, Retnq);
@@ -164,8 +136,8 @@ impl<'a> Emitter<'a> {
         self.vectors(copies)?;
         for (id, op, access) in folds {
             let totals = self.values[id].clone();
-            for (into, from) in [(0, 1), (2, 3), (0, 2)].into_iter().filter(|&(_, from)| from < copies) {
-                self.isa.accumulate(&mut self.asm, op, totals[into], totals[from], false)?;
+            for from in (1..copies).rev() {
+                self.isa.accumulate(&mut self.asm, op, totals[from / 2], totals[from], false)?;
             }
             let into = self.memory(access, 0, false).address;
             self.isa.fold_lanes(&mut self.asm, op, totals[0], self.program.width, into)?;
@@ -271,24 +243,18 @@ impl<'a> Emitter<'a> {
                     emit!(self.asm, Prefetcht1_m8, address.plus(offset));
                 }
             }
-            Op::Store(access) => {
-                let memory = self.memory(access, copy, partial);
-                self.isa.store(&mut self.asm, memory, args[0])?;
-            }
+            Op::Store(access) => self.store(access, copy, partial, args[0])?,
             Op::Fold(op, access) if self.program.operands[access.operand].lane == 0 => {
                 self.isa.accumulate(&mut self.asm, op, self.values[id][copy], args[0], partial)?;
             }
             Op::Fold(op, access) => {
-                let (total, memory) = (self.allot(kind)?, self.memory(access, copy, partial));
-                self.isa.load(&mut self.asm, total, memory)?;
+                let total = self.load(access, copy, partial)?;
                 self.isa.accumulate(&mut self.asm, op, total, args[0], false)?;
-                let memory = self.memory(access, copy, partial);
-                self.isa.store(&mut self.asm, memory, total)?;
+                self.store(access, copy, partial, total)?;
                 self.release(total);
             }
             Op::Load(access) => {
-                let (to, memory) = (self.allot(kind)?, self.memory(access, copy, partial));
-                self.isa.load(&mut self.asm, to, memory)?;
+                let to = self.load(access, copy, partial)?;
                 self.values[id].push(to);
             }
             _ => {
@@ -301,6 +267,44 @@ impl<'a> Emitter<'a> {
             }
         }
         Some(())
+    }
+
+    fn load(&mut self, access: Access, copy: usize, partial: bool) -> Option<Vector> {
+        let (to, memory) = (self.allot(Kind::of(access.dtype))?, self.memory(access, copy, partial));
+        if self.isa.load(&mut self.asm, to, memory).is_none() {
+            self.move_elements(staged(memory), memory, partial);
+            self.isa.load(&mut self.asm, to, staged(memory))?;
+        }
+        Some(to)
+    }
+
+    fn store(&mut self, access: Access, copy: usize, partial: bool, from: Vector) -> Option<()> {
+        let memory = self.memory(access, copy, partial);
+        if self.isa.store(&mut self.asm, memory, from).is_none() {
+            self.isa.store(&mut self.asm, staged(memory), from)?;
+            self.move_elements(memory, staged(memory), partial);
+        }
+        Some(())
+    }
+
+    /// Copies a vector's elements one by one, for the strides and masks that an instruction set lacks.
+    fn move_elements(&mut self, to: Memory, from: Memory, partial: bool) {
+        let (read, wide, write, narrow) = match to.dtype.size() {
+            1 => (Movzx_r32_rm8, R10D, Mov_rm8_r8, R10L),
+            2 => (Movzx_r32_rm16, R10D, Mov_rm16_r16, R10W),
+            4 => (Mov_r32_rm32, R10D, Mov_rm32_r32, R10D),
+            _ => (Mov_r64_rm64, R10, Mov_rm64_r64, R10),
+        };
+        let done = self.asm.label();
+        for lane in 0..self.isa.lanes() as isize {
+            if partial {
+                emit!(self.asm, Cmp_rm64_imm8, PARTIAL, lane as i32);
+                self.asm.jump(Je_rel32_64, done);
+            }
+            emit!(self.asm, read, wide, from.address.plus(lane * from.stride));
+            emit!(self.asm, write, to.address.plus(lane * to.stride), narrow);
+        }
+        self.asm.place(done);
     }
 
     /// Whether one load gives a value to every lane of every copy. Such a value is loaded anew at each use, which is
@@ -374,27 +378,12 @@ impl<'a> Emitter<'a> {
     }
 }
 
+/// A whole dense vector of the same dtype on the stack.
+fn staged(Memory { dtype, .. }: Memory) -> Memory {
+    Memory { address: Address::new(RSP, 0), dtype, stride: dtype.size() as isize, partial: false, stream: false }
+}
+
 /// Where the caller keeps an operand's pointer.
 fn slot(operand: usize) -> iced_x86::MemoryOperand {
     Address::new(POINTERS, 8 * operand as isize).plus(0)
-}
-
-/// The immediate of a comparison instruction, for floats and integers alike.
-fn predicate(compare: Compare) -> u32 {
-    match compare {
-        Compare::Eq => 0,
-        Compare::Lt => 1,
-        Compare::Le => 2,
-        Compare::Ne => 4,
-    }
-}
-
-/// The operation that a fold repeats, NaN aside.
-fn combining(op: Reduce) -> Op {
-    match op {
-        Reduce::Sum => Op::Add,
-        Reduce::Prod => Op::Mul,
-        Reduce::Max => Op::Greater,
-        Reduce::Min => Op::Lesser,
-    }
 }

@@ -1,11 +1,13 @@
 //! The AVX-512 encodings of a row program's operations, 16 lanes at a time.
 
+mod strided;
+
 use iced_x86::Code::{self, *};
-use iced_x86::Register::{self, EAX, K1, K2, K3, K4, R9D, XMM0, YMM0, ZMM0};
+use iced_x86::Register::{self, EAX, K1, K2, K3, K4, R9D};
 use iced_x86::{Instruction, MemoryOperand};
 
-use super::asm::{Address, Asm, emit};
-use super::{Isa, Memory, Vector};
+use super::asm::{Address, Asm, emit, xmm, ymm, zmm};
+use super::isa::{Isa, Memory, Vector, by_width, combining, fused_multiply_add, predicate};
 use crate::exec::row::{Kind, Op};
 use crate::ir::{Compare, Reduce};
 use crate::tensor::DType;
@@ -18,18 +20,6 @@ const SPARE: [u32; 2] = [30, 31];
 const PARTIAL_MASKS: [Register; 2] = [K1, K2];
 /// The same for the outcome of a comparison.
 const TESTS: [Register; 2] = [K3, K4];
-
-fn zmm(number: u32) -> Register {
-    ZMM0 + number
-}
-
-fn ymm(number: u32) -> Register {
-    YMM0 + number
-}
-
-fn xmm(number: u32) -> Register {
-    XMM0 + number
-}
 
 /// Which lanes an instruction writes, and whether it clears the others.
 #[derive(Clone, Copy)]
@@ -79,7 +69,7 @@ impl Isa for Avx512 {
     fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()> {
         let Memory { address, dtype, stride, partial, .. } = from;
         if stride != 0 && stride != dtype.size() as isize {
-            return load_strided(asm, to, from);
+            return strided::load(asm, to, from);
         }
         let widen = match dtype {
             DType::F32 => EVEX_Vmovups_zmm_k1z_zmmm512,
@@ -125,7 +115,7 @@ impl Isa for Avx512 {
     fn store(&self, asm: &mut Asm, to: Memory, from: Vector) -> Option<()> {
         let Memory { address, dtype, stride, partial, stream } = to;
         if stride != dtype.size() as isize {
-            return store_strided(asm, to, from);
+            return strided::store(asm, to, from);
         }
         let spare = zmm(SPARE[0]);
         for (half, &register) in from.registers().iter().enumerate() {
@@ -158,15 +148,15 @@ impl Isa for Avx512 {
             Op::Convert => convert(asm, to, args[0]),
             Op::Narrow(dtype) => narrow(asm, dtype, zmm(to.halves[0]), zmm(args[0].halves[0])),
             _ => {
-                let code = encoding(op, to.kind)?;
                 for (half, &register) in to.registers().iter().enumerate() {
-                    let (to, arg) = (zmm(register), |position: usize| zmm(args[position].halves[half]));
+                    let (code, to, arg) =
+                        (encoding(op, to.kind), zmm(register), |position: usize| zmm(args[position].halves[half]));
                     match op {
-                        Op::Fma => fused_multiply_add(asm, args[0].kind, to, [0, 1, 2].map(arg)),
-                        Op::Sqrt | Op::Exponent => emit!(asm, code, to, arg(0)),
-                        Op::Round => emit!(asm, code, to, arg(0), 8),
-                        Op::Floor => emit!(asm, code, to, arg(0), 9),
-                        _ => emit!(asm, code, to, arg(0), arg(1)),
+                        Op::Fma => fused_multiply_add(asm, fma_codes(args[0].kind), to, [0, 1, 2].map(arg)),
+                        Op::Sqrt | Op::Exponent => emit!(asm, code?, to, arg(0)),
+                        Op::Round => emit!(asm, code?, to, arg(0), 8),
+                        Op::Floor => emit!(asm, code?, to, arg(0), 9),
+                        _ => emit!(asm, code?, to, arg(0), arg(1)),
                     }
                 }
             }
@@ -201,10 +191,6 @@ impl Isa for Avx512 {
     }
 }
 
-fn by_width(kind: Kind, narrow: Code, wide: Code) -> Code {
-    if kind == Kind::F32 { narrow } else { wide }
-}
-
 /// The one instruction that does an operation.
 fn encoding(op: Op, kind: Kind) -> Option<Code> {
     let float = |single, double| Some(by_width(kind, single, double));
@@ -226,7 +212,6 @@ fn encoding(op: Op, kind: Kind) -> Option<Code> {
         (Op::Sqrt, _) => float(EVEX_Vsqrtps_zmm_k1z_zmmm512b32_er, EVEX_Vsqrtpd_zmm_k1z_zmmm512b64_er),
         (Op::Exponent, _) => float(EVEX_Vgetexpps_zmm_k1z_zmmm512b32_sae, EVEX_Vgetexppd_zmm_k1z_zmmm512b64_sae),
         (Op::Scale, _) => float(EVEX_Vscalefps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vscalefpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Fma, _) => float(EVEX_Vfmadd213ps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vfmadd213pd_zmm_k1z_zmm_zmmm512b64_er),
         (Op::Floor | Op::Round, _) => {
             float(EVEX_Vrndscaleps_zmm_k1z_zmmm512b32_imm8_sae, EVEX_Vrndscalepd_zmm_k1z_zmmm512b64_imm8_sae)
         }
@@ -234,16 +219,10 @@ fn encoding(op: Op, kind: Kind) -> Option<Code> {
     }
 }
 
-fn fused_multiply_add(asm: &mut Asm, kind: Kind, to: Register, [a, b, c]: [Register; 3]) {
+fn fma_codes(kind: Kind) -> [Code; 3] {
     let scale = by_width(kind, EVEX_Vfmadd213ps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vfmadd213pd_zmm_k1z_zmm_zmmm512b64_er);
     let add = by_width(kind, EVEX_Vfmadd231ps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vfmadd231pd_zmm_k1z_zmm_zmmm512b64_er);
-    if to == a || to == b {
-        return emit!(asm, scale, to, if to == a { b } else { a }, c);
-    }
-    if to != c {
-        emit!(asm, EVEX_Vmovaps_zmm_k1z_zmmm512, to, c);
-    }
-    emit!(asm, add, to, a, b);
+    [scale, add, EVEX_Vmovaps_zmm_k1z_zmmm512]
 }
 
 fn compare_code(kind: Kind) -> Code {
@@ -255,10 +234,10 @@ fn compare_code(kind: Kind) -> Code {
 }
 
 fn combine(asm: &mut Asm, op: Reduce, kind: Kind, total: u32, value: u32, mut mask: Mask) -> Option<()> {
-    let op = super::combining(op);
+    let op = combining(op);
     if matches!(op, Op::Greater | Op::Lesser) && kind != Kind::Int {
         // The instruction takes on a NaN of the value's, and this keeps one of the total's.
-        emit!(asm, compare_code(kind), K3, zmm(total), zmm(total), super::predicate(Compare::Eq); mask);
+        emit!(asm, compare_code(kind), K3, zmm(total), zmm(total), predicate(Compare::Eq); mask);
         mask = Mask::merge(K3);
     }
     emit!(asm, encoding(op, kind)?, zmm(total), zmm(total), zmm(value); mask);
@@ -268,7 +247,7 @@ fn combine(asm: &mut Asm, op: Reduce, kind: Kind, total: u32, value: u32, mut ma
 fn choose(asm: &mut Asm, compare: Compare, to: Vector, args: &[Vector]) {
     let (a, b) = (args[0], args[1]);
     for (half, &test) in TESTS.iter().enumerate().take(a.registers().len()) {
-        emit!(asm, compare_code(a.kind), test, zmm(a.halves[half]), zmm(b.halves[half]), super::predicate(compare));
+        emit!(asm, compare_code(a.kind), test, zmm(a.halves[half]), zmm(b.halves[half]), predicate(compare));
     }
     match (a.registers().len(), to.registers().len()) {
         (2, 1) => emit!(asm, VEX_Kunpckbw_kr_kr_kr, K3, K4, K3),
@@ -316,61 +295,12 @@ fn narrow(asm: &mut Asm, dtype: DType, to: Register, from: Register) {
         return emit!(asm, EVEX_Vcvtph2ps_zmm_k1z_ymmm256_sae, to, ymm(SPARE[0]));
     }
     // Adds just under half a unit, and one more if the unit is odd. A NaN only gets its quiet bit.
-    let [one, under_half, quiet, upper] = [1u32, 0x7FFF, 0x40_0000, 0xFFFF_0000].map(|word| lanes(asm, |_| word));
+    let [one, under_half, quiet, upper] = [1u32, 0x7FFF, 0x40_0000, 0xFFFF_0000].map(|word| asm.words::<16>(|_| word));
     emit!(asm, EVEX_Vpsrld_zmm_k1z_zmmm512b32_imm8, sum, from, 16);
     emit!(asm, EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32, sum, sum, one);
     emit!(asm, EVEX_Vpaddd_zmm_k1z_zmm_zmmm512b32, sum, sum, under_half);
     emit!(asm, EVEX_Vpaddd_zmm_k1z_zmm_zmmm512b32, sum, sum, from);
-    emit!(asm, compare_code(Kind::F32), K3, from, from, super::predicate(Compare::Ne));
+    emit!(asm, compare_code(Kind::F32), K3, from, from, predicate(Compare::Ne));
     emit!(asm, EVEX_Vpord_zmm_k1z_zmm_zmmm512b32, sum, from, quiet; Mask::merge(K3));
     emit!(asm, EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32, to, sum, upper);
-}
-
-/// A constant with a word for each lane.
-fn lanes(asm: &mut Asm, word: impl Fn(usize) -> u32) -> MemoryOperand {
-    asm.constant(bytemuck::cast_slice(&std::array::from_fn::<u32, 16, _>(word)))
-}
-
-fn load_strided(asm: &mut Asm, to: Vector, from: Memory) -> Option<()> {
-    if (from.dtype, from.stride, from.partial) == (DType::F32, 8, false) {
-        // Two loads that end at the last element, and one shuffle, are far quicker than a gather.
-        let (to, order) = (zmm(to.halves[0]), lanes(asm, |lane| (2 * lane + lane / 8) as u32));
-        emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, zmm(SPARE[0]), order);
-        emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, to, from.address.plus(0));
-        emit!(asm, EVEX_Vpermt2ps_zmm_k1z_zmm_zmmm512b32, to, zmm(SPARE[0]), from.address.plus(60));
-        return Some(());
-    }
-    let code = by_width(to.kind, EVEX_Vgatherdps_zmm_k1_vm32z, EVEX_Vgatherdpd_zmm_k1_vm32y);
-    each_indexed(asm, to, from, |asm, register, elements| {
-        emit!(asm, EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32, register, register, register);
-        emit!(asm, code, register, elements; Mask::merge(K3));
-    })
-}
-
-fn store_strided(asm: &mut Asm, to: Memory, from: Vector) -> Option<()> {
-    let code = by_width(from.kind, EVEX_Vscatterdps_vm32z_k1_zmm, EVEX_Vscatterdpd_vm32y_k1_zmm);
-    each_indexed(asm, from, to, |asm, register, elements| emit!(asm, code, elements, register; Mask::merge(K3)))
-}
-
-/// Sets up a gather or a scatter for each register of a vector, with its lanes in K3.
-fn each_indexed(
-    asm: &mut Asm,
-    vector: Vector,
-    memory: Memory,
-    access: impl Fn(&mut Asm, Register, MemoryOperand),
-) -> Option<()> {
-    if memory.dtype.size() != vector.kind.dtype().size() || i32::try_from(16 * memory.stride).is_err() {
-        return None;
-    }
-    let offsets = lanes(asm, |lane| (lane as isize * memory.stride) as u32);
-    emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, zmm(SPARE[0]), offsets);
-    let index = if vector.kind == Kind::F32 { zmm(SPARE[0]) } else { ymm(SPARE[0]) };
-    for (half, &register) in vector.registers().iter().enumerate() {
-        match memory.partial {
-            true => emit!(asm, VEX_Kmovw_kr_km16, K3, PARTIAL_MASKS[half]),
-            false => emit!(asm, VEX_Kxnorw_kr_kr_kr, K3, Register::K0, Register::K0),
-        }
-        access(asm, zmm(register), Address { index, ..memory.address }.plus(8 * half as isize * memory.stride));
-    }
-    Some(())
 }
