@@ -10,8 +10,8 @@ use crate::shape::{Dim, Guard, resolve_axis};
 use crate::tensor::DType;
 use crate::{composite, values};
 
-/// A transform up to this length is one matrix. A longer one is split by a factor of its length.
-const MAX_DIRECT: i64 = 512;
+/// A transform up to this length is one matrix. A longer one is split by a factor of its length, if it has one.
+const MAX_DIRECT: i64 = 32;
 
 composite! {
     /// The discrete Fourier transform along an axis of `x[.., 1 or 2]`, cut or padded to `length`. With `onesided`,
@@ -56,10 +56,11 @@ fn roots(like: Expr, [rows, columns]: [Dim; 2], length: Dim, sign: f64) -> [Expr
 
 /// The first `bins` bins of the transform of `length` along axis 1 of `x[rows, length]`.
 fn transform(x: Complex, length: Dim, bins: Dim, sign: f64) -> Complex {
-    let factor = length
-        .known()
-        .filter(|&length| length > MAX_DIRECT)
-        .and_then(|length| (2..=length.isqrt().min(MAX_DIRECT)).rev().find(|factor| length % factor == 0));
+    let factor = length.known().filter(|&length| length > MAX_DIRECT).and_then(|length| {
+        // The largest small factor, or else the least of the others.
+        let mut factors = (2..=length.isqrt().min(MAX_DIRECT)).rev().chain(MAX_DIRECT..=length.isqrt().min(1 << 12));
+        factors.find(|factor| length % factor == 0)
+    });
     let Some(factor) = factor.map(Dim::from) else {
         return times(x, roots(x.0, [length, bins], length, sign), |x, matrix| x.dot(matrix, [&[], &[]], [&[1], &[0]]));
     };
@@ -113,6 +114,7 @@ impl Composite for Dft {
     fn samples(&self) -> &[&str] {
         &[
             "f32[2, 6, 1]; onesided=true",
+            "f32[1, 30, 1]; length=36",
             "f32[l, 2, 2]; axis=0, inverse=true",
             "f32[n, 3, 2]; inverse=true, onesided=true, length=5",
         ]

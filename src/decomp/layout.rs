@@ -1,6 +1,7 @@
 //! Reshaping, slicing, padding and tiling as the frameworks state them: with sizes to infer and bounds to clamp.
 
 use itertools::{Itertools, izip};
+use smallvec::SmallVec;
 
 use super::elementary::floor_mod;
 use crate::error::{Result, ensure};
@@ -14,24 +15,30 @@ const FAR: i64 = 1_000_000_000;
 /// Reshapes to sizes of which one may be -1, for what is left. With `zero_copies`, a 0 is x's size at that axis.
 pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<Expr<'g>> {
     let own = x.shape();
-    // A size that is computed from other sizes means itself. One read from an input may be a code.
-    let read =
-        |size: Dim| size.known().is_none() && size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..)));
-    let inferred = |size: Dim| if read(size) { size.less_than(0) } else { i64::from(size == -1).into() };
     ensure!(sizes.iter().filter(|&&size| size == -1).count() <= 1, "the shape {sizes:?} has more than one -1");
-    let stated = |(axis, &size): (usize, &Dim)| match own.get(axis).filter(|_| zero_copies) {
-        Some(&copied) if size == 0 => copied,
-        Some(&copied) if read(size) => Dim::ZERO.less_than(size).choose(size, inferred(size).choose(1, copied)),
-        _ => inferred(size).choose(1, size),
+    // Each size, with 1 for a -1, and whether it was that.
+    let decoded = |(axis, &size): (usize, &Dim)| {
+        let copied = own.get(axis).copied().filter(|_| zero_copies).unwrap_or(Dim::ZERO);
+        match size {
+            Dim::ZERO => (copied, Dim::ZERO),
+            Dim::Known(-1) => (Dim::ONE, Dim::ONE),
+            _ if !is_read_from_data(size) => (size, Dim::ZERO),
+            _ => (Dim::ZERO.less_than(size).choose(size, size.less_than(0).choose(1, copied)), size.less_than(0)),
+        }
     };
-    let stated: Shape = sizes.iter().enumerate().map(stated).collect();
-    if sizes.iter().all(|&size| inferred(size) == 0) {
-        return Ok(x.reshape(stated));
+    let (mut stated, inferred): (SmallVec<[Dim; 8]>, SmallVec<[Dim; 8]>) =
+        sizes.iter().enumerate().map(decoded).unzip();
+    if inferred.iter().any(|&inferred| inferred != 0) {
+        let rest = own.numel() / stated.iter().copied().product::<Dim>();
+        stated.iter_mut().zip(inferred).for_each(|(size, inferred)| *size = inferred.choose(rest, *size));
     }
-    let rest = own.numel() / stated.numel();
-    Ok(x.reshape(
-        sizes.iter().zip(stated.dims()).map(|(&size, stated)| inferred(size).choose(rest, stated)).collect::<Shape>(),
-    ))
+    Ok(x.reshape(&stated[..]))
+}
+
+/// A size that is computed from other sizes means itself. One that is read from an input may be a code.
+fn is_read_from_data(size: Dim) -> bool {
+    let unbounded = size.known().is_none() && !Dim::ZERO.surely_at_most(size);
+    unbounded && size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..)))
 }
 
 /// Python's `x[start:end:step]` along one axis: a negative bound counts from the end, and bounds are clamped.

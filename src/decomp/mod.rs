@@ -24,6 +24,7 @@ pub mod pool;
 pub mod quantize;
 pub mod random;
 pub mod recurrent;
+pub mod region;
 mod registry;
 pub mod resize;
 pub mod sample;

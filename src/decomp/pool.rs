@@ -104,6 +104,11 @@ fn window_sums<'g>(x: Expr<'g>, slides: &[Slide], ceil: bool) -> Expr<'g> {
     })
 }
 
+/// The largest element along an axis, which is dropped. The first of a tie gets all of the gradient.
+pub fn first_largest(x: Expr, axis: usize) -> Expr {
+    x.take_along(x.argmax(axis).unsqueeze(&[axis]), axis).squeeze(&[axis])
+}
+
 /// For each row of `taps[O, K]`, the position along the axis of the first largest element that the row names.
 fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Result<Expr<'g>> {
     let best = x.gather(taps, axis, 0).argmax(axis + 1);
@@ -129,8 +134,8 @@ impl Composite for MaxPool {
             let reaches = Guard::AtMost(slide.low.maximum(slide.high), slide.extent() - 1);
             builder.require(reaches, || "the padding must be smaller than the kernel".into())?;
             let taps = unrolled(padded(y, axis, slide, self.ceil, y.dtype().lowest()), axis, slide);
-            let first_largest = |best: Expr<'g>, tap: Expr<'g>| select(tap.le(best) | best.is_nan(), best, tap);
-            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| taps.reduce(first_largest)) {
+            let larger = |best: Expr<'g>, tap: Expr<'g>| select(tap.le(best) | best.is_nan(), best, tap);
+            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| taps.reduce(larger)) {
                 y = largest;
                 continue;
             }
@@ -245,7 +250,7 @@ impl AdaptivePool {
         if input % output == 0 {
             let tiles = x.split_axis(axis, &[output, input / output]);
             return Ok(match self.max {
-                true => tiles.take_along(tiles.argmax(axis + 1).unsqueeze(&[axis + 1]), axis + 1).squeeze(&[axis + 1]),
+                true => first_largest(tiles, axis + 1),
                 false => tiles.mean(&[axis + 1]),
             });
         }
@@ -270,7 +275,9 @@ impl Composite for AdaptivePool {
             return Ok(values![pooled.split_axis(2, &sizes).cast_like(x)]);
         }
         let mut y = x.widened();
-        for (axis, &size) in sizes.iter().enumerate().rev() {
+        // A mean may take the axes in any order, and whole rows are the cheapest to gather.
+        let axes = (0..sizes.len()).map(|axis| if self.max { sizes.len() - 1 - axis } else { axis });
+        for (axis, size) in axes.map(|axis| (axis, sizes[axis])) {
             args.builder().require(Guard::AtMost(Dim::ONE, size), || format!("the sizes {sizes} must be positive"))?;
             y = self.along(y, 2 + axis, size)?;
             args.builder().status()?;

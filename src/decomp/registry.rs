@@ -101,11 +101,12 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         recurrent::Gru,
         recurrent::Lstm,
         recurrent::Rnn,
+        region::RoiAlign,
+        region::RoiPool,
         resize::Resize,
         sample::AffineGrid,
         sample::DeformConv,
         sample::GridSample,
-        sample::RoiAlign,
     ])
 });
 

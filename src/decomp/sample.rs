@@ -1,10 +1,10 @@
-//! Reading an image between its pixels, at positions that are data: grids, regions and deformable convolutions.
+//! Reading an image between its pixels, at positions that are data: grids and deformable convolutions.
 
 use itertools::Itertools;
 
 use super::Fused;
 use super::conv::add_per_channel;
-use super::elementary::{ceil, floor_mod};
+use super::elementary::floor_mod;
 use super::resize::{Interpolation, neighbours};
 use super::window::{Padding, Window, outputs, spatial};
 use crate::error::{Result, ensure};
@@ -29,17 +29,6 @@ composite! {
     /// The grid for `grid_sample` of these spatial sizes, moved by the matrices `theta[N, D, D + 1]`.
     pub struct AffineGrid: "affine_grid"("theta") { sizes: Shape = Shape::scalar(), align_corners: bool = false }
 
-    /// Pools bilinear samples of `x[images[r]]` over a grid of bins in each box `rois[r] = [x1, y1, x2, y2]`.
-    /// `samples` counts them along a bin's side; 0 takes about one for each pixel, and needs `max=false`.
-    pub struct RoiAlign: "roi_align"("x", "rois", "images") {
-        height: usize = 1,
-        width: usize = 1,
-        samples: usize = 0,
-        scale: f64 = 1.0,
-        half_pixel: bool = true,
-        max: bool = false,
-    }
-
     /// A convolution whose every tap moves by `offsets`, is read bilinearly, and is weighted by `mask`.
     pub struct DeformConv: "deform_conv"("x", "w", "offsets", "bias?", "mask?") {
         strides: Vec<i64> = Vec::new(),
@@ -52,12 +41,12 @@ composite! {
 
 /// A pixel that each sample reads along one axis, or along several at once.
 #[derive(Clone, Copy)]
-struct Tap<'g> {
+pub struct Tap<'g> {
     /// Always in range.
-    index: Expr<'g>,
-    weight: Option<Expr<'g>>,
+    pub index: Expr<'g>,
+    pub weight: Option<Expr<'g>>,
     /// Where the pixel counts; elsewhere it is 0.
-    inside: Option<Expr<'g>>,
+    pub inside: Option<Expr<'g>>,
 }
 
 impl<'g> Tap<'g> {
@@ -86,7 +75,7 @@ impl<'g> Tap<'g> {
 }
 
 /// The taps around the coordinates `at`, which count pixels.
-fn taps<'g>(at: Expr<'g>, size: Dim, GridSample { mode, outside, align_corners }: &GridSample) -> Vec<Tap<'g>> {
+pub fn taps<'g>(at: Expr<'g>, size: Dim, GridSample { mode, outside, align_corners }: &GridSample) -> Vec<Tap<'g>> {
     let tap = |pixel, weight| Tap::new(pixel, weight, size, *outside, *align_corners);
     // Far enough to be outside any image, and near enough to be an integer on every back end.
     let whole = |at: Expr<'g>| at.maximum(-1e15).minimum(1e15).cast(DType::I64);
@@ -98,7 +87,7 @@ fn taps<'g>(at: Expr<'g>, size: Dim, GridSample { mode, outside, align_corners }
 }
 
 /// The weighted pixel of `images[batch.., C, flat]` for each choice of one tap on every axis: `[batch.., C, samples..]`.
-fn corners<'g>(images: Expr<'g>, axes: &[(Dim, Vec<Tap<'g>>)]) -> Result<Vec<Expr<'g>>> {
+pub fn corners<'g>(images: Expr<'g>, axes: &[(Dim, Vec<Tap<'g>>)]) -> Result<Vec<Expr<'g>>> {
     let count = axes.iter().fold(1usize, |count, (_, taps)| count.saturating_mul(taps.len()));
     ensure!(count <= MAX_CORNERS, "a sample would read {count} pixels, over the limit of {MAX_CORNERS}");
     images.builder().status()?;
@@ -116,11 +105,11 @@ fn corners<'g>(images: Expr<'g>, axes: &[(Dim, Vec<Tap<'g>>)]) -> Result<Vec<Exp
     Ok(joined.into_iter().map(read).collect())
 }
 
-fn total(terms: Vec<Expr>) -> Expr {
+pub fn total(terms: Vec<Expr>) -> Expr {
     terms.into_iter().reduce(|sum, term| sum + term).expect("a sample reads a pixel")
 }
 
-fn require_pixels(x: Expr) -> Result<&'static [Dim]> {
+pub fn require_pixels(x: Expr) -> Result<&'static [Dim]> {
     let sizes = spatial(x.shape())?;
     let filled = |&size| x.builder().require(Guard::AtMost(Dim::ONE, size), || format!("{} has no pixels", x.ty()));
     sizes.iter().try_for_each(filled).map(|()| sizes)
@@ -195,85 +184,6 @@ impl Composite for AffineGrid {
 
     fn sources(&self) -> &[&str] {
         &["onnx:AffineGrid"]
-    }
-}
-
-impl RoiAlign {
-    /// Along one axis, where each bin starts, `[R, bins, 1]`, and how wide the bins of each box are, `[R, 1, 1]`.
-    fn bins<'g>(&self, rois: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
-        let [from, to] = [1 - axis, 3 - axis].map(|column| rois.narrow(1, column, 1).unsqueeze(&[2]) * self.scale);
-        let (start, length) = if self.half_pixel { (from - 0.5, to - from) } else { (from, (to - from).maximum(1.0)) };
-        let count = [self.height, self.width][axis];
-        let width = length / count as f64;
-        (start + rois.builder().iota(count).cast_like(rois).unsqueeze(&[1]) * width, width)
-    }
-
-    /// A fixed number of samples, each read from its four pixels.
-    fn sampled<'g>(&self, x: Expr<'g>, rois: Expr<'g>, images: Expr<'g>) -> Result<Expr<'g>> {
-        let within_bin = (x.builder().iota(self.samples).cast_like(x) + 0.5) / self.samples as f64;
-        let along = |axis: usize| {
-            let ((start, width), size) = (self.bins(rois, axis), x.dim(2 + axis));
-            let at = (start + within_bin * width).unsqueeze(if axis == 0 { &[3, 4] } else { &[1, 2] });
-            let inside = Some(at.ge(-1.0) & at.le(size));
-            let clamped = GridSample { outside: Outside::Border, ..GridSample::default() };
-            (size, taps(at.maximum(0.0), size, &clamped).into_iter().map(|tap| Tap { inside, ..tap }).collect())
-        };
-        let image = Tap { index: images.unsqueeze(&[1, 2, 3, 4]), weight: None, inside: None };
-        let terms = corners(x.move_axis(1, 0).flatten_around(1), &[(x.dim(0), vec![image]), along(0), along(1)])?;
-        let pooled = if self.max { stack(&terms, 6).max(&[3, 5, 6]) } else { total(terms).mean(&[3, 5]) };
-        Ok(pooled.move_axis(0, 1))
-    }
-
-    /// `[R, bins, size]`: each pixel's share of each bin, when a bin has about one sample for each pixel.
-    ///
-    /// Those samples are over half a pixel apart, so at most five of them lie near enough to any one pixel.
-    fn shares<'g>(&self, rois: Expr<'g>, axis: usize, size: Dim) -> Expr<'g> {
-        let (start, width) = self.bins(rois, axis);
-        let (start, width) = (start.unsqueeze(&[3]), width.unsqueeze(&[3]));
-        let (samples, counted) = (ceil(width), |count: Dim| rois.builder().iota(count).cast_like(rois));
-        let (pixel, step) = (counted(size).unsqueeze(&[1]), width / samples.maximum(1.0));
-        let first = ((pixel - 1.0 - start) / step.maximum(0.5) - 0.5).floor().minimum(samples - 1.0).maximum(0.0);
-        let sample = first + counted(6.into());
-        let at = start + (sample + 0.5) * step;
-        let weight = (1.0 - (at.maximum(0.0).minimum(size - 1) - pixel).abs()).maximum(0.0);
-        (select(sample.lt(samples) & at.ge(-1.0) & at.le(size), weight, 0.0) / samples.maximum(1.0)).sum(&[3])
-    }
-}
-
-impl Composite for RoiAlign {
-    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, rois, images) = (args.float(0)?, args.float(1)?, args.get(2));
-        let fits = [x.rank(), images.rank()] == [4, 1] && images.dtype().is_integer();
-        ensure!(fits, "it takes x[N, C, H, W] and integer images[R], not {} and {}", x.ty(), images.ty());
-        ensure!(self.samples > 0 || !self.max, "a maximum needs a fixed number of samples (sampling_ratio in ONNX)");
-        require_pixels(x)?;
-        let (wide, builder) = (x.widened(), args.builder());
-        let rois = rois.assume_shape([images.dim(0), 4.into()].into()).cast_like(wide);
-        if self.samples > 0 {
-            return Ok(values![self.sampled(wide, rois, images.cast(DType::I64))?.cast_like(x)]);
-        }
-        let rows = self.shares(rois, 0, x.dim(2)).dot(wide, [&[], &[]], [&[2], &[2]]).gather(images, 2, 1);
-        builder.status()?;
-        let y = rows.dot(self.shares(rois, 1, x.dim(3)), [&[0], &[0]], [&[3], &[2]]);
-        Ok(values![y.move_axis(1, 2).cast_like(x)])
-    }
-
-    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let Self { height, width, samples, scale, half_pixel, max } = *self;
-        let bins = kernel::Bins { counts: [height, width], samples, scale, half_pixel, max };
-        Some(kernel::roi_align(args[0].as_ref()?, args[1].as_ref()?, args[2].as_ref()?, &bins).map(|y| vec![y]))
-    }
-
-    fn samples(&self) -> &[&str] {
-        &[
-            "f32[2, 1, 4, 5], f32[2, 4] in 0..4, i64[2]; height=2, width=2, samples=2",
-            "f32[2, 1, h, 6], f32[r, 4] in 0..6, i64[r]; height=2, half_pixel=false",
-            "f32[2, 1, 3, 3], f32[r, 4] in 0.6..2.4, i64[r]; samples=1, max=true",
-        ]
-    }
-
-    fn sources(&self) -> &[&str] {
-        &["onnx:RoiAlign"]
     }
 }
 

@@ -106,9 +106,33 @@ pub fn roi_align(x: &Tensor, rois: &Tensor, images: &Tensor, bins: &Bins) -> Res
         let corners = rows.iter().flatten().cartesian_product(columns.iter().flatten());
         let terms = corners.map(|(row, column)| row.1 * column.1 * pixels[(image as usize, c, row.0, column.0)]);
         *y = match bins.max {
-            true => terms.reduce(|a, b| if a > b || a.is_nan() { a } else { b }).unwrap_or(0.0),
+            true => largest(terms),
             false => terms.sum::<f64>() / (rows.len() * columns.len()).max(1) as f64,
         };
     }
     Ok(Tensor::from_array(x.dtype(), &y))
+}
+
+/// The largest pixel of each bin of the boxes `rois[r] = [image, x1, y1, x2, y2]`, or 0 where a bin has none.
+pub fn roi_pool(x: &Tensor, rois: &Tensor, counts: [usize; 2], scale: f64) -> Result<Tensor> {
+    let pixels = x.to_array::<f64>().into_dimensionality::<Ix4>().expect("the composite checks the rank");
+    let ((batch, channels, height, width), boxes) = (pixels.dim(), rois.to_vec::<f64>());
+    let mut y = ndarray::Array4::zeros((rois.shape()[0], channels, counts[0], counts[1]));
+    for ((r, c, i, j), y) in y.indexed_iter_mut() {
+        let (image, corner) = (boxes[5 * r] as i64, |column: usize| (boxes[5 * r + column] * scale).round());
+        ensure!((0..batch as i64).contains(&image), "image {image} is out of range for a batch of {batch}");
+        let span = |from: f64, to: f64, bin: usize, count: usize, size: usize| {
+            let edge = |bin: usize| bin as f64 * (to - from + 1.0).max(1.0) / count as f64;
+            (from + edge(bin).floor()) as usize..((from + edge(bin + 1).ceil()) as usize).min(size)
+        };
+        let (rows, columns) =
+            (span(corner(2), corner(4), i, counts[0], height), span(corner(1), corner(3), j, counts[1], width));
+        *y = largest(rows.cartesian_product(columns).map(|(row, column)| pixels[(image as usize, c, row, column)]));
+    }
+    Ok(Tensor::from_array(x.dtype(), &y))
+}
+
+/// NaN is the largest, and no values give 0.
+fn largest(values: impl Iterator<Item = f64>) -> f64 {
+    values.reduce(|a, b| if a > b || a.is_nan() { a } else { b }).unwrap_or(0.0)
 }

@@ -2,7 +2,7 @@
 //!
 //! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -74,6 +74,18 @@ impl Expr<'_> {
         }
         let name = |symbol: &Symbol| matches!(symbol, Symbol::Size(_)).then(|| symbol.name().to_owned());
         names.into_inner().into_iter().map(name).collect()
+    }
+
+    /// Whether it is a short computation on sizes and constants alone.
+    pub(crate) fn is_size_arithmetic(self) -> bool {
+        let opened = Cell::new(0);
+        let opens = |_, _: &Node| opened.replace(opened.get() + 1) < MAX_FOLLOWED;
+        let (cone, graph) = (self.builder().cone(self.value(), opens), self.builder().graph());
+        let is_plain = |node: &Node| match &node.op {
+            Op::Weight(weight) => weight.role != Role::Trainable,
+            op => matches!(op, Op::Prim(prim) if !matches!(prim, Prim::Random { .. })),
+        };
+        opened.get() <= MAX_FOLLOWED && cone.iter().all(|&value| is_plain(&graph[value]))
     }
 
     fn followed(self) -> Option<Shape> {

@@ -421,7 +421,25 @@ impl std::iter::Sum for Dim {
 
 impl std::iter::Product for Dim {
     fn product<I: Iterator<Item = Self>>(dims: I) -> Self {
-        dims.fold(Self::ONE, Mul::mul)
+        // Nearly every size is one term, and a product of those is interned once.
+        let (mut single, mut rest) = (Term { factors: SmallVec::new(), coefficient: 1 }, Self::ONE);
+        for dim in dims {
+            let (factors, coefficient) = match &dim {
+                Self::Known(value) => (&[][..], Some(*value)),
+                Self::Symbolic(poly) => {
+                    (&poly.terms[0].factors[..], Some(poly.terms[0].coefficient).filter(|_| poly.terms.len() == 1))
+                }
+            };
+            match coefficient.and_then(|coefficient| single.coefficient.checked_mul(coefficient)) {
+                Some(coefficient) => {
+                    single.coefficient = coefficient;
+                    single.factors.extend_from_slice(factors);
+                }
+                None => rest = rest * dim,
+            }
+        }
+        single.factors.sort_unstable();
+        rest * if single.factors.is_empty() { Self::Known(single.coefficient) } else { Self::from_terms([single]) }
     }
 }
 

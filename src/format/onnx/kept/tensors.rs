@@ -11,8 +11,9 @@ use crate::decomp::order::TopK;
 use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
 use crate::decomp::quantize::{Dequantize, Quantize};
 use crate::decomp::recurrent::{GateFunction, Gru, Lstm, Rnn};
+use crate::decomp::region::{RoiAlign, RoiPool};
 use crate::decomp::resize::{Coordinates, Resize};
-use crate::decomp::sample::{AffineGrid, DeformConv, GridSample, RoiAlign};
+use crate::decomp::sample::{AffineGrid, DeformConv, GridSample};
 use crate::decomp::window::Padding;
 use crate::error::Result;
 use crate::ir::{Attr, AttrValue, Values};
@@ -127,6 +128,10 @@ fn image<'g>(call: Call<'_, 'g>) -> Option<Standard<'g>> {
                     if align.half_pixel { "half_pixel" } else { "output_half_pixel" },
                 )
                 .text("mode", if align.max { "max" } else { "avg" })
+        } else if let Some(pool) = call.op.downcast::<RoiPool>() {
+            call.op("MaxRoiPool", 21)
+                .with("pooled_shape", &vec![pool.height, pool.width])
+                .with("spatial_scale", &pool.scale)
         } else {
             let extend = call.op.downcast::<Extend>()?;
             call.op("Pad", 21)

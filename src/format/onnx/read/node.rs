@@ -106,6 +106,9 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
 
     /// The number that a size must be for the sake of `what`.
     pub fn known(&self, size: Dim, what: &str) -> Result<i64> {
+        if let Dim::Known(number) = size {
+            return Ok(number);
+        }
         match size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..))) {
             true => Err(self.refuse(format_args!("{what} that depends on data"))),
             false => size.require_known(what),
@@ -141,7 +144,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
 
     /// The same for numbers that must be known, such as axes.
     pub fn listed(&self, name: &str, since: i64, position: usize) -> Result<Option<Vec<i64>>> {
-        let known = |sizes: Shape| sizes.iter().map(|&size| self.known(size, &format!("a list of {name}"))).collect();
+        let known = |sizes: Shape| sizes.iter().map(|&size| self.known(size, "an axis or a step")).collect();
         self.listed_sizes(name, since, position)?.map(known).transpose()
     }
 
@@ -227,7 +230,8 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
 
     fn call_shared(&self, op: std::sync::Arc<dyn Composite>, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
         // A shape that passes through a Clip or a Pad can be followed only as primitives.
-        let may_be_sizes = |x: &Expr| x.dtype() == DType::I64 && x.rank() <= 1 && x.shape().is_static();
+        let may_be_sizes =
+            |x: &Expr| x.rank() <= 1 && x.shape().is_static() && (x.dtype() == DType::I64 || x.is_size_arithmetic());
         let args = Args::new(self.builder, operands);
         if !operands.is_empty() && operands.iter().flatten().all(may_be_sizes) {
             return args.check_presence(&*op).and_then(|()| op.decompose(args));

@@ -4,8 +4,9 @@ use super::{Node, Rules, one};
 use crate::decomp::conv::{CausalConv, ConvTranspose, Convolution, fold_columns};
 use crate::decomp::norm::LpNorm;
 use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
+use crate::decomp::region::{RoiAlign, RoiPool};
 use crate::decomp::resize::{Coordinates, Fit, Interpolation, Resize, Rounding};
-use crate::decomp::sample::{AffineGrid, DeformConv, GridSample, Outside, RoiAlign};
+use crate::decomp::sample::{AffineGrid, DeformConv, GridSample, Outside};
 use crate::decomp::window::{Padding, Window, per_axis, spatial};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Type, Values};
@@ -27,6 +28,7 @@ pub const RULES: Rules = &[
     ("GridSample", grid_sample),
     ("LpPool", lp_pool),
     ("MaxPool", max_pool),
+    ("MaxRoiPool", max_roi_pool),
     ("MaxUnpool", max_unpool),
     ("Resize", |n| if n.version < 11 { upsample(n) } else { resize(n) }),
     ("RoiAlign", roi_align),
@@ -203,4 +205,11 @@ fn roi_align<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let half_pixel = n.version >= 16 && !either("coordinate_transformation_mode", ["half_pixel", "output_half_pixel"])?;
     let (height, width, scale) = (n.or("output_height", 1)?, n.or("output_width", 1)?, n.or("spatial_scale", 1.0)?);
     n.call(RoiAlign { height, width, samples, scale, half_pixel, max })
+}
+
+fn max_roi_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let [height, width] = n.required::<Vec<usize>>("pooled_shape")?[..] else {
+        bail!("pooled_shape must have 2 entries")
+    };
+    n.call(RoiPool { height, width, scale: n.or("spatial_scale", 1.0)? })
 }

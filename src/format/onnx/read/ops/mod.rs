@@ -54,6 +54,7 @@ pub fn why_not(domain: &str, op: &str) -> (String, Cure) {
         _ if !is_standard(domain) => return (format!("an op of the domain {domain:?}"), Cure::Keep),
         "Loop" | "Scan" => ("loops", Cure::Keep),
         "NonZero" | "Compress" | "Unique" | "NonMaxSuppression" => ("a result whose size depends on data", Cure::Keep),
+        "Optional" => ("optionals", Cure::None),
         "RegexFullMatch" => ("strings", Cure::None),
         _ if op.starts_with("String") => ("strings", Cure::None),
         _ if op.contains("Sequence") => ("sequences", Cure::None),

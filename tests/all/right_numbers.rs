@@ -1,0 +1,190 @@
+//! Kinds of fault that compilers have shipped, each tried on the ops that could have it.
+
+use half::f16;
+use unfuse::{DType, GradOptions, Program, Tensor};
+
+use crate::common::{assert_close, floats, parse};
+use crate::onnx_models::*;
+
+const NAN: f64 = f64::NAN;
+const INFINITY: f64 = f64::INFINITY;
+
+/// `y` as a function of an `x` that has this tensor's type.
+fn program(x: &Tensor, body: &str) -> Program {
+    parse(&format!("fn main(x: {}) {{ {body} return y }}", unfuse::Type::of(x)))
+}
+
+fn value(x: Tensor, body: &str) -> Tensor {
+    program(&x, body).call(&[x], Default::default()).unwrap().remove(0)
+}
+
+/// The gradient of the sum of the output, from the lowered graph alone.
+fn slope_of(program: &Program, x: Tensor) -> Tensor {
+    let y = program.call(std::slice::from_ref(&x), Default::default()).unwrap().remove(0);
+    let ones = Tensor::from_scalars(y.dtype(), y.shape(), vec![1; y.numel()]);
+    let gradient = program.lower().unwrap().grad(&GradOptions { wrt: vec!["x".into()], ..Default::default() }).unwrap();
+    gradient.call(&[x, ones], Default::default()).unwrap().pop().unwrap()
+}
+
+fn slope(x: Tensor, body: &str) -> Tensor {
+    slope_of(&program(&x, body), x)
+}
+
+fn signal(values: &[f32]) -> Tensor {
+    floats(values).reshape(&[1, 1, values.len()])
+}
+
+fn integers(values: &[i64]) -> Tensor {
+    Tensor::new(&[values.len()], values.to_vec())
+}
+
+#[test]
+fn elementary_functions_keep_their_digits_at_both_ends() {
+    let functions: [(&str, fn(f64) -> f64, &[f32]); 6] = [
+        ("sinh", f64::sinh, &[1e-20, -1e-5, 89.0, -89.0]),
+        ("cosh", f64::cosh, &[0.0, 89.0, -89.0]),
+        ("asinh", f64::asinh, &[1e-20, -1e-5, -1e4, 3e38, -3e38]),
+        ("acosh", f64::acosh, &[1.0, 1.000_001, 3e38, 0.5, -1e9]),
+        ("atanh", f64::atanh, &[1e-20, -0.999_999, 1.0]),
+        ("acos", f64::acos, &[0.999_999, -1.0, 2.0]),
+    ];
+    for (name, exact, points) in functions {
+        let expected: Vec<f64> = points.iter().map(|&x| exact(x.into())).collect();
+        assert_close(&value(floats(points), &format!("y = {name}(x)")), &expected, 2e-6);
+    }
+}
+
+#[test]
+fn a_branch_that_is_not_taken_leaves_the_gradient_alone() {
+    assert_close(&slope(floats(&[0.0, 1e30, -1e30]), "y = asinh(x)"), &[1.0, 1e-30, 1e-30], 1e-6);
+    assert_close(&slope(floats(&[1e30]), "y = acosh(x)"), &[1e-30], 1e-6);
+    assert_close(&slope(floats(&[-200.0, 0.0, 200.0]), "y = sinh(x)"), &[INFINITY, 1.0, INFINITY], 0.0);
+}
+
+#[test]
+fn a_pool_passes_nan_on_from_any_place() {
+    for (place, length) in [(0, 3), (1, 3), (2, 3), (0, 12), (11, 12)] {
+        let mut x = vec![1.0; length];
+        x[place] = f32::NAN;
+        for pool in [format!("y = max_pool(x, kernel=[{length}])"), "y = adaptive_pool(x, max=true)".into()] {
+            assert_close(&value(signal(&x), &pool), &[NAN], 0.0);
+        }
+    }
+    assert_close(&value(floats(&[1.0, f32::NAN, 2.0]), "y, at = top_k(x, k=2)"), &[NAN, 2.0], 0.0);
+}
+
+#[test]
+fn the_first_of_a_tie_gets_the_gradient_of_a_pool() {
+    let tied = Tensor::new(&[1, 1, 2, 2], vec![0f32, 5.0, 5.0, 5.0]);
+    for pool in ["y = max_pool(x, kernel=[2, 2])", "y, at = max_pool(x, kernel=[2, 2], indices=row_major)", "y = adaptive_pool(x, max=true)"] {
+        assert_close(&slope(tied.clone(), pool), &[0.0, 1.0, 0.0, 0.0], 0.0);
+    }
+}
+
+#[test]
+fn padding_never_wins_a_pool() {
+    let zeros = Tensor::new(&[1, 1, 2], vec![0u8, 0]);
+    assert_eq!(value(zeros, "top, y = max_pool(x, kernel=[2], pads=[1, 1], indices=row_major)").to_vec::<i64>(), [0, 0, 1]);
+    let overhanging = "y = avg_pool(x, kernel=[3], strides=[2], pads=[1, 0], ceil=true, count_padding=true)";
+    assert_close(&value(signal(&[3.0, 3.0, 3.0]), overhanging), &[2.0, 3.0], 0.0);
+}
+
+#[test]
+fn a_norm_over_a_window_of_zeros_has_no_slope() {
+    assert_close(&slope(signal(&[0.0, 0.0, 3.0, 4.0]), "y = lp_pool(x, kernel=[2], strides=[2])"), &[0.0, 0.0, 0.6, 0.8], 1e-6);
+}
+
+#[test]
+fn halves_accumulate_in_f32() {
+    let large = Tensor::new(&[1, 1, 4], vec![f16::from_f32(60_000.0); 4]);
+    for body in ["y = avg_pool(x, kernel=[4])", "y = adaptive_pool(x)"] {
+        assert_close(&value(large.clone(), body), &[60_000.0], 0.0);
+    }
+    let ones = Tensor::from_scalars(DType::F16, &[4096], vec![1; 4096]);
+    let running = graph(&["x: f16[4096]"], &["y"]).list("axis", &[0]).op("y = CumSum(x, axis)").model(14);
+    assert_eq!(running.run(&[ones]).get(4095).to_f64(), 4096.0);
+    let mean = graph(&["x: f16[1, 1, 4]"], &["y"]).op("y = Mean(x, x, x)").model(13);
+    assert_eq!(mean.run(std::slice::from_ref(&large)), large);
+}
+
+#[test]
+fn integers_beyond_a_double_keep_their_last_bit() {
+    let big = (1 << 60) + 1;
+    let x = || graph(&["x: i64[2]"], &["y"]);
+    let cases = [
+        (x().op("y = ReduceL1(x)"), vec![2 * big + 2]),
+        (x().op("y = ReduceMean(x)"), vec![big + 1]),
+        (x().list("k", &[1]).op("y, at = TopK(x, k)"), vec![big + 2]),
+        (x().op("y = ArgMax(x)"), vec![1]),
+        (x().list("m", &[-4]).op("y = Mod(x, m)"), vec![-3, -1]),
+        (x().list("size", &[4]).op("y = Resize(x, , , size)"), vec![big, big, big + 2, big + 2]),
+        (x().list("at", &[0, 0]).op_with("y = ScatterElements(x, at, x)", &[word("reduction", "mean")]), vec![big, big + 2]),
+    ];
+    for (graph, expected) in cases {
+        assert_eq!(graph.model(29).run(&[integers(&[big, big + 2])]).to_vec::<i64>(), expected);
+    }
+    let least = x().op("y = ArgMin(x)").model(13).run(&[integers(&[0, i64::MIN])]);
+    assert_eq!(least.to_vec::<i64>(), [1]);
+}
+
+#[test]
+fn a_query_that_sees_no_key_gives_zeros_and_no_nan_gradient() {
+    let mask = Tensor::new(&[2, 2], vec![false, false, true, false]);
+    let model = graph(&["x: f32[1, 1, 2, 1]"], &["y"]).constant("mask", mask).op("y = Attention(x, x, x, mask)").model(23);
+    let x = floats(&[3.0, 1000.0]).reshape(&[1, 1, 2, 1]);
+    assert_close(&model.run(std::slice::from_ref(&x)), &[0.0, 3.0], 0.0);
+    assert_close(&slope_of(&model.read(), x), &[1.0, 0.0], 0.0);
+}
+
+#[test]
+fn a_singular_matrix_has_its_cofactors_as_its_gradient() {
+    let singular = floats(&[0.0, 1.0, 2.0, 0.0, 4.0, 4.0, 0.0, 2.0, 8.0]).reshape(&[3, 3]);
+    assert_close(&slope(singular, "y = det(x)"), &[24.0, 0.0, 0.0, -4.0, 0.0, 0.0, -4.0, 0.0, 0.0], 1e-6);
+}
+
+#[test]
+fn a_scale_is_the_fraction_that_was_meant() {
+    // In f32, 0.7 is a little less and 1.1 a little more.
+    assert_eq!(value(counting(&[10]), "y = resize(x, scales=[0.7])").numel(), 7);
+    let stretched = value(counting(&[20]), "y = resize(x, scales=[1.1], coordinates=asymmetric, rounding=floor)");
+    assert_eq!(stretched.get(11).to_f64(), 10.0);
+}
+
+#[test]
+fn a_long_transform_is_as_accurate_as_a_short_one() {
+    // A length with small factors, one with none, and a prime.
+    for length in [4000, 37 * 41, 251] {
+        let tone = (0..length).map(|n| (std::f64::consts::TAU * (100 * n) as f64 / length as f64).cos());
+        let spectrum = value(Tensor::from_scalars(DType::F32, &[length, 1], tone), "y = dft(x, axis=0, onesided=true)");
+        for (index, found) in spectrum.to_vec::<f64>().into_iter().enumerate() {
+            let expected = if index == 200 { length as f64 / 2.0 } else { 0.0 };
+            assert!((found - expected).abs() < 1e-6 * length as f64, "part {index} of {length} is {found}");
+        }
+    }
+}
+
+#[test]
+fn what_lies_past_the_end_of_a_sequence_reaches_no_gradient() {
+    let steps = floats(&[0.0, f32::NAN]).reshape(&[2, 1, 1]);
+    let layer = graph(&["x: f32[1, 1, 1]"], &["y"]).constant("steps", steps).constant("lengths", Tensor::new(&[1], vec![1i32]));
+    let program = layer.op("y = RNN(steps, x, x, , lengths)").model(14).read();
+    assert_close(&slope_of(&program, signal(&[0.5])), &[0.0], 0.0);
+}
+
+#[test]
+fn an_empty_batch_passes_through_every_family() {
+    let bodies = [
+        ("y = max_pool(x, kernel=[2, 2])", "[0, 2, 3, 3]"),
+        ("y = avg_pool(x, kernel=[3, 3], pads=[1, 1, 1, 1])", "[0, 2, 4, 4]"),
+        ("y = resize(x, axes=[2, 3], scales=[2, 0.5], mode=cubic)", "[0, 2, 8, 2]"),
+        ("y = attention(x, x, x, causal=true)", "[0, 2, 4, 4]"),
+        ("y = det(x)", "[0, 2]"),
+        (r#"y = einsum(x, x, equation="bcij,bdij->cd")"#, "[2, 2]"),
+    ];
+    for (body, shape) in bodies {
+        let program = parse(&format!("fn main(x: f32[n, 2, 4, 4]) {{ {body} return y }}"));
+        let empty = counting(&[0, 2, 4, 4]);
+        assert_eq!(format!("{:?}", program.call(std::slice::from_ref(&empty), Default::default()).unwrap()[0].shape()), shape);
+        assert_eq!(slope_of(&program, empty.clone()), empty);
+    }
+}
