@@ -24,7 +24,7 @@ composite! {
     }
 
     /// The transforms of the frames of `x[B, L, 1 or 2]` that start `step` apart, each times `window`.
-    pub struct Stft: "stft"("x", "window?") { step: usize = 1, length: Dim = Dim::ONE, onesided: bool = true }
+    pub struct Stft: "stft"("x", "window?") { step: Dim = Dim::ONE, length: Dim = Dim::ONE, onesided: bool = true }
 }
 
 /// A real part, and an imaginary one unless that is 0.
@@ -129,8 +129,8 @@ impl Composite for Stft {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, builder) = (args.float(0)?, args.builder());
         ensure!(x.rank() == 3, "the signal must be [B, L, 1 or 2], but it is {}", x.ty());
-        ensure!(self.step > 0, "the step between frames must be positive");
-        let starts = builder.iota((x.dim(1) - self.length) / self.step + 1) * Dim::from(self.step);
+        builder.require(Guard::AtMost(Dim::ONE, self.step), || "the step between frames must be positive".into())?;
+        let starts = builder.iota((x.dim(1) - self.length) / self.step + 1) * self.step;
         let mut frames = x.widened().gather(starts.unsqueeze(&[1]) + builder.iota(self.length), 1, 0);
         if let Some(window) = args.optional(1) {
             frames = frames * window.assume_shape([self.length].into()).cast_like(frames).unsqueeze(&[1]);

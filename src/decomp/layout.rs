@@ -1,7 +1,6 @@
 //! Reshaping, slicing, padding and tiling as the frameworks state them: with sizes to infer and bounds to clamp.
 
 use itertools::{Itertools, izip};
-use smallvec::SmallVec;
 
 use super::elementary::floor_mod;
 use crate::error::{Result, ensure};
@@ -15,24 +14,33 @@ const FAR: i64 = 1_000_000_000;
 /// Reshapes to sizes of which one may be -1, for what is left. With `zero_copies`, a 0 is x's size at that axis.
 pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<Expr<'g>> {
     let own = x.shape();
-    ensure!(sizes.iter().filter(|&&size| size == -1).count() <= 1, "the shape {sizes:?} has more than one -1");
-    // Each size, with 1 for a -1, and whether it was that.
-    let decoded = |(axis, &size): (usize, &Dim)| {
-        let copied = own.get(axis).copied().filter(|_| zero_copies).unwrap_or(Dim::ZERO);
-        match size {
-            Dim::ZERO => (copied, Dim::ZERO),
-            Dim::Known(-1) => (Dim::ONE, Dim::ONE),
-            _ if !is_read_from_data(size) => (size, Dim::ZERO),
-            _ => (Dim::ZERO.less_than(size).choose(size, size.less_than(0).choose(1, copied)), size.less_than(0)),
-        }
+    // What a size is, given what a -1 stands for. For one that is data, a single atom keeps later formulas short.
+    let decoded = |rest: Dim| {
+        sizes.iter().enumerate().map(move |(axis, &size)| {
+            let copied = own.get(axis).copied().filter(|_| zero_copies).unwrap_or(Dim::ZERO);
+            match size {
+                Dim::ZERO => copied,
+                Dim::Known(-1) => rest,
+                _ if is_read_from_data(size) => {
+                    size.maximum(-size * rest).maximum(copied - copied * size.maximum(-size))
+                }
+                _ => size,
+            }
+        })
     };
-    let (mut stated, inferred): (SmallVec<[Dim; 8]>, SmallVec<[Dim; 8]>) =
-        sizes.iter().enumerate().map(decoded).unzip();
-    if inferred.iter().any(|&inferred| inferred != 0) {
-        let rest = own.numel() / stated.iter().copied().product::<Dim>();
-        stated.iter_mut().zip(inferred).for_each(|(size, inferred)| *size = inferred.choose(rest, *size));
+    let mut rest = Dim::ONE;
+    if sizes.iter().any(|&size| size == -1 || is_read_from_data(size)) {
+        let codes: Dim = sizes
+            .iter()
+            .filter(|&&size| size.known().is_some() || is_read_from_data(size))
+            .map(|size| size.minimum(0))
+            .sum();
+        x.builder().require(Guard::AtMost(-codes, Dim::ONE), || {
+            format!("only one size of {sizes:?} may be -1, and none less")
+        })?;
+        rest = own.numel() / decoded(Dim::ONE).product::<Dim>();
     }
-    Ok(x.reshape(&stated[..]))
+    Ok(x.reshape(decoded(rest).collect::<Shape>()))
 }
 
 /// A size that is computed from other sizes means itself. One that is read from an input may be a code.
@@ -56,7 +64,7 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
             x.builder().require(Guard::AtMost(size, far.abs().min(MAX_SIZE).into()), String::new)?;
             Ok::<_, crate::Error>(if far < 0 { Dim::ZERO } else { size })
         }
-        _ => Ok(bound.less_than(0).choose((bound + size).maximum(0), bound)),
+        _ => Ok((bound + size * bound.less_than(0)).maximum(0)),
     };
     let (start, end) = (from_start(bounds[0])?, from_start(bounds[1])?);
     let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;

@@ -10,8 +10,13 @@ mod gradients;
 #[cfg(feature = "cli")]
 mod manual;
 mod network;
+mod onnx_errors;
+mod onnx_keeping;
+mod onnx_models;
+mod onnx_reading;
 mod paddle;
 mod pictures;
 mod random_graphs;
 mod registry;
+mod right_numbers;
 mod text;

@@ -1,8 +1,8 @@
 //! Damaged, hostile and unsupported ONNX models, with the errors exactly as a user sees them.
 
-use insta::assert_snapshot;
 use unfuse::{Program, ReadOptions, Sizes, Tensor};
 
+use crate::common::snapshot;
 use crate::onnx_models::*;
 
 fn from_x() -> Graph {
@@ -22,7 +22,7 @@ fn one_error_lists_all_that_is_unsupported() {
         .op("g = ArgMax(x)")
         .op("h = Reshape(x, g)")
         .op("y = Sum(a, b, c, d, e, f, h)");
-    assert_snapshot!(model.model(21).error(), @"");
+    snapshot("onnx", "unsupported", &model.model(21).error());
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn a_graph_must_be_well_formed() {
         from_x().op_with("y = Add(x, x)", &[int("broadcast", 1)]).model(6),
         from_x().op("y = Neg(x)").model(30),
     ];
-    assert_snapshot!(errors.map(|model| model.error()).join("\n\n"), @"");
+    snapshot("onnx", "malformed", &errors.map(|model| model.error()).join("\n\n"));
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn sizes_must_be_possible_and_data_must_fill_them() {
         from_x().list("at", &[3]).op_with("y = Gather(x, at)", &[int("axis", 1)]).model(17),
         from_x().sparse(tensor("y", "i64", &[1]).int(7, 1), tensor("", "i64", &[1]).int(7, 0), &[1 << 35]).model(17),
     ];
-    assert_snapshot!(errors.map(|model| model.error()).join("\n\n"), @"");
+    snapshot("onnx", "sizes", &errors.map(|model| model.error()).join("\n\n"));
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn a_huge_constant_costs_nothing_until_it_is_run() {
 #[test]
 fn an_input_of_unknown_rank_asks_for_its_shape() {
     let model = graph(&["x: f32"], &["y"]).op("y = Neg(x)").model(17);
-    assert_snapshot!(model.error(), @"");
+    snapshot("onnx", "unranked", &model.error());
     let options = ReadOptions { sizes: Sizes::default().shape("x", &[2, 5]), ..Default::default() };
     assert_eq!(model.read_with(&options).unwrap().outputs()[0].1.to_string(), "f32[2, 5]");
 }
@@ -78,7 +78,8 @@ fn an_input_of_unknown_rank_asks_for_its_shape() {
 /// `F0` to `F{count}`, each of which calls the next this many times.
 fn chain(count: usize, calls: usize) -> Model {
     let link = |model: Model, level: usize| {
-        let call = |k| node(&format!("{} = local.F{}(x)", if k == 0 { "y".into() } else { format!("t{k}") }, level + 1), &[]);
+        let call =
+            |k| node(&format!("{} = local.F{}(x)", if k == 0 { "y".into() } else { format!("t{k}") }, level + 1), &[]);
         model.defining(function(&format!("F{level}"), &(0..calls).map(call).collect::<Vec<_>>()))
     };
     let last = function(&format!("F{count}"), &[node("y = Neg(x)", &[])]);
@@ -89,8 +90,8 @@ fn chain(count: usize, calls: usize) -> Model {
 fn functions_cannot_recurse_explode_or_nest_without_end() {
     let calling = |name, callee: &str| function(name, &[node(&format!("y = local.{callee}(x)"), &[])]);
     let recursive = from_x().op("y = local.A(x)").model(17).defining(calling("A", "B")).defining(calling("B", "A"));
-    assert_snapshot!(recursive.error(), @"");
-    assert_snapshot!(chain(40, 2).error(), @"");
+    snapshot("onnx", "recursive", &recursive.error());
+    snapshot("onnx", "exploding", &chain(40, 2).error());
     assert!(chain(10_000, 1).error().ends_with("functions and branches nest deeper than the limit of 48"));
     assert_eq!(chain(40, 1).read().op_counts()["neg"], 1);
 }
@@ -100,17 +101,23 @@ fn branches_cannot_nest_without_end() {
     let nest = |inner: Graph, _| graph(&[], &["y"]).op_with("y = If(yes)", &[subgraph("then_branch", inner)]);
     let model = |depth| (0..depth).fold(graph(&[], &["yes"]), nest).constant("yes", Tensor::scalar(true)).model(17);
     assert_eq!(model(20).run(&[]), Tensor::scalar(true));
-    assert_snapshot!(model(500).error(), @"");
+    snapshot("onnx", "nested", &model(500).error());
 }
 
 #[test]
 fn an_index_out_of_range_fails_the_run() {
     // The second would land in the next row of a flat index.
-    for (op, shape, indices) in [("Gather", &[2][..], [0i64, -4]), ("GatherND", &[1, 2], [0, 3]), ("GatherElements", &[1, 2], [3, 0])] {
+    for (op, shape, indices) in
+        [("Gather", &[2][..], [0i64, -4]), ("GatherND", &[1, 2], [0, 3]), ("GatherElements", &[1, 2], [3, 0])]
+    {
         let input = format!("at: i64{shape:?}");
         let program = graph(&["x: f32[3, 3]", &input], &["y"]).op(&format!("y = {op}(x, at)")).model(17).read();
-        let error = program.call(&[counting(&[3, 3]), Tensor::new(shape, indices.to_vec())], Default::default()).unwrap_err();
-        assert!(error.to_string().contains(&format!("node \"y\" ({op})")) && error.to_string().contains("out of range"), "{error}");
+        let error =
+            program.call(&[counting(&[3, 3]), Tensor::new(shape, indices.to_vec())], Default::default()).unwrap_err();
+        assert!(
+            error.to_string().contains(&format!("node \"y\" ({op})")) && error.to_string().contains("out of range"),
+            "{error}"
+        );
     }
 }
 

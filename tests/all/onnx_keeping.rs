@@ -4,7 +4,7 @@ use itertools::Itertools;
 use unfuse::build::composites;
 use unfuse::{DType, GradOptions, Program, ReadOptions, Sizes, Tensor};
 
-use crate::common::floats;
+use crate::common::{assert_close, floats, snapshot};
 use crate::onnx_models::*;
 
 fn keeping(ops: &[&str]) -> ReadOptions {
@@ -35,7 +35,9 @@ fn each_composite_is_read_back_from_its_standard_op() {
         for sample in op.samples() {
             let program = Program::sample(&*op, sample).unwrap().0;
             let back = match exported(&program) {
-                Ok(model) => model.read_with(&ReadOptions::default()).unwrap_or_else(|error| panic!("{sample}: {error}")),
+                Ok(model) => {
+                    model.read_with(&ReadOptions::default()).unwrap_or_else(|error| panic!("{sample}: {error}"))
+                }
                 Err(error) => {
                     assert!(error.to_string().contains("ONNX has no standard op"), "{error}");
                     unwritten.push(op.name().to_owned());
@@ -46,14 +48,21 @@ fn each_composite_is_read_back_from_its_standard_op() {
             let Ok(expected) = program.call(&inputs, options) else { panic!("{}({sample}) does not run", op.name()) };
             for (found, expected) in back.call(&inputs, options).unwrap().iter().zip_eq(&expected) {
                 let tolerance = if expected.dtype().is_half() { 2e-2 } else { 1e-5 };
-                let close = |(a, b): (f64, f64)| a == b || (a - b).abs() <= tolerance * b.abs().max(1.0) || a.is_nan() && b.is_nan();
-                let same = found.shape() == expected.shape() && found.to_vec().into_iter().zip(expected.to_vec()).all(close);
-                assert!(same && found.dtype() == expected.dtype(), "{}({sample}): {found:?} is not {expected:?}", op.name());
+                let close = |(a, b): (f64, f64)| {
+                    a == b || (a - b).abs() <= tolerance * b.abs().max(1.0) || a.is_nan() && b.is_nan()
+                };
+                let same =
+                    found.shape() == expected.shape() && found.to_vec().into_iter().zip(expected.to_vec()).all(close);
+                assert!(
+                    same && found.dtype() == expected.dtype(),
+                    "{}({sample}): {found:?} is not {expected:?}",
+                    op.name()
+                );
             }
         }
     }
     // Some or all of the samples of these have no counterpart.
-    insta::assert_snapshot!(unwritten.iter().dedup().join("\n"), @"");
+    snapshot("onnx", "no_standard_op", &unwritten.iter().dedup().join("\n"));
 }
 
 #[test]
@@ -64,16 +73,18 @@ fn a_kept_norm_stays_whole_beside_its_gradient() {
     for name in ["layer_norm", "LayerNormalization"] {
         let back = exported(&gradient.decompose(&[name]).unwrap().simplify().unwrap()).unwrap().read();
         assert_eq!((back.op_counts().get("layer_norm"), back.op_counts().get("gelu")), (Some(&1), None));
-        let [found, expected] = [&back, &gradient].map(|program| program.call(&inputs_for(&back), Default::default()).unwrap());
-        found.iter().zip_eq(&expected).for_each(|(found, expected)| crate::common::assert_close(found, &expected.to_vec(), 1e-3));
+        let [found, expected] =
+            [&back, &gradient].map(|program| program.call(&inputs_for(&back), Default::default()).unwrap());
+        found.iter().zip_eq(&expected).for_each(|(found, expected)| assert_close(found, &expected.to_vec(), 1e-3));
     }
 }
 
 #[test]
 fn a_recurrence_of_unknown_length_needs_a_size_or_to_be_kept() {
-    let layer = graph(&["x: f32[steps, 1, 2]"], &["y"]).constant("w", counting(&[1, 8, 2])).constant("r", counting(&[1, 8, 2]));
+    let layer =
+        graph(&["x: f32[steps, 1, 2]"], &["y"]).constant("w", counting(&[1, 8, 2])).constant("r", counting(&[1, 8, 2]));
     let program = layer.op_with("y = LSTM(x, w, r)", &[int("hidden_size", 2)]).model(14).read();
-    insta::assert_snapshot!(program.lower().unwrap_err(), @"");
+    snapshot("onnx", "unknown_length", &program.lower().unwrap_err().to_string());
     assert_eq!(exported(&program.decompose(&["LSTM"]).unwrap()).unwrap().read().op_counts()["lstm"], 1);
     assert!(program.specialize(&Sizes::default().dim("steps", 4)).unwrap().lower().is_ok());
     assert_eq!(program.call(&[counting(&[5, 1, 2])], Default::default()).unwrap()[0].shape(), [5, 1, 1, 2]);
@@ -91,7 +102,10 @@ fn an_unknown_op_passes_through_with_its_attributes_and_sizes() {
 
     let back = written.read_with(&keeping(&["Fancy"])).unwrap();
     assert_eq!((back.op_counts()["onnx_op"], back.outputs()[0].1.to_string()), (1, "f32[found, 3]".into()));
-    let refusals = [program.grad(&GradOptions::default()).map(drop), program.call(&[counting(&[1, 3])], Default::default()).map(drop)];
+    let refusals = [
+        program.grad(&GradOptions::default()).map(drop),
+        program.call(&[counting(&[1, 3])], Default::default()).map(drop),
+    ];
     refusals.into_iter().for_each(|refusal| assert!(refusal.unwrap_err().to_string().contains("(Fancy)")));
 }
 

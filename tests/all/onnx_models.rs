@@ -85,7 +85,9 @@ pub fn external(name: &str, length: i64, location: &str, offset: &str) -> Messag
 fn value_info(text: &str) -> Message {
     let Some((name, ty)) = text.split_once(": ") else { return Message::default().bytes(1, text) };
     let (dtype, dims) = ty.split_once('[').map_or((ty, None), |(dtype, dims)| (dtype, dims.strip_suffix(']')));
-    let dim = |size: &str| size.parse().map_or_else(|_| Message::default().bytes(2, size), |size| Message::default().int(1, size));
+    let dim = |size: &str| {
+        size.parse().map_or_else(|_| Message::default().bytes(2, size), |size| Message::default().int(1, size))
+    };
     let shape = dims.map(|dims| Message::default().each(1, dims.split(", ").filter(|size| !size.is_empty()).map(dim)));
     let tensor = Message::default().int(1, code(dtype)).each(2, shape);
     Message::default().bytes(1, name).bytes(2, Message::default().bytes(1, tensor))

@@ -24,9 +24,18 @@ fn attributes_that_became_inputs_mean_the_same() {
     let half = || x().constant("k", Tensor::scalar(0.5f32));
     let pairs = [
         (x().op_with("y = Clip(x)", &[real("max", 0.5)]).model(10), half().op("y = Clip(x, , k)").model(11)),
-        (x().op_with("y = ReduceSum(x)", &[ints("axes", &[1])]).model(12), list(&[1]).op("y = ReduceSum(x, k)").model(13)),
-        (x().op_with("y = ReduceMax(x)", &[ints("axes", &[0])]).model(17), list(&[0]).op("y = ReduceMax(x, k)").model(18)),
-        (x().op_with("y = Unsqueeze(x)", &[ints("axes", &[-1])]).model(12), list(&[-1]).op("y = Unsqueeze(x, k)").model(13)),
+        (
+            x().op_with("y = ReduceSum(x)", &[ints("axes", &[1])]).model(12),
+            list(&[1]).op("y = ReduceSum(x, k)").model(13),
+        ),
+        (
+            x().op_with("y = ReduceMax(x)", &[ints("axes", &[0])]).model(17),
+            list(&[0]).op("y = ReduceMax(x, k)").model(18),
+        ),
+        (
+            x().op_with("y = Unsqueeze(x)", &[ints("axes", &[-1])]).model(12),
+            list(&[-1]).op("y = Unsqueeze(x, k)").model(13),
+        ),
         (x().op_with("y, at = TopK(x)", &[int("k", 2)]).model(9), list(&[2]).op("y, at = TopK(x, k)").model(10)),
         (
             x().op_with("z, y = Split(x)", &[ints("split", &[1, 2]), int("axis", 1)]).model(12),
@@ -60,7 +69,9 @@ fn resize_places_its_pixels_by_its_opset() {
 
 #[test]
 fn group_norm_has_a_weight_for_each_group_in_opset_18() {
-    let norm = graph(&["x: f32[1, 4, 1]"], &["y"]).constant("scale", floats(&[1.0, 2.0])).constant("bias", floats(&[0.0, 10.0]));
+    let norm = graph(&["x: f32[1, 4, 1]"], &["y"])
+        .constant("scale", floats(&[1.0, 2.0]))
+        .constant("bias", floats(&[0.0, 10.0]));
     let norm = norm.op_with("y = GroupNormalization(x, scale, bias)", &[int("num_groups", 2), real("epsilon", 0.0)]);
     assert_close(&norm.model(18).run(&[counting(&[1, 4, 1])]), &[-1.0, 1.0, 8.0, 12.0], 1e-6);
 }
@@ -80,10 +91,16 @@ fn slices_of_a_dynamic_axis_clamp_as_those_of_a_static_one() {
         let slice = graph(&["x: f32[n]"], &["y"]).list("a", &[start]).list("b", &[end]).list("step", &[step]);
         let program = slice.op("y = Slice(x, a, b, , step)").model(13).read();
         for n in [0, 1, 5] {
-            let place = |bound: i64, least: i64, most: i64| (if bound < 0 { bound + n } else { bound }).min(most).max(least);
-            let (first, stop) = if step > 0 { (place(start, 0, n), place(end, 0, n)) } else { (place(start, 0, n - 1), place(end, -1, n - 1)) };
+            let place =
+                |bound: i64, least: i64, most: i64| (if bound < 0 { bound + n } else { bound }).min(most).max(least);
+            let (first, stop) = if step > 0 {
+                (place(start, 0, n), place(end, 0, n))
+            } else {
+                (place(start, 0, n - 1), place(end, -1, n - 1))
+            };
             let taken = std::iter::successors(Some(first), |at| Some(at + step));
-            let expected: Vec<f32> = taken.take_while(|&at| n > 0 && (stop - at) * step > 0).map(|at| at as f32).collect();
+            let expected: Vec<f32> =
+                taken.take_while(|&at| n > 0 && (stop - at) * step > 0).map(|at| at as f32).collect();
             let found = program.call(&[counting(&[n as usize])], Default::default()).unwrap().remove(0);
             assert_eq!(values(found), expected, "{start}:{end}:{step} of {n}");
         }
@@ -101,9 +118,11 @@ fn shape_arithmetic_leaves_no_nodes() {
 
 #[test]
 fn float_arithmetic_on_sizes_stays_dynamic() {
-    let padded = graph(&["x: f32[n]"], &["y"]).constant("three", Tensor::scalar(3f32)).constant("two", Tensor::scalar(2f32));
+    let padded =
+        graph(&["x: f32[n]"], &["y"]).constant("three", Tensor::scalar(3f32)).constant("two", Tensor::scalar(2f32));
     let padded = padded.op("n = Shape(x)").op_with("real = Cast(n)", &[int("to", 1)]).op("part = Div(real, three)");
-    let padded = padded.op("up = Ceil(part)").op("most = Clip(up, , two)").op_with("amount = Cast(most)", &[int("to", 7)]);
+    let padded =
+        padded.op("up = Ceil(part)").op("most = Clip(up, , two)").op_with("amount = Cast(most)", &[int("to", 7)]);
     let model = padded.op_with("pads = Concat(amount, amount)", &[int("axis", 0)]).op("y = Pad(x, pads)").model(17);
     assert_eq!([3, 4, 10].map(|n| model.run(&[counting(&[n])]).numel()), [5, 8, 14]);
 }
@@ -123,7 +142,8 @@ fn nodes_may_come_in_any_order() {
 
 #[test]
 fn functions_take_attributes_from_the_call_or_their_defaults() {
-    let leaky = function("Leaky", &[node("y = LeakyRelu(x)", &[reference("alpha", "slope")])]).bytes(11, real("slope", 0.5));
+    let leaky =
+        function("Leaky", &[node("y = LeakyRelu(x)", &[reference("alpha", "slope")])]).bytes(11, real("slope", 0.5));
     let twice = [node("t = local.Leaky(x)", &[reference("slope", "first")]), node("y = local.Leaky(t)", &[])];
     let main = graph(&["x: f32[2]"], &["y"]).op_with("y = local.Twice(x)", &[real("first", 0.25)]);
     let model = main.model(17).defining(function("Twice", &twice)).defining(leaky);

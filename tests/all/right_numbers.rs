@@ -76,7 +76,11 @@ fn a_pool_passes_nan_on_from_any_place() {
 #[test]
 fn the_first_of_a_tie_gets_the_gradient_of_a_pool() {
     let tied = Tensor::new(&[1, 1, 2, 2], vec![0f32, 5.0, 5.0, 5.0]);
-    for pool in ["y = max_pool(x, kernel=[2, 2])", "y, at = max_pool(x, kernel=[2, 2], indices=row_major)", "y = adaptive_pool(x, max=true)"] {
+    for pool in [
+        "y = max_pool(x, kernel=[2, 2])",
+        "y, at = max_pool(x, kernel=[2, 2], indices=row_major)",
+        "y = adaptive_pool(x, max=true)",
+    ] {
         assert_close(&slope(tied.clone(), pool), &[0.0, 1.0, 0.0, 0.0], 0.0);
     }
 }
@@ -84,14 +88,21 @@ fn the_first_of_a_tie_gets_the_gradient_of_a_pool() {
 #[test]
 fn padding_never_wins_a_pool() {
     let zeros = Tensor::new(&[1, 1, 2], vec![0u8, 0]);
-    assert_eq!(value(zeros, "top, y = max_pool(x, kernel=[2], pads=[1, 1], indices=row_major)").to_vec::<i64>(), [0, 0, 1]);
+    assert_eq!(
+        value(zeros, "top, y = max_pool(x, kernel=[2], pads=[1, 1], indices=row_major)").to_vec::<i64>(),
+        [0, 0, 1]
+    );
     let overhanging = "y = avg_pool(x, kernel=[3], strides=[2], pads=[1, 0], ceil=true, count_padding=true)";
     assert_close(&value(signal(&[3.0, 3.0, 3.0]), overhanging), &[2.0, 3.0], 0.0);
 }
 
 #[test]
 fn a_norm_over_a_window_of_zeros_has_no_slope() {
-    assert_close(&slope(signal(&[0.0, 0.0, 3.0, 4.0]), "y = lp_pool(x, kernel=[2], strides=[2])"), &[0.0, 0.0, 0.6, 0.8], 1e-6);
+    assert_close(
+        &slope(signal(&[0.0, 0.0, 3.0, 4.0]), "y = lp_pool(x, kernel=[2], strides=[2])"),
+        &[0.0, 0.0, 0.6, 0.8],
+        1e-6,
+    );
 }
 
 #[test]
@@ -118,7 +129,10 @@ fn integers_beyond_a_double_keep_their_last_bit() {
         (x().op("y = ArgMax(x)"), vec![1]),
         (x().list("m", &[-4]).op("y = Mod(x, m)"), vec![-3, -1]),
         (x().list("size", &[4]).op("y = Resize(x, , , size)"), vec![big, big, big + 2, big + 2]),
-        (x().list("at", &[0, 0]).op_with("y = ScatterElements(x, at, x)", &[word("reduction", "mean")]), vec![big, big + 2]),
+        (
+            x().list("at", &[0, 0]).op_with("y = ScatterElements(x, at, x)", &[word("reduction", "mean")]),
+            vec![big, big + 2],
+        ),
     ];
     for (graph, expected) in cases {
         assert_eq!(graph.model(29).run(&[integers(&[big, big + 2])]).to_vec::<i64>(), expected);
@@ -130,7 +144,8 @@ fn integers_beyond_a_double_keep_their_last_bit() {
 #[test]
 fn a_query_that_sees_no_key_gives_zeros_and_no_nan_gradient() {
     let mask = Tensor::new(&[2, 2], vec![false, false, true, false]);
-    let model = graph(&["x: f32[1, 1, 2, 1]"], &["y"]).constant("mask", mask).op("y = Attention(x, x, x, mask)").model(23);
+    let model =
+        graph(&["x: f32[1, 1, 2, 1]"], &["y"]).constant("mask", mask).op("y = Attention(x, x, x, mask)").model(23);
     let x = floats(&[3.0, 1000.0]).reshape(&[1, 1, 2, 1]);
     assert_close(&model.run(std::slice::from_ref(&x)), &[0.0, 3.0], 0.0);
     assert_close(&slope_of(&model.read(), x), &[1.0, 0.0], 0.0);
@@ -166,7 +181,8 @@ fn a_long_transform_is_as_accurate_as_a_short_one() {
 #[test]
 fn what_lies_past_the_end_of_a_sequence_reaches_no_gradient() {
     let steps = floats(&[0.0, f32::NAN]).reshape(&[2, 1, 1]);
-    let layer = graph(&["x: f32[1, 1, 1]"], &["y"]).constant("steps", steps).constant("lengths", Tensor::new(&[1], vec![1i32]));
+    let layer =
+        graph(&["x: f32[1, 1, 1]"], &["y"]).constant("steps", steps).constant("lengths", Tensor::new(&[1], vec![1i32]));
     let program = layer.op("y = RNN(steps, x, x, , lengths)").model(14).read();
     assert_close(&slope_of(&program, signal(&[0.5])), &[0.0], 0.0);
 }
@@ -184,7 +200,10 @@ fn an_empty_batch_passes_through_every_family() {
     for (body, shape) in bodies {
         let program = parse(&format!("fn main(x: f32[n, 2, 4, 4]) {{ {body} return y }}"));
         let empty = counting(&[0, 2, 4, 4]);
-        assert_eq!(format!("{:?}", program.call(std::slice::from_ref(&empty), Default::default()).unwrap()[0].shape()), shape);
+        assert_eq!(
+            format!("{:?}", program.call(std::slice::from_ref(&empty), Default::default()).unwrap()[0].shape()),
+            shape
+        );
         assert_eq!(slope_of(&program, empty.clone()), empty);
     }
 }

@@ -1,6 +1,7 @@
 //! The standard ops of the activations, norms, softmaxes, losses and random draws.
 
 use super::{Call, Standard, attribute};
+use crate::decomp::StopGradient;
 use crate::decomp::activation::{Clip, GeGlu, Gelu, LogSigmoid, Relu6};
 use crate::decomp::loss::{CrossEntropy, CrossEntropyWithSoftmax, NllLoss, Reduction};
 use crate::decomp::norm::{
@@ -71,6 +72,8 @@ fn activation<'g>(call: Call<'_, 'g>) -> Option<Result<Values<'g>>> {
         call.finish(call.op("Gelu", 21).text("approximate", approximation(gelu.tanh)))
     } else if let Some(geglu) = call.op.downcast::<GeGlu>() {
         call.finish(call.op("GeGLU", 29).text("approximate", approximation(geglu.tanh)))
+    } else if call.op.downcast::<StopGradient>().is_some() {
+        call.finish(call.op("Identity", 21))
     } else if call.op.downcast::<Relu6>().is_some() {
         let bound = |value: i32| call.args.builder().scalar(call.x().dtype(), value);
         call.finish(call.op("Clip", 21).on([call.x(), bound(0), bound(6)]))
@@ -96,8 +99,9 @@ fn affine<'g>(call: Call<'_, 'g>, x: Expr<'g>, shape: Shape) -> [Expr<'g>; 3] {
 
 /// A norm over channels, which ONNX has at axis 1. It gives y alone unless `more` lists further results.
 fn per_channel<'g>(call: Call<'_, 'g>, op: Standard<'g>, channels_last: bool, more: &[Type]) -> Result<Values<'g>> {
-    let channel = if channels_last { call.x().rank() - 1 } else { 1 };
-    let moved = call.x().move_axis(channel, 1);
+    let whole = if call.x().rank() == 1 { call.x().unsqueeze(&[1]) } else { call.x() };
+    let channel = if channels_last { whole.rank() - 1 } else { 1 };
+    let moved = whole.move_axis(channel, 1);
     let x = if moved.rank() == 2 && op.node.op_type != "BatchNormalization" { moved.unsqueeze(&[2]) } else { moved };
     let stored = call.args.all().iter().skip(3).flatten().copied();
     let inputs = affine(call, x, [x.dim(1)].into()).into_iter().chain(stored);

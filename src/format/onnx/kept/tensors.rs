@@ -211,7 +211,7 @@ fn other<'g>(call: Call<'_, 'g>) -> Option<Standard<'g>> {
         let op = call.op("DFT", 21).on([Some(call.x()), dft.length.map(size), Some(size(dft.axis.into()))]);
         op.with("inverse", &dft.inverse).with("onesided", &dft.onesided)
     } else if let Some(stft) = call.op.downcast::<Stft>() {
-        let inputs = [Some(call.x()), Some(size(stft.step.into())), call.args.optional(1), Some(size(stft.length))];
+        let inputs = [Some(call.x()), Some(size(stft.step)), call.args.optional(1), Some(size(stft.length))];
         call.op("STFT", 21).on(inputs).with("onesided", &stft.onesided)
     } else if let Some(quantize) = call.op.downcast::<Quantize>() {
         let mixed = quantize.precision.is_some() || call.x().dtype() != call.args.get(1).dtype();

@@ -32,10 +32,12 @@ use crate::shape::{Dim, MAX_RANK, Shape};
 pub fn read(bytes: Bytes, folder: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();
     let model = ModelProto::decode(bytes).map_err(|cause| {
-        // The cause names every message on the way down, which in a deeply nested file is a long list.
-        let cause = cause.to_string();
-        error!("it is not a whole ONNX model: {}", cause.rsplit(": ").next().unwrap_or_default())
-            .help("it may be cut short or damaged: download or export it again")
+        // The cause names every message on the way down, which may be a long list.
+        match cause.to_string().rsplit(": ").next().unwrap_or_default() {
+            "recursion limit reached" => error!("its subgraphs nest deeper than the limit of 100 messages"),
+            cause => error!("it is not a whole ONNX model: {cause}")
+                .help("it may be cut short or damaged: download or export it again"),
+        }
     })?;
     let mut decoding = start.elapsed();
     let graph = translate(&model, folder, options)?;

@@ -246,14 +246,8 @@ impl<'m, 'g> Reader<'m, 'g> {
                 .call(function, &inputs[..proto.input.len()], attributes, frame.name_of(proto), frame)
                 .map(Some);
         }
-        let mut refuse = |what: &str, cure| self.refusals.add(op, &frame.name_of(proto), what, cure);
-        if rule.is_none() && !kept && !branches {
-            let (what, cure) = ops::why_not(&proto.domain, op);
-            refuse(&what, cure);
-            return Ok(None);
-        }
-        if inputs.iter().any(|input| matches!(input, Slot::Refused)) {
-            self.count_refusals_within(proto, frame);
+        if rule.is_none() && !kept && !branches || inputs.iter().any(|input| matches!(input, Slot::Refused)) {
+            self.list_unknown(proto, frame);
             return Ok(None);
         }
         let operands = inputs.iter().map(|input| input.value()).collect();
@@ -284,16 +278,16 @@ impl<'m, 'g> Reader<'m, 'g> {
                 let cure =
                     if error.needed_symbols().is_empty() { cure } else { Cure::Sizes(error.needed_symbols().into()) };
                 self.refusals.add(op, &frame.name_of(proto), error.cause(), cure);
-                self.count_refusals_within(proto, frame);
+                self.list_unknown(proto, frame);
                 Ok(None)
             }
             Err(error) => Err(error),
         }
     }
 
-    /// Lists the unknown ops in the subgraphs of a node that is not entered.
-    fn count_refusals_within(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
-        for inner in order::nested(proto) {
+    /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
+    fn list_unknown(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
+        for inner in [proto].into_iter().chain(order::nested(proto)) {
             let op = &inner.op_type[..];
             let known = is_standard(&inner.domain) && (ops::rule(op).is_some() || op == "If");
             if !known && self.functions.find(inner).is_none() && !self.options.keep.iter().any(|name| name == op) {

@@ -141,8 +141,7 @@ fn stft<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let x = if x.rank() == 2 { x.unsqueeze(&[2]) } else { x };
     let whole = window.map_or(x.shape().get(1).copied().unwrap_or(Dim::ZERO), |window| window.shape().numel());
     let length = if n.optional(3).is_some() { n.size(3)? } else { whole };
-    let step = n.known(n.size(1)?, "a step between frames")?.max(0) as usize;
-    n.call_on(Stft { step, length, onesided: n.flag("onesided", true)? }, &[Some(x), window])
+    n.call_on(Stft { step: n.size(1)?, length, onesided: n.flag("onesided", true)? }, &[Some(x), window])
 }
 
 fn output_dtype(n: &Node) -> Result<DType> {
