@@ -85,9 +85,10 @@ impl Composite for ConvTranspose {
         let mut slides = window.slides(input, kernel)?;
         for (axis, slide) in slides.iter_mut().enumerate() {
             let whole = (slide.input - 1) * slide.stride + slide.extent() + extra[axis];
-            let same = (padding != Padding::Explicit).then(|| slide.input * slide.stride);
-            (slide.low, slide.output) = match size.get(axis).copied().or(same) {
-                Some(output) => (padding.near_share((whole - output).maximum(0)), output),
+            let same = slide.input * slide.stride;
+            (slide.low, slide.output) = match size.get(axis) {
+                Some(&output) => (padding.near_share((whole - output).maximum(0)), output),
+                None if padding != Padding::Explicit => (padding.near_share(whole - same), same),
                 None => (pads[axis].into(), whole - pads[axis] - pads[input.len() + axis]),
             };
         }

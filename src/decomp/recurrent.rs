@@ -273,7 +273,9 @@ fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
             args.builder().status()?;
         }
         let all = stack_steps(&outputs, 0, start[0].shape().with(0, steps), x);
-        let finished = [active.map_or(all, |active| select(active, all, 0.0)), state[0], state[1]];
+        // A sequence of no steps has no last state, and gives zeros.
+        let [h, c] = state.map(|last| lengths.map_or(last, |lengths| select(lengths.gt(0).unsqueeze(&[1]), last, 0.0)));
+        let finished = [active.map_or(all, |active| select(active, all, 0.0)), h, c];
         results.iter_mut().zip(finished).for_each(|(result, value)| result.push(value));
     }
     let joined = |(position, ty): (usize, &Type)| {

@@ -46,7 +46,13 @@ impl RoiAlign {
             let at = (start + within_bin * width).unsqueeze(if axis == 0 { &[3, 4] } else { &[1, 2] });
             let inside = Some(at.ge(-1.0) & at.le(size));
             let clamped = GridSample { outside: Outside::Border, ..GridSample::default() };
-            (size, taps(at.maximum(0.0), size, &clamped).into_iter().map(|tap| Tap { inside, ..tap }).collect())
+            (
+                size,
+                taps(at.maximum(0.0).minimum(size - 1), size, &clamped)
+                    .into_iter()
+                    .map(|tap| Tap { inside, ..tap })
+                    .collect(),
+            )
         };
         let image = Tap { index: images.unsqueeze(&[1, 2, 3, 4]), weight: None, inside: None };
         let terms = corners(x.move_axis(1, 0).flatten_around(1), &[(x.dim(0), vec![image]), along(0), along(1)])?;
@@ -98,7 +104,7 @@ impl Composite for RoiAlign {
         &[
             "f32[2, 1, 4, 5], f32[2, 4] in 0..4, i64[2]; height=2, width=2, samples=2",
             "f32[2, 1, h, 6], f32[r, 4] in 0..6, i64[r]; height=2, half_pixel=false",
-            "f32[2, 1, 3, 3], f32[r, 4] in 0.6..2.4, i64[r]; samples=1, max=true",
+            "f32[2, 1, 3, 3], f32[r, 4] in 0..4, i64[r]; samples=1, max=true",
         ]
     }
 

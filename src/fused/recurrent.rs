@@ -134,6 +134,9 @@ impl Layer {
                 };
                 y.slice_mut(s![t, d, b, ..]).assign(&h);
             }
+            if extras.lengths.is_some() && length == 0.0 {
+                [&mut h, &mut c].into_iter().for_each(|state| state.fill(0.0));
+            }
             hidden.slice_mut(s![d, b, ..]).assign(&h);
             cell.slice_mut(s![d, b, ..]).assign(&c);
         }
