@@ -113,6 +113,18 @@ fn prelu_reads_its_slopes_by_mode() {
 }
 
 #[test]
+fn an_average_counts_no_more_padding_after_an_axis_than_before() {
+    let attributes = json!({
+        "kernel_size": [1, 3], "strides": [1, 2], "paddings": [], "padding_algorithm": "SAME", "exclusive": false,
+        "pooling_type": "avg", "global_pooling": false, "adaptive": false, "data_format": "NCHW",
+    });
+    let program = load(vec![input("x", &[1, 1, 1, -1]), op("pool2d", &[1], attributes, &[])]).unwrap();
+    let pooled = |width| program.run(&tensors([("x", Tensor::new(&[1, 1, 1, width], vec![3f32; width]))])).unwrap();
+    assert_close(&pooled(4)["y"], &[3.0, 3.0], 1e-6);
+    assert_close(&pooled(5)["y"], &[2.0, 3.0, 2.0], 1e-6);
+}
+
+#[test]
 fn bad_programs_are_refused() {
     let prelu = |mode, format| op("prelu", &[1, 2], json!({"mode": mode, "data_format": format}), &[]);
     let unknown = |name| op(name, &[1], json!({}), &[]);

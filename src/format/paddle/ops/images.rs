@@ -7,7 +7,7 @@ use crate::decomp::conv::{ConvTranspose, Convolution};
 use crate::decomp::layout::{Extend, Extension, depth_to_space, pad_constant};
 use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
 use crate::decomp::resize::{Coordinates, Interpolation, Resize, Rounding};
-use crate::decomp::window::Padding;
+use crate::decomp::window::{Padding, Window, spatial};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Composite, Expr, Values};
 use crate::shape::{Dim, Guard, Shape};
@@ -128,11 +128,7 @@ fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indice
     let pool = MaxPool { kernel, strides, pads, padding, ceil, ..Default::default() };
     let results = match max {
         Some(indices) => op.builder.call(MaxPool { indices, ..pool.clone() }, &[Some(x)])?,
-        None => {
-            let MaxPool { kernel, strides, pads, dilations, .. } = pool.clone();
-            let count_padding = !op.attr::<bool>("exclusive")?;
-            op.builder.call(AvgPool { kernel, strides, dilations, pads, padding, ceil, count_padding }, &[Some(x)])?
-        }
+        None => values![average(x, pool.clone(), op.attr("exclusive")?)?],
     };
     if ceil && padding == Padding::Explicit {
         // Paddle keeps a last window that lies wholly in the padding, and fills it with no meaningful number.
@@ -144,6 +140,23 @@ fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indice
         }
     }
     Ok(results)
+}
+
+/// The mean of the windows of `pool`. Unless `exclusive`, padding counts, but no more after an axis than before it.
+fn average(x: Expr, pool: MaxPool, exclusive: bool) -> Result<Expr> {
+    let MaxPool { kernel, strides, pads, dilations, padding, ceil, .. } = pool;
+    let slides = Window { strides: &strides, dilations: &[], pads: &pads, padding, ceil }
+        .slides(spatial(x.shape())?, &Shape::from(&kernel[..]))?;
+    let pool = AvgPool { kernel, strides, dilations, pads, padding, ceil, count_padding: !exclusive };
+    if exclusive || slides.iter().all(|slide| slide.high.surely_at_most(slide.low)) {
+        return call(pool, x, None);
+    }
+    let counted = slides.iter().zip(2..).fold(x, |x, (slide, axis)| x.pad_axis(axis, slide.low, slide.low, 0));
+    // `SAME` puts at most one more element after an axis.
+    let uncounted = slides.iter().map(|slide| (slide.high - slide.low).known().map_or(1, |more| more.max(0)));
+    let pads = slides.iter().map(|_| 0).chain(uncounted).collect();
+    let y = call(AvgPool { pads, padding: Padding::Explicit, count_padding: false, ..pool }, counted, None)?;
+    Ok(slides.iter().zip(2..).fold(y, |y, (slide, axis)| y.narrow(axis, 0, slide.output)))
 }
 
 /// The indices count within one channel.
@@ -189,21 +202,21 @@ fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
         _ if op.attr("align_corners")? => (Coordinates::AlignCorners, Rounding::HalfUp),
         Interpolation::Linear if op.attr::<i64>("align_mode")? == 1 => (Coordinates::Asymmetric, Rounding::Floor),
         Interpolation::Nearest => (Coordinates::Asymmetric, Rounding::Floor),
+        // A result of one pixel reads the first, not the middle.
+        Interpolation::Linear if count == 2 => (Coordinates::PytorchHalfPixel, Rounding::Floor),
         _ => (Coordinates::HalfPixel, Rounding::Floor),
     };
-    call(
-        Resize {
-            axes: (2..x.rank() as i64).collect(),
-            sizes,
-            scales,
-            mode,
-            coordinates,
-            rounding,
-            ..Default::default()
-        },
-        x,
-        None,
-    )
+    let axes = (2..x.rank() as i64).collect();
+    let y = call(Resize { axes, sizes, scales, mode, coordinates, rounding, ..Default::default() }, x, None)?;
+    if (mode, coordinates) == (Interpolation::Cubic, Coordinates::HalfPixel) {
+        for (&from, &to) in x.shape().iter().zip(y.shape().dims()).skip(2) {
+            let cause =
+                || "a bicubic result of one pixel is not supported: Paddle reads it outside the image".to_owned();
+            op.builder.require(Guard::AtMost(from.minimum(2), to), cause)?;
+        }
+    }
+    // Paddle copies an image whose sizes stay, whatever the scale.
+    Ok(if y.shape() == x.shape() { x } else { y })
 }
 
 fn pad_volume<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {

@@ -12,7 +12,9 @@ use crate::tensor::DType;
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
         "sum" => |op| reduce(op, |x, axes| x.sum(axes)),
-        "mean" | "mean_all" => |op| reduce(op, |x, axes| x.mean(axes)),
+        "mean" | "mean_all" => {
+            |op| reduce(op, |x, axes| if x.dtype().is_float() { x } else { x.cast(DType::F64) }.mean(axes).cast_like(x))
+        }
         "prod" => |op| reduce(op, |x, axes| x.reduce(Reduce::Prod, axes)),
         "max" | "amax" | "any" => |op| reduce(op, |x, axes| x.max(axes)),
         "min" | "amin" | "all" => |op| reduce(op, |x, axes| x.reduce(Reduce::Min, axes)),
