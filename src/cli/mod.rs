@@ -1,20 +1,19 @@
 //! The `lower` command. It is a thin layer over [`Program`], and the only code that prints.
 
 mod args;
+mod console;
 mod ops;
 mod report;
 
 use std::ffi::OsString;
-use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use indicatif::{ProgressBar, ProgressStyle};
 
 use self::args::{Cli, Command, Data, Model};
+use self::console::Console;
 use crate::error::{Result, error};
 use crate::format::file::Staged;
 use crate::format::tensors;
@@ -35,9 +34,13 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         }
     };
     let console = Console::new();
-    let outcome = dispatch(cli, &console);
-    console.progress.finish_and_clear();
-    outcome.map_or_else(|error| writeln!(io::stderr(), "error: {error}").map_or(1, |()| 1), |()| 0)
+    match dispatch(cli, &console) {
+        Ok(()) => 0,
+        Err(error) => {
+            console.remark(format_args!("error: {error}\n")).ok();
+            1
+        }
+    }
 }
 
 fn dispatch(cli: Cli, console: &Console) -> Result<()> {
@@ -215,43 +218,5 @@ impl Data {
 
     fn options(&self) -> RunOptions {
         RunOptions { seed: self.seed, threads: self.threads, fused: false }
-    }
-}
-
-/// Results go to stdout. Progress goes to stderr, and only if that is a terminal.
-struct Console {
-    progress: ProgressBar,
-}
-
-impl Console {
-    fn new() -> Self {
-        let style = ProgressStyle::with_template("{spinner} {msg} {elapsed}").expect("the template is valid");
-        let progress = ProgressBar::new_spinner().with_style(style);
-        if !progress.is_hidden() {
-            progress.enable_steady_tick(Duration::from_millis(120));
-        }
-        Self { progress }
-    }
-
-    fn doing(&self, what: &'static str) {
-        self.progress.set_message(what);
-    }
-
-    fn print(&self, text: impl Display) -> Result<()> {
-        self.write(&mut io::stdout().lock(), &text)
-    }
-
-    fn remark(&self, text: impl Display) -> Result<()> {
-        self.write(&mut io::stderr().lock(), &text)
-    }
-
-    fn write(&self, out: &mut dyn Write, text: &dyn Display) -> Result<()> {
-        self.progress.finish_and_clear();
-        let mut out = BufWriter::new(out);
-        match write!(out, "{text}").and_then(|()| out.flush()) {
-            // A reader that has seen enough, such as `head`, is no failure.
-            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(error!("cannot print: {cause}")),
-            _ => Ok(()),
-        }
     }
 }

@@ -9,11 +9,17 @@ use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result, ensure, error};
 
-/// A file's bytes, which are paged in only as they are read.
+/// A smaller file is read whole. That costs little, and the program no longer depends on what happens to the file.
+const MAPPED_FROM: u64 = 16 << 20;
+
+/// A file's bytes. Those of a large one are paged in only as they are read.
 pub fn map(path: &Path) -> Result<Bytes> {
     let mapped = || -> Result<Bytes> {
         // Opening a pipe would wait for a writer.
         ensure!(path.metadata()?.is_file(), "it is not a regular file");
+        if path.metadata()?.len() < MAPPED_FROM {
+            return Ok(std::fs::read(path)?.into());
+        }
         // SAFETY: the map is only read, as bytes that are checked before use. We replace files by renaming, never in
         // place; as with any mapped file, another program must not shorten it while it is open.
         Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path)?)? }))
@@ -46,18 +52,20 @@ pub struct Staged {
 impl Staged {
     /// Stage every file of one output before committing any.
     pub fn new(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Self> {
+        // A link is written through, not replaced.
+        let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let staged = || -> Result<Self> {
             let replaceable = path.metadata().ok().is_none_or(|existing| existing.is_file());
             ensure!(replaceable, "cannot write it: it is not a regular file");
             let mut options = tempfile::Builder::new();
             #[cfg(unix)]
             options.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-            let file = options.prefix(".unfuse").tempfile_in(folder_of(path)).map_err(cannot_write)?;
+            let file = options.prefix(".unfuse").tempfile_in(folder_of(&target)).map_err(cannot_write)?;
             let mut out = BufWriter::with_capacity(1 << 16, file.as_file());
             write(&mut out)?;
             out.flush().map_err(cannot_write)?;
             drop(out);
-            Ok(Self { file, path: path.to_owned() })
+            Ok(Self { file, path: target.clone() })
         };
         staged().map_err(|error| error.in_file(path))
     }

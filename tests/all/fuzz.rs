@@ -56,8 +56,6 @@ fn fuzz(files: &[&str], count: u64) {
     exercise(&model).unwrap();
     let (original, mut refused) = (std::fs::read(files[0]).unwrap(), 0);
     for seed in seeds(count) {
-        // A new file, since a mapped one must not change in place.
-        std::fs::remove_file(copy(files[0])).unwrap();
         std::fs::write(copy(files[0]), damage(&original, &mut Rng::with_seed(seed))).unwrap();
         let outcome =
             std::panic::catch_unwind(|| exercise(&model)).unwrap_or_else(|_| panic!("{}, seed {seed}", files[0]));

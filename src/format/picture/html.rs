@@ -6,14 +6,18 @@ use html_escape::encode_text as escape;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::svg::{pages, style};
+use super::svg::{Page, pages, style};
 use super::{Scene, printable};
 use crate::ir::{Graph, Op, Prim};
 use crate::tensor::DType;
 
 pub fn html(title: &str, source: &Graph, lowered: &Graph) -> String {
     let (before, after) = (Scene::new(source), Scene::new(lowered));
-    let picture = |scene| pages(scene).iter().map(|page| page.element()).join("");
+    // With its size given, the browser can skip a page that is out of sight.
+    let sized = |page: &Page| {
+        format!("<div style=\"width:{:.0}px;height:{:.0}px\">{}</div>", page.size.0, page.size.1, page.element())
+    };
+    let picture = |scene| pages(scene).iter().map(sized).join("");
     let title = printable(title);
     format!(
         include_str!("report.html"),
