@@ -42,11 +42,12 @@ impl<'a> Check<'a> {
     }
 
     /// The largest error, if all are within tolerance. Otherwise it names the first call whose own gradient is off.
-    pub fn run(&self, inputs: &[Tensor]) -> Result<f64> {
+    /// `None` if the outputs are not finite around these inputs, so that there is no slope to measure.
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Option<f64>> {
         self.compare(inputs).map_err(|error| self.first_wrong_call(inputs).unwrap_or(error))
     }
 
-    fn compare(&self, inputs: &[Tensor]) -> Result<f64> {
+    fn compare(&self, inputs: &[Tensor]) -> Result<Option<f64>> {
         let (graph, Selection { wrt, of }) = (self.graph, &self.selection);
         let (bindings, mut random) = (graph.bind(inputs)?, fastrand::Rng::with_seed(!self.lowered.options.seed));
         let mut like =
@@ -86,10 +87,9 @@ impl<'a> Check<'a> {
             let found: f64 = floats(gradient).zip(floats(&direction)).map(|(slope, v)| slope * v).sum();
             let norm = floats(gradient).map(|slope| slope * slope).sum::<f64>().sqrt().max(1.0);
             let name = &leaf.name;
-            ensure!(
-                expected.is_finite(),
-                "the outputs are not finite here, so the gradient for {name:?} cannot be checked"
-            );
+            if !expected.is_finite() {
+                return Ok(None);
+            }
             ensure!(
                 found.is_finite() && (found - expected).abs() <= self.tolerance * norm + noise,
                 "the gradient for {name:?} differs from central differences by {:.3e}\n  along a random direction: \
@@ -99,7 +99,7 @@ impl<'a> Check<'a> {
             );
             largest = largest.max((found - expected).abs() / norm);
         }
-        Ok(largest)
+        Ok(Some(largest))
     }
 
     /// Checks each call alone, on the operands that it had.

@@ -1,5 +1,6 @@
 //! Seeded random inputs, at sizes that satisfy a graph's guards.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use fastrand::Rng;
@@ -12,7 +13,10 @@ use crate::ir::{Graph, Type};
 use crate::shape::{Bindings, Dim, Guard, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
 
-/// The largest value that is tried for a symbol.
+/// How many changes are tried in all, for one set of sizes.
+const MAX_ATTEMPTS: usize = 60_000;
+
+/// The largest change that is tried for a symbol.
 const MAX_TRIED: i64 = 4096;
 
 /// The most elements of an input that is drawn.
@@ -31,16 +35,26 @@ pub fn draw(random: &mut Rng, dtype: DType, shape: &[usize], range: Range<f64>) 
 pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>> {
     let axes = graph.signature().into_iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
     let symbols: Vec<_> = axes.chain(graph.size_elements().iter().copied()).unique().collect();
-    let starts: [fn(usize) -> i64; 4] = [|_| 1, |at| 2 + at as i64 % 5, |_| 7, |at| if at % 2 == 0 { 1 } else { 4 }];
-    let assignments = starts.into_iter().filter_map(|start| {
-        let value = |(at, symbol): (usize, &&'static Symbol)| {
-            (*symbol, if let Symbol::Size(_) = symbol { start(at) } else { start(at) / 2 })
+    let assign = |start: &dyn Fn(usize) -> i64| {
+        let value = |(at, &symbol): (usize, &&'static Symbol)| match symbol {
+            Symbol::Size(_) => (symbol, start(at)),
+            Symbol::Element(..) => (symbol, start(at) / 2),
         };
-        repair(graph, symbols.iter().enumerate().map(value).collect())
-    });
+        repair(graph, symbols.iter().enumerate().map(value).collect()).map(|assignment| bind(&assignment))
+    };
+    let starts: [fn(usize) -> i64; 4] = [|_| 1, |at| 2 + at as i64 % 5, |_| 7, |at| if at % 2 == 0 { 1 } else { 4 }];
+    let mut assignments: Vec<_> = starts.iter().filter_map(|start| assign(start)).collect();
+    // Strides shrink a small image to nothing, and empty tensors compare equal.
+    let is_full = |bindings: &Bindings| {
+        graph.nodes().iter().flat_map(|node| node.ty.shape.dims()).all(|&dim| dim == 0 || bindings.apply(dim) != 0)
+    };
+    if !assignments.iter().any(is_full) {
+        assignments
+            .extend([32, 224].iter().filter_map(|&size| assign(&|at| if at == 0 { 2 } else { size })).find(is_full));
+    }
     let mut random = Rng::with_seed(options.seed);
     let (mut trials, mut refusal) = (Vec::new(), error!("no small sizes satisfy the program's guards"));
-    for bindings in assignments.map(|assignment| bind(&assignment)).unique() {
+    for bindings in assignments.into_iter().unique() {
         // Indices and labels of 1 may be out of range where 0 is not.
         let runs = [2.0, 1.0].into_iter().find_map(|integers| {
             let inputs = graph.signature().into_iter().map(|(name, ty)| {
@@ -87,12 +101,14 @@ fn holds(guard: Guard, assignment: &Assignment) -> bool {
 /// Mends one broken guard after another, each by the smallest change of one symbol that keeps the earlier ones.
 fn repair(graph: &Graph, mut assignment: Assignment) -> Option<Assignment> {
     let guards: Vec<_> = graph.guards().map(|(guard, _)| guard).collect();
-    for _ in 0..4 * assignment.len() + 16 {
+    let attempts = Cell::new(MAX_ATTEMPTS);
+    loop {
         let Some(broken) = guards.iter().position(|&guard| !holds(guard, &assignment)) else { return Some(assignment) };
         let symbols: Vec<_> = guards[broken].sides().iter().flat_map(|side| side.symbols()).unique().collect();
         let mend = |kept: &[Guard]| {
             let distances = (1..MAX_TRIED).flat_map(|distance| [distance, -distance]);
             distances.cartesian_product(symbols.iter().rev()).find_map(|(change, symbol)| {
+                attempts.set(attempts.get().checked_sub(1)?);
                 let mut tried = assignment.clone();
                 let value = tried.get_mut(symbol)?;
                 *value += change;
@@ -102,5 +118,4 @@ fn repair(graph: &Graph, mut assignment: Assignment) -> Option<Assignment> {
         };
         assignment = mend(&guards[..=broken]).or_else(|| mend(&guards[broken..=broken]))?;
     }
-    None
 }

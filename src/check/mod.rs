@@ -57,7 +57,7 @@ pub struct Trial {
     pub sizes: String,
     /// The largest error of any value, as a share of its tensor's scale.
     pub error: f64,
-    /// The largest error of a gradient, as a share of its norm, if gradients were checked.
+    /// The largest error of a gradient, as a share of its norm, if gradients were asked for and the outputs are finite.
     pub gradient_error: Option<f64>,
 }
 
@@ -82,8 +82,14 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
         let with_sizes =
             |cause: crate::Error| if sizes.is_empty() { cause } else { cause.context(format!("with {sizes}")) };
         let error = values.run(&inputs, &mut report.without_kernel).map_err(with_sizes)?;
-        let gradient_error = gradients.as_ref().map(|check| check.run(&inputs)).transpose().map_err(with_sizes)?;
+        let gradient_error =
+            gradients.as_ref().map(|check| check.run(&inputs)).transpose().map_err(with_sizes)?.flatten();
         report.trials.push(Trial { sizes, error, gradient_error });
+    }
+    if gradients.is_some() && report.trials.iter().all(|trial| trial.gradient_error.is_none()) {
+        return Err(
+            error!("the outputs are not finite, so the gradients cannot be checked").help("give other inputs with -i")
+        );
     }
     let calls = graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
     report.compared = calls.filter(|node| !report.without_kernel.contains(&reference::describe(graph, node))).count();

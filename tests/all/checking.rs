@@ -105,3 +105,18 @@ fn given_inputs_are_used() {
         .check(&CheckOptions { inputs: Some(tensors([("x", floats(&[f32::NAN; 9]))])), ..CheckOptions::default() });
     assert_eq!(report.unwrap().trials[0].sizes, "n = 9");
 }
+
+#[test]
+fn sizes_grow_until_no_tensor_is_empty() {
+    let program =
+        parse("fn main(x: f32[n, l]) { y = slice(x, starts=[0, 0], shape=[n, l / 16], steps=[1, 16]) return y }");
+    assert_eq!(program.check(&CheckOptions::default()).unwrap().trials.last().unwrap().sizes, "n = 2, l = 32");
+}
+
+#[test]
+fn a_check_that_can_measure_nothing_fails() {
+    let options = CheckOptions { grad: Some(GradOptions::default()), ..CheckOptions::default() };
+    let error = |text: &str| parse(text).check(&options).unwrap_err().to_string();
+    assert!(error("fn main(x: f32[3]) { y = add(x, nan) return y }").contains("the outputs are not finite"));
+    assert!(error("fn main(x: f32[n]) { require 2 * n == 7  return x }").contains("no small sizes satisfy"));
+}
