@@ -68,7 +68,7 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
     };
     let (start, end) = (from_start(bounds[0])?, from_start(bounds[1])?);
     let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;
-    let count = (end.minimum(size) - start).maximum(0).div_ceil(step);
+    let count = (end.minimum(size) - start).div_ceil(step).maximum(0);
     Ok(x.strided(axis, start.minimum(size), count, step))
 }
 

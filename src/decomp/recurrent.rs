@@ -93,7 +93,7 @@ layers! {
 pub fn unrolled_steps(length: Dim) -> Result<usize> {
     let steps = length.require_known("the number of steps to unroll").map_err(|error| {
         let dims = error.needed_symbols().iter().map(|symbol| format!("--dim {symbol}=N")).join(" ");
-        error.help(format_args!("fix it with {dims}, or leave the op whole with --keep"))
+        error.help(format_args!("fix it with {dims}, or export the op whole, without its gradient, with --keep"))
     })?;
     ensure!(steps <= MAX_STEPS, "{steps} steps are over the limit of {MAX_STEPS} for unrolling");
     Ok(steps as usize)

@@ -224,7 +224,8 @@ impl Composite for Resize {
             dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
         };
         for stretch in &stretches {
-            let readable = Guard::AtMost(stretch.output.minimum(1), stretch.input);
+            let least = if self.scales.is_empty() { stretch.output.minimum(1) } else { Dim::ZERO };
+            let readable = Guard::AtMost(least, stretch.input);
             builder.require(readable, || format!("the empty axis {} has nothing to interpolate", stretch.axis))?;
             y = if moves { self.nearest(y, stretch) } else { self.interpolated(y, stretch) };
             builder.status()?;

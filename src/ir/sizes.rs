@@ -240,10 +240,11 @@ fn follow_move(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, 
 fn follow_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
     let differs =
         |a: Dim, b: Dim| a.equals(b).map_or_else(|| a.less_than(b) + b.less_than(a), |same| i64::from(!same).into());
-    let quotient = |a: Dim, b: Dim| match b.known() {
-        _ if Dim::ZERO.surely_at_most(a) && Dim::ZERO.surely_at_most(b) => Some(a / b),
-        Some(1..) => Some(a.maximum(0) / b - (-a).maximum(0) / b),
-        _ => None,
+    // Division of sizes rounds down, and that of tensors toward zero.
+    let quotient = |a: Dim, b: Dim| {
+        let (magnitude, sign) =
+            (b.maximum(-b), if Dim::ZERO.surely_at_most(b) { Dim::ONE } else { b.maximum(-1).minimum(1) });
+        (a.maximum(0) / magnitude - (-a).maximum(0) / magnitude) * sign
     };
     let logical = dtype == DType::Bool;
     Some(match (prim, operands) {
@@ -256,8 +257,8 @@ fn follow_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
         (Prim::Binary(Binary::Add), &[a, b]) => a + b,
         (Prim::Binary(Binary::Sub), &[a, b]) => a - b,
         (Prim::Binary(Binary::Mul), &[a, b]) => a * b,
-        (Prim::Binary(Binary::Div), &[a, b]) => quotient(a, b)?,
-        (Prim::Binary(Binary::Rem), &[a, b]) => a - quotient(a, b)? * b,
+        (Prim::Binary(Binary::Div), &[a, b]) => quotient(a, b),
+        (Prim::Binary(Binary::Rem), &[a, b]) => a - quotient(a, b) * b,
         (Prim::Binary(Binary::Pow), &[a, Dim::Known(power @ 0..8)]) => (0..power).map(|_| a).product(),
         (Prim::Binary(Binary::Max), &[a, b]) => a.maximum(b),
         (Prim::Binary(Binary::Min), &[a, b]) => a.minimum(b),

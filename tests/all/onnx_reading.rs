@@ -128,6 +128,19 @@ fn float_arithmetic_on_sizes_stays_dynamic() {
 }
 
 #[test]
+fn a_roll_by_a_remainder_of_a_size_stays_dynamic() {
+    let roll = graph(&["x: f32[n]"], &["y"])
+        .list("shift", &[-2])
+        .list("zero", &[0])
+        .op("n = Shape(x)")
+        .op("cut = Mod(shift, n)");
+    let roll = roll.op("head = Slice(x, zero, cut)").op("tail = Slice(x, cut, n)");
+    let model = roll.op_with("y = Concat(tail, head)", &[int("axis", 0)]).model(17);
+    assert_eq!(values(model.run(&[counting(&[5])])), [3.0, 4.0, 0.0, 1.0, 2.0]);
+    assert_eq!(values(model.run(&[counting(&[2])])), [0.0, 1.0]);
+}
+
+#[test]
 fn a_shape_that_is_an_input_may_hold_0_and_minus_1() {
     let model = graph(&["x: f32[2, 6]", "to: i64[3]"], &["y"]).op("y = Reshape(x, to)").model(17);
     let shape = |to: [i64; 3]| model.run(&[counting(&[2, 6]), Tensor::new(&[3], to.to_vec())]).shape().to_vec();
