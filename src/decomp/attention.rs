@@ -143,7 +143,7 @@ impl Composite for Attention {
             Scores::None => return Ok(results),
             Scores::Product => product,
             Scores::Capped => capped,
-            Scores::Masked => with(bias),
+            Scores::Masked => bias.map_or(capped, |added| select(added.eq(f64::NEG_INFINITY), added, with(bias))),
             Scores::Softmax => unless_blind(weights),
         };
         results.push(scores.cast_like(query));

@@ -182,7 +182,7 @@ impl Resize {
         let Source { pixel, fraction } = self.source(x, stretch);
         let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
         let (widened, cubic) = (self.antialias && !q.surely_at_most(p), self.mode == Interpolation::Cubic);
-        if !widened && !(cubic && self.exclude_outside) {
+        if !(widened || cubic && self.exclude_outside) {
             let term = |(offset, weight): (i64, Expr<'g>)| {
                 let values = read(pixel + offset);
                 values * weight.broadcast_in(values.shape(), &[axis])

@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
 use super::infer::{check_shape, infer};
+use super::sizes::Depends;
 use super::{Args, Call, Composite, Expr, Graph, Node, Op, Origin, Prim, Role, Source, Type, Value};
 use super::{Values, Weight};
 use crate::error::{Error, Result, ensure, error};
@@ -36,8 +37,10 @@ pub(super) struct State {
     pub(super) graph: Graph,
     /// Every primitive, with its hash.
     pub(super) primitives: HashTable<(u64, Value)>,
-    /// For each node, whether only a run can give its value.
-    pub(super) varies: Vec<bool>,
+    /// For each node, what its value is computed from.
+    pub(super) depends: Vec<Depends>,
+    /// The small values that were asked for as constants.
+    pub(super) known_constants: FxHashMap<Value, Tensor>,
     pub(super) known_sizes: FxHashMap<Value, Option<Shape>>,
     origin: Origin,
     error: Option<Error>,
@@ -300,16 +303,11 @@ impl Builder {
         if value.index() == MAX_NODES {
             state.error.get_or_insert(error!("the graph is over the limit of {MAX_NODES} nodes"));
         }
-        let varies = match &op {
-            Op::Input | Op::Call(_) | Op::Prim(Prim::Random { .. } | Prim::Dim { .. }) => true,
-            _ if args.iter().any(|arg| state.varies[arg.value().index()]) => true,
-            Op::Prim(prim) => !prim.is_static(),
-            Op::Weight(_) | Op::Result(_) => false,
-        };
+        let depends = Depends::of(&op, args.iter().map(|arg| state.depends[arg.value().index()]));
         if let Op::Prim(Prim::Random { stream, .. }) = op {
             state.streams = state.streams.max(stream.saturating_add(1));
         }
-        state.varies.push(varies);
+        state.depends.push(depends);
         state.graph.nodes.push(Node {
             op,
             args: args.iter().map(|arg| arg.value()).collect(),

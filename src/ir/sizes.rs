@@ -2,7 +2,7 @@
 //!
 //! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use indexmap::IndexSet;
@@ -19,30 +19,57 @@ const MAX_FOLLOWED: i64 = 256;
 /// The most elements of a step on the way to a constant.
 const MAX_COMPUTED: i64 = 1 << 20;
 
+/// What a value is computed from, besides constants.
+#[derive(Clone, Copy)]
+pub(super) struct Depends {
+    trainable: bool,
+    /// Data or dynamic sizes, so that only a run can give the value.
+    varies: bool,
+    /// Inputs, random numbers, and whatever a composite gives.
+    data: bool,
+}
+
+impl Depends {
+    pub(super) fn of(op: &Op, operands: impl Iterator<Item = Self> + Clone) -> Self {
+        let any = |has: fn(Self) -> bool| operands.clone().any(has);
+        let data = any(|own| own.data) || matches!(op, Op::Input | Op::Call(_) | Op::Prim(Prim::Random { .. }));
+        Self {
+            trainable: any(|own| own.trainable) || matches!(op, Op::Weight(weight) if weight.role == Role::Trainable),
+            varies: data || any(|own| own.varies) || matches!(op, Op::Prim(prim) if !prim.is_static()),
+            data,
+        }
+    }
+}
+
 impl Expr<'_> {
     /// Its value, if that follows from constants and weights alone.
     ///
     /// The weights that it reads become attributes, and have no gradient: ask only for a value that the op needs fixed.
     pub fn constant(self) -> Option<Tensor> {
-        let builder = self.builder();
-        if builder.state.borrow().varies[self.value().index()] {
+        if self.depends().varies {
             return None;
         }
-        let mut tensors: FxHashMap<Value, Tensor> = FxHashMap::default();
-        let needed = builder.cone(self.value(), |_, _| true);
+        let (builder, mut tensors) = (self.builder(), FxHashMap::<Value, Tensor>::default());
+        let known = |value: Value| builder.state.borrow().known_constants.get(&value).cloned();
+        let needed = builder.cone(self.value(), |value, _| known(value).is_none());
         for &value in &needed {
             let graph = builder.graph();
             let node = &graph[value];
-            let tensor = node.tensor().cloned().or_else(|| {
+            let tensor = node.tensor().cloned().or_else(|| known(value)).or_else(|| {
                 let args: Vec<_> = node.args.iter().map(|arg| tensors[arg].clone()).collect();
                 let prim = node.prim().filter(|_| node.ty.shape.numel().surely_at_most(MAX_COMPUTED))?;
                 eval(prim, &args, node.ty).ok()
             })?;
             tensors.insert(value, tensor);
         }
+        let state = &mut *builder.state.borrow_mut();
         for value in needed {
-            if let Op::Weight(weight) = &mut builder.state.borrow_mut().graph.nodes[value.index()].op {
-                Arc::make_mut(weight).role = Role::Attribute;
+            match &mut state.graph.nodes[value.index()] {
+                Node { op: Op::Weight(weight), .. } => Arc::make_mut(weight).role = Role::Attribute,
+                node if is_followed(node.ty) && !node.args.is_empty() => {
+                    _ = state.known_constants.insert(value, tensors[&value].clone())
+                }
+                _ => {}
             }
         }
         tensors.remove(&self.value())
@@ -61,31 +88,28 @@ impl Expr<'_> {
 
     /// The dynamic sizes whose values would make it a constant. `None` if it depends on data.
     pub(crate) fn deciding_sizes(self) -> Option<Vec<String>> {
-        let (builder, names) = (self.builder(), RefCell::new(IndexSet::new()));
-        for value in builder.cone(self.value(), |_, _| true) {
-            match &builder.graph()[value].op {
-                Op::Weight(_) => {}
-                Op::Input | Op::Call(_) | Op::Result(_) | Op::Prim(Prim::Random { .. }) => return None,
-                Op::Prim(prim) => drop(prim.map_dims(|size| {
-                    names.borrow_mut().extend(size.symbols());
-                    size
-                })),
-            }
+        if self.depends().data {
+            return None;
+        }
+        let (builder, symbols) = (self.builder(), RefCell::new(IndexSet::new()));
+        for value in builder.cone(self.value(), |value, _| Expr::new(builder, value).depends().varies) {
+            let note = |size: Dim| {
+                symbols.borrow_mut().extend(size.symbols());
+                size
+            };
+            drop(builder.graph()[value].prim().map(|prim| prim.map_dims(note)));
         }
         let name = |symbol: &Symbol| matches!(symbol, Symbol::Size(_)).then(|| symbol.name().to_owned());
-        names.into_inner().into_iter().map(name).collect()
+        symbols.into_inner().into_iter().map(name).collect()
     }
 
-    /// Whether it is a short computation on sizes and constants alone.
+    /// Whether it is computed from sizes and constants alone.
     pub(crate) fn is_size_arithmetic(self) -> bool {
-        let opened = Cell::new(0);
-        let opens = |_, _: &Node| opened.replace(opened.get() + 1) < MAX_FOLLOWED;
-        let (cone, graph) = (self.builder().cone(self.value(), opens), self.builder().graph());
-        let is_plain = |node: &Node| match &node.op {
-            Op::Weight(weight) => weight.role != Role::Trainable,
-            op => matches!(op, Op::Prim(prim) if !matches!(prim, Prim::Random { .. })),
-        };
-        opened.get() <= MAX_FOLLOWED && cone.iter().all(|&value| is_plain(&graph[value]))
+        !(self.depends().data || self.depends().trainable)
+    }
+
+    fn depends(self) -> Depends {
+        self.builder().state.borrow().depends[self.value().index()]
     }
 
     fn followed(self) -> Option<Shape> {
@@ -95,7 +119,7 @@ impl Expr<'_> {
         let builder = self.builder();
         let unsettled = |value: Value, node: &Node| {
             let state = builder.state.borrow();
-            is_followed(node.ty) && state.varies[value.index()] && !state.known_sizes.contains_key(&value)
+            is_followed(node.ty) && state.depends[value.index()].varies && !state.known_sizes.contains_key(&value)
         };
         for value in builder.cone(self.value(), unsettled) {
             if !builder.state.borrow().known_sizes.contains_key(&value) {

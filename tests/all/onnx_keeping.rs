@@ -119,3 +119,12 @@ fn a_kept_branch_still_reads_the_values_around_it() {
     assert_eq!(kept.op_counts()["onnx_op"], 1);
     assert_eq!(exported(&kept).unwrap().run(&[floats(&[1.0, 2.0])]), floats(&[3.0, 6.0]));
 }
+
+#[test]
+fn a_kept_body_is_not_carried_into_an_opset_where_it_means_something_else() {
+    let body = subgraph("body", graph(&[], &["t"]).op("t = Softmax(x)"));
+    let looping = graph(&["x: f32[2, 2, 2]"], &["y: f32[2, 2, 2]"]).op_with("y = Loop(x)", &[body]);
+    let error = looping.clone().model(12).read_with(&keeping(&["Loop"])).unwrap_err();
+    assert!(error.to_string().contains("\"Softmax\" of opset 12"), "{error}");
+    assert!(looping.model(13).read_with(&keeping(&["Loop"])).is_ok());
+}

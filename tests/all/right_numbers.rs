@@ -40,7 +40,8 @@ fn integers(values: &[i64]) -> Tensor {
 
 #[test]
 fn elementary_functions_keep_their_digits_at_both_ends() {
-    let functions: [(&str, fn(f64) -> f64, &[f32]); 6] = [
+    type Function = fn(f64) -> f64;
+    let functions: [(&str, Function, &[f32]); 6] = [
         ("sinh", f64::sinh, &[1e-20, -1e-5, 89.0, -89.0]),
         ("cosh", f64::cosh, &[0.0, 89.0, -89.0]),
         ("asinh", f64::asinh, &[1e-20, -1e-5, -1e4, 3e38, -3e38]),

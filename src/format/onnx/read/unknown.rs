@@ -4,8 +4,8 @@ use super::node::Node;
 use super::{order, stated_type, unsupported_type};
 use crate::decomp::foreign::Foreign;
 use crate::error::{Result, error};
-use crate::format::onnx::kept;
 use crate::format::onnx::proto::{AttributeProto, NodeProto, ValueInfoProto};
+use crate::format::onnx::{is_standard, kept};
 use crate::ir::Values;
 use crate::shape::Bindings;
 
@@ -16,6 +16,14 @@ pub fn keep<'m, 'g>(
     bindings: &Bindings,
 ) -> Result<Values<'g>> {
     let (proto, mut foreign) = (node.proto, Foreign::default());
+    let changed = |inner: &&NodeProto| is_standard(&inner.domain) && node.version < last_change(&inner.op_type);
+    if let Some(inner) = order::nested(proto).into_iter().find(changed) {
+        return Err(error!(
+            "it holds a {:?} of opset {}, which is another op in the opset that we write",
+            inner.op_type, node.version
+        )
+        .help("bring the model to opset 21 first, with onnx.version_converter"));
+    }
     for name in proto.output.iter().filter(|name| !name.is_empty()) {
         if let Some(what) = stated(name).and_then(unsupported_type) {
             return Err(node.refuse(what));
@@ -39,4 +47,19 @@ pub fn keep<'m, 'g>(
     // A result that is left out keeps its place, and nothing reads it.
     let unread = node.builder.size(0);
     Ok(proto.output.iter().map(|name| if name.is_empty() { None } else { results.next() }.unwrap_or(unread)).collect())
+}
+
+/// The last opset up to 21 that changed the form or the meaning of an op.
+fn last_change(op: &str) -> i64 {
+    match op {
+        "Slice" | "TopK" => 10,
+        "Clip" | "OneHot" | "Pad" | "Resize" | "Scatter" | "Upsample" => 11,
+        "Dropout" => 12,
+        "Hardmax" | "LogSoftmax" | "ReduceSum" | "Softmax" | "Squeeze" | "Unsqueeze" => 13,
+        "RoiAlign" => 16,
+        "DFT" | "GridSample" => 20,
+        "GroupNormalization" => 21,
+        _ if op == "Split" || op.starts_with("Reduce") => 18,
+        _ => 0,
+    }
 }
