@@ -33,7 +33,7 @@ impl Block {
     pub fn new(len: usize) -> Result<Self> {
         let (storage, alignment) = match len < HUGE_PAGE {
             true => (bytemuck::try_zeroed_vec(len + LINE).ok().map(Storage::Heap), LINE),
-            false => (huge_pages(len + HUGE_PAGE).map(Storage::Pages), HUGE_PAGE),
+            false => (huge_pages(len).map(Storage::Pages), HUGE_PAGE),
         };
         let mut block = Self { storage: storage.ok_or_else(|| too_large(len))?, start: 0, len };
         block.start = block.as_mut_ptr().addr().wrapping_neg() % alignment;
@@ -61,11 +61,16 @@ impl AsRef<[u8]> for Block {
     }
 }
 
+/// Pages with room for `len` bytes from the start of a huge page on.
 fn huge_pages(len: usize) -> Option<MmapMut> {
-    let pages = MmapMut::map_anon(len).ok()?;
-    // Only a wish: small pages work too.
+    let pages = MmapMut::map_anon(len + HUGE_PAGE).ok()?;
+    // Only a wish, and not for the last part: a huge page there would be mostly waste.
     #[cfg(target_os = "linux")]
-    let _ = pages.advise(memmap2::Advice::HugePage);
+    let _ = pages.advise_range(
+        memmap2::Advice::HugePage,
+        pages.as_ptr().addr().wrapping_neg() % HUGE_PAGE,
+        len - len % HUGE_PAGE,
+    );
     Some(pages)
 }
 

@@ -1,7 +1,7 @@
 //! The fast executor of graphs of primitives. `docs/executor.md` describes its design.
 //!
 //! For each binding of the symbols, `translate` turns the graph into steps over buffers, `schedule` fuses those and
-//! compiles them to `row` programs, and `plan` gives them memory. What has no row program is a `routine`.
+//! compiles them to `row` programs, and `placement` gives them memory. What has no row program is a `routine`.
 //!
 //! Results never depend on the number of threads: a plan fixes the tasks, and how their sums combine.
 
@@ -9,6 +9,7 @@ mod formula;
 mod layout;
 mod memory;
 mod number;
+mod placement;
 mod plan;
 mod precompute;
 mod routine;

@@ -1,12 +1,12 @@
 //! A schedule with a place in memory for each buffer, and the running of it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::Backend;
-use super::memory::{self, LINE, Pool};
+use super::memory::{self, Pool};
+use super::placement::{Spot, place};
 use super::routine::Context;
 use super::schedule::{Stage, schedule};
 use super::step::{Buffer, Home};
@@ -19,8 +19,8 @@ pub struct Plan {
     buffers: Vec<Buffer>,
     stages: Vec<Stage>,
     outputs: Vec<Output>,
-    /// Where each temporary buffer is in the arena.
-    offsets: Vec<usize>,
+    /// Where each temporary buffer is.
+    spots: Vec<Spot>,
     arena_bytes: usize,
 }
 
@@ -28,10 +28,10 @@ impl Plan {
     pub fn new(translation: Translation, backend: Backend) -> Result<Self> {
         let Translation { mut buffers, steps, outputs } = translation;
         let stages = schedule(steps, &mut buffers, backend);
-        let (offsets, arena_bytes) = place(&buffers, &stages);
+        let (spots, arena_bytes) = place(&buffers, &stages);
         let returned = buffers.iter().filter(|buffer| matches!(buffer.home, Home::Output));
         memory::check_room(returned.map(Buffer::bytes).fold(arena_bytes, usize::saturating_add))?;
-        Ok(Self { buffers, stages, outputs, offsets, arena_bytes })
+        Ok(Self { buffers, stages, outputs, spots, arena_bytes })
     }
 
     /// Runs on inputs that give the bindings that it was made for.
@@ -52,7 +52,7 @@ impl Plan {
                 Home::Input(position) => inputs[*position].bytes().as_ptr().cast_mut(),
                 Home::Constant(tensor) => tensor.bytes().as_ptr().cast_mut(),
                 Home::Packed(block) => block.as_ptr().cast_mut(),
-                Home::Temporary => arena_start.wrapping_add(self.offsets[id]),
+                Home::Temporary => arena_start,
                 Home::Output => {
                     let mut loan = pool.lend(buffer.bytes())?;
                     let start = loan.as_mut_ptr();
@@ -61,10 +61,13 @@ impl Plan {
                 }
             });
         }
+        for (id, spot) in self.spots.iter().enumerate() {
+            starts[id] = starts[spot.host.unwrap_or(id)].wrapping_add(spot.offset);
+        }
         let context = Context { starts: &starts, seed, threads };
         for stage in &self.stages {
             // SAFETY: each start has its buffer's bytes behind it: `Graph::bind` has checked the inputs' types. Steps
-            // write only temporaries and outputs, and `place` overlaps no two buffers that one stage uses.
+            // write only temporaries and outputs, and `place` overlaps no two buffers that are live at once.
             match stage {
                 Stage::Group(group) => unsafe { group.run(&context) },
                 Stage::Call(call) => unsafe { call.routine.run(&context) }.map_err(|e| graph.blame(call.origin, e))?,
@@ -77,66 +80,5 @@ impl Plan {
             Tensor::from_bytes(output.dtype, &output.shape, returned[position].1.clone())
         };
         self.outputs.iter().map(tensor).collect()
-    }
-}
-
-/// Gives each temporary the smallest gap that is free from its first stage to its last. Also gives the total.
-fn place(buffers: &[Buffer], stages: &[Stage]) -> (Vec<usize>, usize) {
-    let is_temporary = |id: &usize| matches!(buffers[*id].home, Home::Temporary);
-    let uses: Vec<Vec<_>> =
-        stages.iter().map(|stage| stage.buffers().into_iter().filter(is_temporary).collect()).collect();
-    let mut uses_left = vec![0; buffers.len()];
-    uses.iter().flatten().for_each(|&id| uses_left[id] += 1);
-    let size = |id: usize| buffers[id].bytes().max(1).next_multiple_of(LINE);
-    let (mut offsets, mut arena) = (vec![None; buffers.len()], Arena::default());
-    for ids in &uses {
-        for &id in ids {
-            offsets[id].get_or_insert_with(|| arena.take(size(id)));
-        }
-        for &id in ids {
-            uses_left[id] -= 1;
-            if let (0, Some(offset)) = (uses_left[id], offsets[id]) {
-                arena.give_back(offset, size(id));
-            }
-        }
-    }
-    (offsets.into_iter().map(Option::unwrap_or_default).collect(), arena.peak)
-}
-
-#[derive(Default)]
-struct Arena {
-    /// The length of each gap below `end`, by its start. No two touch.
-    gaps: BTreeMap<usize, usize>,
-    end: usize,
-    peak: usize,
-}
-
-impl Arena {
-    fn take(&mut self, size: usize) -> usize {
-        let best = self.gaps.iter().filter(|(_, len)| **len >= size).min_by_key(|(_, len)| **len);
-        if let Some((&start, &len)) = best {
-            self.gaps.remove(&start);
-            self.gaps.extend((len > size).then_some((start + size, len - size)));
-            return start;
-        }
-        let start = self.end;
-        self.end = start.saturating_add(size);
-        self.peak = self.peak.max(self.end);
-        start
-    }
-
-    fn give_back(&mut self, mut start: usize, size: usize) {
-        let mut end = start.saturating_add(size);
-        end += self.gaps.remove(&end).unwrap_or(0);
-        if let Some((&before, _)) = self.gaps.range(..start).next_back().filter(|(before, len)| *before + *len == start)
-        {
-            self.gaps.remove(&before);
-            start = before;
-        }
-        if end == self.end {
-            self.end = start;
-        } else {
-            self.gaps.insert(start, end - start);
-        }
     }
 }

@@ -19,8 +19,8 @@ pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend
     let mut bytes = 0;
     for step in &*steps {
         let (result, size) = (step.result(), buffers[step.result()].bytes());
-        let draws = matches!(step, Step::Call(call) if call.routine.draws());
-        varies[result] = draws || bytes + size > MAX_BYTES || step.buffers().into_iter().any(|buffer| varies[buffer]);
+        let repeats = matches!(step, Step::Call(call) if call.routine.repeats());
+        varies[result] = repeats || bytes + size > MAX_BYTES || step.buffers().into_iter().any(|buffer| varies[buffer]);
         bytes += if varies[result] { 0 } else { size };
     }
     let fixed: Vec<Step> = steps.extract_if(.., |step| !varies[step.result()]).collect();

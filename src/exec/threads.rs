@@ -24,7 +24,8 @@ static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
 /// The helpers that may have read `JOB`.
 static VISITORS: AtomicUsize = AtomicUsize::new(0);
 
-/// Takes the number of a task and that of the worker, which is below `CORES` and no other running task's.
+/// Takes the number of a task and that of the worker, which no other running task has. It is below both `CORES`
+/// and the number of tasks.
 type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 struct Job<'a> {

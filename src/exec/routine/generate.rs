@@ -48,7 +48,7 @@ impl Routine for Generate {
         Ok(())
     }
 
-    fn draws(&self) -> bool {
+    fn repeats(&self) -> bool {
         self.random.is_some()
     }
 }

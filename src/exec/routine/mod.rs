@@ -26,8 +26,8 @@ pub trait Routine: Send + Sync {
     /// The context has the start of every buffer that the routine was made for, and nobody else writes those.
     unsafe fn run(&self, context: &Context) -> Result<()>;
 
-    /// Whether its result depends on the run's seed.
-    fn draws(&self) -> bool {
+    /// Whether it runs in every call, even if all that it reads is constant.
+    fn repeats(&self) -> bool {
         false
     }
 }

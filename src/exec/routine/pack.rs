@@ -79,16 +79,14 @@ impl Panels {
 }
 
 pub struct Pack {
-    panels: Panels,
-    source: BufferId,
-    result: BufferId,
+    pub panels: Panels,
+    pub source: BufferId,
+    pub result: BufferId,
+    /// The panels are not worth their memory between calls.
+    pub is_fleeting: bool,
 }
 
 impl Pack {
-    pub fn new(panels: &Panels, source: BufferId, result: BufferId) -> Self {
-        Self { panels: panels.clone(), source, result }
-    }
-
     unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, widen: impl Fn(S) -> T + Sync) {
         let [batches, depths, columns] = &self.panels.source;
         let (depth, count, width) = (self.panels.depth(), self.panels.count(), self.panels.width);
@@ -129,5 +127,9 @@ impl Routine for Pack {
             }
         }
         Ok(())
+    }
+
+    fn repeats(&self) -> bool {
+        self.is_fleeting
     }
 }

@@ -161,7 +161,7 @@ impl Scheduler<'_> {
         let buffer = &mut self.buffers[id];
         let row_bytes = buffer.bytes() / tiling.rows;
         let block_bytes = (row_bytes * tiling.block_rows).next_multiple_of(2 * LINE);
-        buffer.len = block_bytes * *CORES / buffer.dtype.size();
+        buffer.len = block_bytes * tiling.tasks().min(*CORES) / buffer.dtype.size();
         Place { per_worker: block_bytes, per_row: -(row_bytes as isize), ..Place::whole(id) }
     }
 }

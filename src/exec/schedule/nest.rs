@@ -166,7 +166,9 @@ impl Operands<'_> {
     }
 
     fn ahead(&mut self, prefetch: &Prefetch, count: usize) -> Access {
-        self.share(prefetch.place, prefetch.offset as isize, &Layout::dense(count), prefetch.stride, DType::U8)
+        // As dense elements, it has the simplest addresses.
+        let dtype = DType::ALL.into_iter().find(|dtype| dtype.size() == prefetch.stride).unwrap_or(DType::U8);
+        self.share(prefetch.place, prefetch.offset as isize, &Layout::dense(count), prefetch.stride, dtype)
     }
 
     fn share(&mut self, place: Place, offset: isize, layout: &Layout, size: usize, dtype: DType) -> Access {

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use pulp::Arch;
 
 use super::{Backend, Executable};
-use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Type, Value, eval};
+use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Reduce, Type, Value, eval};
 use crate::tensor::{DType, Tensor};
 
 const SEED: u64 = 7;
@@ -126,6 +126,13 @@ fn long_sums_are_accurate_along_any_axis() {
 }
 
 #[test]
+fn many_updates_of_one_element_are_summed_accurately() {
+    let inputs = [Tensor::new(&[2], vec![0f32; 2]), Tensor::new(&[100_000], vec![1i64; 100_000])];
+    let case = Case::of(&inputs, |x| vec![x[0].scatter(x[1], x[1].cast(DType::F32) * 0.1, 0, 0, Some(Reduce::Sum))]);
+    case.check_on(&backends()[..1], 1.0);
+}
+
+#[test]
 fn totals_over_many_tasks_are_the_same_on_any_threads() {
     let rng = &mut Rng::with_seed(SEED);
     let case = Case::of(&[noise(rng, &[1001, 333]), noise(rng, &[333, 70])], |x| {
@@ -144,6 +151,18 @@ fn streamed_rows_of_odd_length_are_whole() {
         let y = case.run(backend).remove(0);
         assert!(y.as_slice::<f32>().iter().enumerate().all(|(index, &y)| y == (index % 251) as f32 - 250.0));
     }
+}
+
+#[test]
+fn temporaries_may_live_in_a_later_output() {
+    let rng = &mut Rng::with_seed(SEED);
+    let case = Case::of(&[noise(rng, &[48, 48])], |x| {
+        let square = |x| Expr::dot(x, x, [&[], &[]], [&[1], &[0]]);
+        let early = square(x[0].lt(0.1).cast(DType::F32));
+        let late = square(early);
+        vec![early, (late + early).broadcast_to([60, 48, 48])]
+    });
+    case.check_on(&backends()[..1], 0.0);
 }
 
 #[test]

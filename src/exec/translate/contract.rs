@@ -21,6 +21,9 @@ use crate::tensor::{DType, Scalar};
 /// Weights in the matrix routine's form, by their address and the form. All plans of a graph share them.
 pub type PackedWeights = FxHashMap<(usize, Panels), Weak<Block>>;
 
+/// With this many rows, packing takes a small part of a product's time.
+const ROWS_THAT_HIDE_PACKING: usize = 512;
+
 /// An operand, and its movement to the common index space.
 pub type Factor<'a> = (&'a mut Lazy, Movement);
 
@@ -119,7 +122,7 @@ impl Translator<'_> {
         let depths = on(&a_runs, &depth);
         let dense_depths = depths.runs().last().filter(|run| run.stride == 1).map_or(1, |run| run.size);
         let panels = Panels::new(source, b.dtype, dense_depths, self.arch);
-        let packed = self.pack(b.buffer, &panels)?;
+        let packed = self.pack(b.buffer, &panels, on(&a_runs, &rows).count())?;
         let left = self.widened(a, dtype);
 
         // Groups of a convolution are a batch here, and belong between the pixels and the channels.
@@ -147,28 +150,35 @@ impl Translator<'_> {
         self.store_row_major(&mut Formula::load(whole).cast(dtype)).buffer
     }
 
-    fn pack(&mut self, source: BufferId, panels: &Panels) -> Result<BufferId> {
-        let dtype = panels.dtype();
-        memory::check_room(panels.len().saturating_mul(dtype.size()))?;
-        let Home::Constant(weight) = &self.buffers[source].home else {
-            let packed = self.temporary(dtype, panels.len()).buffer;
-            self.call(Pack::new(panels, source, packed), &[source], packed);
-            return Ok(packed);
+    /// Packs an operand that so many rows are multiplied with.
+    fn pack(&mut self, source: BufferId, panels: &Panels, rows: usize) -> Result<BufferId> {
+        let (dtype, panels, len) = (panels.dtype(), panels.clone(), panels.len());
+        memory::check_room(len.saturating_mul(dtype.size()))?;
+        let weight = match &self.buffers[source].home {
+            Home::Constant(weight) => Some(weight.bytes().as_ptr()),
+            _ => None,
         };
-        let start = weight.bytes().as_ptr();
+        // A gradient needs each weight in a second form, which would be a third copy of the model.
+        let is_second = weight.is_some() && self.packed.entry(source).or_insert_with(|| panels.clone()) != &panels;
+        let is_fleeting = is_second && rows >= ROWS_THAT_HIDE_PACKING;
+        let Some(start) = weight.filter(|_| !is_fleeting) else {
+            let result = self.temporary(dtype, len).buffer;
+            self.call(Pack { panels, source, result, is_fleeting }, &[source], result);
+            return Ok(result);
+        };
         let known = self.weights.entry((start.addr(), panels.clone())).or_default();
         let block = match known.upgrade() {
             Some(block) => block,
             None => {
-                let mut block = Block::new(panels.len() * dtype.size())?;
+                let mut block = Block::new(len * dtype.size())?;
                 let context =
                     Context { starts: &[start.cast_mut(), block.as_mut_ptr()], seed: 0, threads: self.threads };
                 // SAFETY: the panels were made from a view of this weight, and the block has room for them.
-                unsafe { Pack::new(panels, 0, 1).run(&context)? };
+                unsafe { Pack { panels, source: 0, result: 1, is_fleeting }.run(&context)? };
                 Arc::new(block)
             }
         };
         *known = Arc::downgrade(&block);
-        Ok(self.buffer(dtype, panels.len(), Home::Packed(block)).buffer)
+        Ok(self.buffer(dtype, len, Home::Packed(block)).buffer)
     }
 }

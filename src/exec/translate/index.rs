@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::reduce::{signed, unsigned};
+use super::reduce::{MAX_ADDITIONS, signed, unsigned};
 use super::store::axis_order;
 use super::{Lazy, Translator};
 use crate::exec::formula::Formula;
@@ -95,6 +95,9 @@ impl Translator<'_> {
         let widen =
             |formula: &Formula| if let Some(op) = combine { signed(formula.clone(), op) } else { formula.clone() };
         let (start, updates) = (widen(&x.formula), widen(&updates.formula));
+        let is_deep =
+            (combine, start.dtype()) == (Some(Reduce::Sum), DType::F32) && picks > MAX_ADDITIONS * shape[axis];
+        let [start, updates] = [start, updates].map(|formula| if is_deep { formula.cast(DType::F64) } else { formula });
         let updates = self.store_in_order(updates, &updates_shape, &order);
         let result = self.temporary(start.dtype(), start.count).with(Layout::packed(shape, &order));
         self.write(start, result.clone());

@@ -10,12 +10,13 @@ mod reduce;
 mod store;
 
 use pulp::Arch;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub use self::contract::PackedWeights;
 use super::formula::Formula;
 use super::layout::{Layout, Movement, Sizes, Walk};
-use super::routine::{Generate, Routine};
+use super::routine::{Generate, Panels, Routine};
 use super::row::Elementwise;
 use super::step::{Buffer, BufferId, Call, Home, Step, View};
 use crate::error::{Result, bail};
@@ -55,6 +56,8 @@ struct Translator<'a> {
     bindings: &'a Bindings,
     arch: Arch,
     weights: &'a mut PackedWeights,
+    /// The first form that each weight was packed in.
+    packed: FxHashMap<BufferId, Panels>,
     threads: usize,
     /// Of the node at hand.
     origin: Origin,
@@ -77,7 +80,17 @@ pub fn translate(
     graph.outputs().values().for_each(|output| is_output[output.index()] = true);
 
     let (buffers, steps, origin) = (Vec::new(), Vec::new(), Origin::default());
-    let mut translator = Translator { buffers, steps, bindings, arch, weights, threads, origin, ranks: None };
+    let mut translator = Translator {
+        buffers,
+        steps,
+        bindings,
+        arch,
+        weights,
+        packed: FxHashMap::default(),
+        threads,
+        origin,
+        ranks: None,
+    };
     let ranks = index::sliced_ranks(graph, bindings);
     let (mut values, mut inputs): (Vec<Lazy>, _) = (Vec::with_capacity(readers.len()), 0..);
     for (value, node) in graph.iter() {

@@ -13,7 +13,7 @@ use crate::tensor::{DType, Scalar};
 const MAX_CHAIN: usize = 320;
 
 /// An f32 total that takes more additions than this in a row loses too much, and is kept in f64.
-const MAX_ADDITIONS: usize = 1024;
+pub const MAX_ADDITIONS: usize = 1024;
 
 impl Translator<'_> {
     pub(super) fn reduce(&mut self, op: Reduce, x: Formula, shape: &[usize], axes: &[usize]) -> Formula {
