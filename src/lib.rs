@@ -1,18 +1,34 @@
-//! Lowers tensor programs to 50 primitives, derives their gradients, checks them and runs them.
+//! Takes tensor programs apart: lowers ONNX, Paddle and text to 50 primitives, derives their gradients, checks them
+//! against fused kernels, runs them, and writes ONNX, StableHLO and pictures.
+//!
+//! [`Program`] is the whole pipeline. [`build`] is for making programs in Rust, and composites of your own.
+//!
+//! ```
+//! use unfuse::{Program, Tensor, Tensors};
+//!
+//! let program = Program::parse("fn main(x: f32[n, 2]) { y = softmax(x) return y }")?;
+//! let lowered = program.lower()?;
+//! assert!(lowered.op_counts().contains_key("exp"));
+//!
+//! let outputs = lowered.run(&Tensors::from([("x".into(), Tensor::new(&[1, 2], vec![7f32, 7.0]))]))?;
+//! assert_eq!(outputs["y"].as_slice::<f32>(), [0.5, 0.5]);
+//! # Ok::<(), unfuse::Error>(())
+//! ```
+#![warn(missing_docs)]
 
 mod check;
 #[cfg(feature = "cli")]
 pub mod cli;
-pub mod decomp;
-pub mod error;
-pub mod exec;
-pub mod format;
-pub mod fused;
-pub mod ir;
+mod decomp;
+mod error;
+mod exec;
+mod format;
+mod fused;
+mod ir;
 mod program;
-pub mod shape;
+mod shape;
 mod simplify;
-pub mod tensor;
+mod tensor;
 mod vjp;
 
 pub use check::{CheckOptions, CheckReport, Trial};
@@ -28,8 +44,8 @@ pub use vjp::GradOptions;
 pub mod build {
     pub use crate::decomp::{composites, register};
     pub use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Declaration, Expr, Gradient, Operand, Pullback};
-    pub use crate::ir::{Values, concat, select, stack};
-    pub use crate::shape::{Dim, Guard, Shape};
+    pub use crate::ir::{Conv, ConvRole, Reduce, Scan, Values, concat, select, stack};
+    pub use crate::shape::{Axes, Dim, Guard, Poly, Shape};
 }
 
 /// Runs the manual's Rust examples.

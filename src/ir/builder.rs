@@ -128,7 +128,7 @@ impl Builder {
     }
 
     /// Applies a primitive.
-    pub fn apply<'g>(&'g self, prim: Prim, args: &[Expr<'g>]) -> Expr<'g> {
+    pub(crate) fn apply<'g>(&'g self, prim: Prim, args: &[Expr<'g>]) -> Expr<'g> {
         let types: SmallVec<[Type; 4]> = args.iter().map(|arg| arg.ty()).collect();
         let mut guards = Vec::new();
         match infer(&prim, &types, &mut guards) {

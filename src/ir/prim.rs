@@ -156,13 +156,17 @@ pub struct Dot {
 /// The result sums the products of the other two tensors over every such triple that lies within all three.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
+    /// Which tensor is the result.
     pub role: ConvRole,
     /// The spatial sizes of the result. They stand in for the padding at the far end.
     pub size: Shape,
+    /// For each spatial axis, the step of `o`.
     pub strides: Axes,
+    /// For each spatial axis, the step of `k`.
     pub dilations: Axes,
     /// The padding before each spatial axis of x. It may be negative.
     pub pads: Shape,
+    /// The channels fall into this many groups that do not mix.
     pub groups: usize,
 }
 
@@ -175,7 +179,7 @@ impl Dot {
 
 impl Reduce {
     /// The op that combines two elements.
-    pub fn binary(self) -> Binary {
+    pub(crate) fn binary(self) -> Binary {
         match self {
             Self::Sum => Binary::Add,
             Self::Prod => Binary::Mul,

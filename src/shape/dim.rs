@@ -99,7 +99,7 @@ impl Dim {
     }
 
     /// The number, or an error that says which symbols `what` needs fixed.
-    pub fn require_known(self, what: &str) -> Result<i64> {
+    pub(crate) fn require_known(self, what: &str) -> Result<i64> {
         self.known().ok_or_else(|| {
             let names = self.symbols().into_iter().filter_map(|symbol| match symbol {
                 Symbol::Size(name) => Some(name.clone()),
@@ -110,7 +110,7 @@ impl Dim {
     }
 
     /// The terms of the sum; none for 0.
-    pub fn terms(self) -> SmallVec<[Term; 2]> {
+    pub(crate) fn terms(self) -> SmallVec<[Term; 2]> {
         match self {
             Self::Known(0) => smallvec![],
             Self::Known(coefficient) => smallvec![Term { factors: smallvec![], coefficient }],
@@ -119,7 +119,7 @@ impl Dim {
     }
 
     /// The atom, if this is one alone.
-    pub fn atom(self) -> Option<&'static Atom> {
+    pub(crate) fn atom(self) -> Option<&'static Atom> {
         let Self::Symbolic(poly) = self else { return None };
         match &poly.terms[..] {
             [Term { factors, coefficient: 1 }] if factors.len() == 1 => Some(factors[0].as_ref()),
@@ -128,12 +128,12 @@ impl Dim {
     }
 
     /// Whether computing this size overflowed, or made too long an expression.
-    pub fn overflowed(self) -> bool {
+    pub(crate) fn overflowed(self) -> bool {
         self.weight() > MAX_WEIGHT
     }
 
     /// The distinct symbols in it.
-    pub fn symbols(self) -> Vec<&'static Symbol> {
+    pub(crate) fn symbols(self) -> Vec<&'static Symbol> {
         let atoms = self.terms().into_iter().flat_map(|term| term.factors);
         let symbols = atoms.flat_map(|atom| match atom.as_ref() {
             Atom::Symbol(symbol) => vec![symbol],
@@ -143,7 +143,7 @@ impl Dim {
     }
 
     /// Replaces the symbols that `value` knows, and simplifies.
-    pub fn substitute(self, value: &impl Fn(&Symbol) -> Option<Dim>) -> Self {
+    pub(crate) fn substitute(self, value: &impl Fn(&Symbol) -> Option<Dim>) -> Self {
         let Self::Symbolic(poly) = self else { return self };
         let of = |dim: &Dim| dim.substitute(value);
         let atom = |atom: &Intern<Atom>| match &**atom {

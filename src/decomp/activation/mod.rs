@@ -68,4 +68,3 @@ pub use complex::ComplexLogSigmoid;
 pub use gated::{GeGlu, SwiGlu};
 pub use piecewise::{Clip, HardSigmoid, HardSwish, Heaviside, LeakyRelu, Prelu, Relu, Relu6, Shrink, ThresholdedRelu};
 pub use smooth::{Celu, Elu, Gelu, LogSigmoid, Mish, Selu, Sigmoid, Silu, Softplus, Softsign};
-pub use smooth::{sigmoid, silu, softplus};

@@ -125,7 +125,7 @@ impl<'g> Expr<'g> {
     }
 
     /// Any elementwise primitive of two operands.
-    pub fn binary(self, prim: Prim, other: Operand<'g>) -> Self {
+    pub(crate) fn binary(self, prim: Prim, other: Operand<'g>) -> Self {
         elementwise(prim, &[self, other.beside(self)])
     }
 }
