@@ -116,7 +116,9 @@ def architectures() -> dict[str, Architecture]:
         "gemma2": text("gemma2", num_key_value_heads=2, head_dim=8, sliding_window=4),
         "bloom": text("bloom"),
         "gpt-neox": text("gpt_neox"),
-        "wav2vec2": Architecture(wav2vec2, lambda n, length: {"input_values": torch.randn(n, length)}, (1,), (200, 143, 260)),
+        "wav2vec2": Architecture(
+            wav2vec2, lambda n, length: {"input_values": torch.randn(n, length)}, (1,), (200, 143, 260)
+        ),
         "segformer": image(segformer, (64, 96, 72), "pixel_values"),
         "convnext-v2": timm_model("convnextv2_atto", (64, 96, 72), depths=(1, 1, 1, 1), dims=(8, 8, 16, 16)),
         "swin": timm_model(
@@ -143,7 +145,14 @@ def export(model: nn.Module, architecture: Architecture, path: Path, dynamo: boo
         inputs = tuple(example.values())
         # Folding would merge weights, and leave fewer gradients to compare.
         torch.onnx.export(
-            model, inputs, path, input_names=list(example), output_names=["y"], dynamo=dynamo, do_constant_folding=False, **dynamic
+            model,
+            inputs,
+            path,
+            input_names=list(example),
+            output_names=["y"],
+            dynamo=dynamo,
+            do_constant_folding=False,
+            **dynamic,
         )
 
 
@@ -157,7 +166,9 @@ def reference(model: nn.Module, inputs: Tensors, weights: list[str]) -> tuple[Te
     """A cotangent, and the output and the gradients that it gives."""
     exact = copy.deepcopy(model).double()
     wide = {name: x.double().requires_grad_() if x.is_floating_point() else x for name, x in inputs.items()}
-    wrt = {name: x for name, x in wide.items() if x.requires_grad} | {name: exact.get_parameter(name) for name in weights}
+    wrt = {name: x for name, x in wide.items() if x.requires_grad} | {
+        name: exact.get_parameter(name) for name in weights
+    }
     y = exact(*wide.values())
     cotangent = torch.randn(y.shape)
     gradients = torch.autograd.grad(y, list(wrt.values()), cotangent.double(), materialize_grads=True)
