@@ -56,7 +56,6 @@ struct Cache {
 struct Backend {
     arch: Arch,
     /// Whether they are compiled to machine code, where that is possible.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused))]
     jit: bool,
 }
 

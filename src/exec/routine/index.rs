@@ -22,10 +22,10 @@ pub struct Indices {
 }
 
 impl Indices {
-    /// The indices for one of `lines` lines, of which each batch has equally many.
-    fn of_line(&self, context: &Context, line: usize, lines: usize, picks: usize) -> Elements<i64> {
-        let batch = line / (lines / (self.count / picks));
-        context.elements(self.buffer).offset(self.offset).skip(batch * picks)
+    /// Gives the indices for each of `lines` lines, of which each batch has equally many.
+    fn of_lines(&self, context: &Context, lines: usize, picks: usize) -> impl Fn(usize) -> Elements<i64> + use<> {
+        let (first, per_batch) = (context.elements(self.buffer).offset(self.offset), lines / (self.count / picks));
+        move |line| first.skip(line / per_batch * picks)
     }
 }
 
@@ -65,11 +65,12 @@ pub struct Gather {
 
 impl Gather {
     unsafe fn copy<T: Copy>(&self, context: &Context, range: Range<usize>) {
-        let (lines, step, len) = (self.outer.count(), self.step, self.len);
+        let (of_line, step, len) =
+            (self.indices.of_lines(context, self.outer.count(), self.picks), self.step, self.len);
         for (line, picks) in pieces(range, self.picks) {
             let source = context.elements::<T>(self.source).offset(self.outer.at(line));
             let result = context.elements::<T>(self.result).skip(line * self.picks * len);
-            let indices = self.indices.of_line(context, line, lines, self.picks);
+            let indices = of_line(line);
             // SAFETY: the indices are within the axis, and each pick of each line has its own part of the result.
             unsafe {
                 let picked = move |pick| source.offset(indices.get(pick) as isize * step);
@@ -110,34 +111,31 @@ pub struct Scatter {
     pub indices: Indices,
 }
 
-/// A task takes whole strips of this many elements of `len`, so that two never write one cache line.
-const STRIP: usize = 128;
-
 impl Scatter {
+    /// Tasks take whole lines. If those are few and the rows long, each takes the rows of a line that land in one part
+    /// of the axis. So every element gets its updates in order.
     unsafe fn update<T: Copy>(&self, context: &Context, combine: impl Fn(T, T) -> T + Sync) {
-        let (len, strips) = (self.len, self.len.div_ceil(STRIP));
-        // Few tasks, since each reads all the indices of its lines.
-        let cost =
-            (self.picks * len.min(STRIP)).min(super::TASK_COST * 2 * context.threads / (self.outer * strips) + 1);
-        context.for_ranges(self.outer * strips, cost, &|range| {
-            for (line, strips) in pieces(range, strips) {
+        let (len, picks, size) = (self.len, self.picks, self.indices.size);
+        let parts = if len >= 16 { (2 * context.threads).div_ceil(self.outer).min(size) } else { 1 };
+        context.for_ranges(self.outer * parts, picks * len / parts, &|range| {
+            let of_line = self.indices.of_lines(context, self.outer, picks);
+            for (line, own) in pieces(range, parts) {
                 let updates = context.elements::<T>(self.updates.buffer).offset(self.updates.layout.offset);
-                let updates = updates.skip(line * self.picks * len);
-                let result = context.elements::<T>(self.result).skip(line * self.indices.size * len);
-                let indices = self.indices.of_line(context, line, self.outer, self.picks);
-                let (first, end) = (strips.start * STRIP, len.min(strips.end * STRIP));
-                // SAFETY: the indices are within the axis, and these strips of this line are this task's alone.
+                let (updates, indices) = (updates.skip(line * picks * len), of_line(line));
+                let result = context.elements::<T>(self.result).skip(line * size * len);
+                let own = size * own.start / parts..size * own.end / parts;
+                // SAFETY: the indices are within the axis, and this part of this line is this task's alone.
                 unsafe {
                     if len == 1 {
-                        for pick in 0..self.picks {
+                        for pick in 0..picks {
                             let index = indices.get(pick) as usize;
                             result.set(index, combine(result.get(index), updates.get(pick)));
                         }
                         continue;
                     }
-                    for pick in 0..self.picks {
+                    for pick in (0..picks).filter(|&pick| own.contains(&(indices.get(pick) as usize))) {
                         let (to, from) = (result.skip(indices.get(pick) as usize * len), updates.skip(pick * len));
-                        for i in first..end {
+                        for i in 0..len {
                             to.set(i, combine(to.get(i), from.get(i)));
                         }
                     }

@@ -158,9 +158,11 @@ pub enum Kernel {
 impl Kernel {
     /// Compiles the program where the back end can, and leaves the rest to the interpreter.
     pub fn new(program: &Program, backend: Backend) -> Arc<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(compiled) = backend.jit.then(|| jit::compile(program, backend.arch)).flatten() {
-            return Arc::new(Self::Compiled(compiled));
+        if backend.jit {
+            #[cfg(target_arch = "x86_64")]
+            if let Some(compiled) = jit::compile(program, backend.arch) {
+                return Arc::new(Self::Compiled(compiled));
+            }
         }
         Arc::new(Self::Interpreted(interpret::Interpreter::new(program, backend.arch)))
     }

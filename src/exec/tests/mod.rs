@@ -15,10 +15,13 @@ use crate::tensor::{DType, Tensor};
 const SEED: u64 = 7;
 
 fn backends() -> Vec<Backend> {
-    let mut widths = vec![Arch::new(), Arch::Scalar];
-    #[cfg(target_arch = "x86_64")]
-    widths.extend(pulp::x86::V3::try_new().map(Arch::V3));
-    widths.into_iter().flat_map(|arch| [true, false].map(|jit| Backend { arch, jit })).collect()
+    let widths = [
+        Some(Arch::new()),
+        Some(Arch::Scalar),
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().map(Arch::V3),
+    ];
+    widths.into_iter().flatten().flat_map(|arch| [true, false].map(|jit| Backend { arch, jit })).collect()
 }
 
 /// A graph, and tensors for its inputs.
