@@ -88,9 +88,18 @@ impl Composite for RoiAlign {
         if self.samples > 0 {
             return Ok(values![self.sampled(wide, rois, images.cast(DType::I64))?.cast_like(x)]);
         }
-        let rows = self.shares(rois, 0, x.dim(2)).dot(wide, [&[], &[]], [&[2], &[2]]).gather(images, 2, 1);
+        let (rows, columns) = (self.shares(rois, 0, x.dim(2)), self.shares(rois, 1, x.dim(3)));
+        let pooled = |pixels: Expr<'g>| {
+            let by_row = rows.dot(pixels, [&[], &[]], [&[2], &[2]]).gather(images, 2, 1);
+            by_row.dot(columns, [&[0], &[0]], [&[3], &[2]])
+        };
+        // A share of 0 times an infinity would spoil every box, so those are pooled apart. NaN counts as both.
+        let mut y = pooled(select(wide.abs().lt(f64::INFINITY), wide, 0.0));
+        for infinity in [f64::INFINITY, f64::NEG_INFINITY] {
+            let reached = pooled((wide.eq(infinity) | wide.is_nan()).cast_like(wide)).gt(0.0);
+            y = y + select(reached, infinity, y.full_like(0.0));
+        }
         builder.status()?;
-        let y = rows.dot(self.shares(rois, 1, x.dim(3)), [&[0], &[0]], [&[3], &[2]]);
         Ok(values![y.move_axis(1, 2).cast_like(x)])
     }
 

@@ -175,6 +175,15 @@ fn an_if_on_a_size_takes_its_branch_once_the_size_is_fixed() {
 }
 
 #[test]
+fn two_branches_may_each_hold_a_weight_of_one_name() {
+    let scaling = |call, factor| subgraph("then_branch", graph(&[], &["t"]).constant("w", floats(&[factor])).op(call));
+    let main = graph(&["x: f32[1]"], &["y"]).constant("yes", Tensor::scalar(true));
+    let main = main.op_with("a = If(yes)", &[scaling("t = Mul(x, w)", 2.0)]);
+    let model = main.op_with("y = If(yes)", &[scaling("t = Mul(a, w)", 3.0)]).model(17);
+    assert_eq!(values(model.run(&[floats(&[1.0])])), [6.0]);
+}
+
+#[test]
 fn an_op_that_no_output_needs_may_be_unknown() {
     let model = graph(&["x: f32[1]"], &["y"]).op("unused = NonZero(x)").op("y = Neg(x)").model(17);
     assert_eq!(values(model.run(&[floats(&[2.0])])), [-2.0]);

@@ -208,3 +208,11 @@ fn an_empty_batch_passes_through_every_family() {
         assert_eq!(slope_of(&program, empty.clone()), empty);
     }
 }
+
+#[test]
+fn an_infinity_reaches_only_the_boxes_that_hold_it() {
+    let image = floats(&[f32::INFINITY, 1.0, 1.0, 2.0, 2.0, 1.0, 1.0, f32::NAN]).reshape(&[1, 1, 1, 8]);
+    let boxes = floats(&[0.0, 0.0, 2.0, 1.0, 3.0, 0.0, 5.0, 1.0, 6.0, 0.0, 8.0, 1.0]).reshape(&[3, 4]);
+    let align = graph(&["x: f32[1, 1, 1, 8]"], &["y"]).constant("boxes", boxes).list("images", &[0, 0, 0]);
+    assert_close(&align.op("y = RoiAlign(x, boxes, images)").model(16).run(&[image]), &[INFINITY, 2.0, NAN], 1e-6);
+}

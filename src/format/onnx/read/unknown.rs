@@ -1,5 +1,10 @@
 //! A kept node that we have no rule for. It travels whole, with the types that the file states for its results.
 
+use std::cell::OnceCell;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
 use super::node::Node;
 use super::{order, stated_type, unsupported_type};
 use crate::decomp::foreign::Foreign;
@@ -9,10 +14,28 @@ use crate::format::onnx::{is_standard, kept};
 use crate::ir::Values;
 use crate::shape::Bindings;
 
+/// The types that a graph or a function states. They are indexed only if an unknown op asks.
+#[derive(Default)]
+pub struct StatedTypes<'m> {
+    lists: [&'m [ValueInfoProto]; 2],
+    by_name: OnceCell<FxHashMap<&'m str, &'m ValueInfoProto>>,
+}
+
+impl<'m> StatedTypes<'m> {
+    pub fn new(lists: [&'m [ValueInfoProto]; 2]) -> Rc<Self> {
+        Rc::new(Self { lists, by_name: OnceCell::new() })
+    }
+
+    fn find(&self, name: &str) -> Option<&'m ValueInfoProto> {
+        let typed = || self.lists.into_iter().flatten().filter(|info| info.r#type.is_some());
+        self.by_name.get_or_init(|| typed().map(|info| (&info.name[..], info)).collect()).get(name).copied()
+    }
+}
+
 pub fn keep<'m, 'g>(
     node: &Node<'_, 'm, 'g>,
     version: Option<i64>,
-    stated: &dyn Fn(&str) -> Option<&'m ValueInfoProto>,
+    stated: &StatedTypes<'m>,
     bindings: &Bindings,
 ) -> Result<Values<'g>> {
     let (proto, mut foreign) = (node.proto, Foreign::default());
@@ -25,10 +48,10 @@ pub fn keep<'m, 'g>(
         .help("bring the model to opset 21 first, with onnx.version_converter"));
     }
     for name in proto.output.iter().filter(|name| !name.is_empty()) {
-        if let Some(what) = stated(name).and_then(unsupported_type) {
+        if let Some(what) = stated.find(name).and_then(unsupported_type) {
             return Err(node.refuse(what));
         }
-        let ty = stated(name).map(|info| stated_type(info, None)).transpose()?.flatten().ok_or_else(|| {
+        let ty = stated.find(name).map(|info| stated_type(info, None)).transpose()?.flatten().ok_or_else(|| {
             error!("the model does not state the type and rank of {name:?}, which a kept op needs")
                 .help("add it to the graph's value_info")
         })?;

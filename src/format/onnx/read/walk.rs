@@ -3,22 +3,22 @@
 //! It recurses only where the file nests, and no deeper than [`MAX_DEPTH`].
 
 use std::path::Path;
+use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::functions::Functions;
 use super::node::{Attributes, Node};
 use super::refusal::{Cure, Refusals};
 use super::tensors::{Store, foreign_type};
+use super::unknown::StatedTypes;
 use super::{ops, order, unknown};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::ReadOptions;
-use crate::format::onnx::proto::{
-    FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto,
-};
+use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use crate::format::onnx::{NEWEST_OPSET, is_standard};
-use crate::ir::{Builder, Expr, Values};
+use crate::ir::{Builder, Expr};
 use crate::shape::Bindings;
 
 /// How deep functions and branches may nest.
@@ -81,14 +81,21 @@ pub struct Frame<'m> {
     attributes: Attributes<'m>,
     /// In a function: the names of the calls that lead to it.
     prefix: String,
-    types: [&'m [ValueInfoProto]; 2],
+    types: Rc<StatedTypes<'m>>,
     depth: usize,
 }
 
 impl<'m> Frame<'m> {
     pub fn main(model: &'m ModelProto) -> Result<Self> {
         let (opsets, version) = (&model.opset_import[..], standard_version(&model.opset_import)?);
-        Ok(Self { opsets, version, attributes: Attributes::new(), prefix: String::new(), types: [&[], &[]], depth: 0 })
+        Ok(Self {
+            opsets,
+            version,
+            attributes: Attributes::new(),
+            prefix: String::new(),
+            types: Rc::default(),
+            depth: 0,
+        })
     }
 
     pub fn version_of(&self, domain: &str) -> Option<i64> {
@@ -124,6 +131,16 @@ fn standard_version(opsets: &[OperatorSetIdProto]) -> Result<i64> {
     }
 }
 
+/// How a node is read.
+#[derive(Clone, Copy)]
+enum Meaning<'m> {
+    Rule(ops::Rule),
+    Function(&'m FunctionProto),
+    Branch,
+    /// We have no rule for it, and it passes through.
+    Kept,
+}
+
 pub struct Reader<'m, 'g> {
     pub builder: &'g Builder,
     pub options: &'m ReadOptions,
@@ -132,8 +149,8 @@ pub struct Reader<'m, 'g> {
     pub refusals: Refusals,
     store: Store<'m>,
     functions: Functions<'m>,
-    /// The types that the file states, by the address of their list. Only an unknown op needs them.
-    types: FxHashMap<*const ValueInfoProto, FxHashMap<&'m str, &'m ValueInfoProto>>,
+    /// The names of the weights that branches hold.
+    inner_weights: FxHashSet<&'m str>,
 }
 
 impl<'m, 'g> Reader<'m, 'g> {
@@ -144,8 +161,8 @@ impl<'m, 'g> Reader<'m, 'g> {
         options: &'m ReadOptions,
     ) -> Result<Self> {
         let (store, functions) = (Store::new(folder), Functions::new(model)?);
-        let (bindings, refusals, types) = Default::default();
-        Ok(Self { builder, options, bindings, refusals, store, functions, types })
+        let (bindings, refusals, inner_weights) = Default::default();
+        Ok(Self { builder, options, bindings, refusals, store, functions, inner_weights })
     }
 
     /// Reads a graph whose inputs are in the scope, and gives its outputs.
@@ -166,14 +183,14 @@ impl<'m, 'g> Reader<'m, 'g> {
             }
             let tensor = sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse));
             let tensor = tensor.map_err(|error| error.at(format_args!("initializer {name:?}")))?;
-            // A function's body may be read many times, so nothing in it has a name of its own.
-            let named = frame.prefix.is_empty();
+            // Two branches may use one name, and a function's body may be read many times. Those are constants.
+            let named = frame.depth == 0 || frame.prefix.is_empty() && self.inner_weights.insert(name);
             scope.define(
                 name,
                 Slot::Value(if named { self.builder.weight(name, tensor) } else { self.builder.constant(tensor) }),
             )?;
         }
-        let frame = Frame { types: [&graph.value_info, &graph.output], ..frame.clone() };
+        let frame = Frame { types: StatedTypes::new([&graph.value_info, &graph.output]), ..frame.clone() };
         self.body(&graph.node, graph.output.iter().map(|output| &output.name[..]), scope, &frame)
     }
 
@@ -235,64 +252,60 @@ impl<'m, 'g> Reader<'m, 'g> {
         scope: &Scope<'_, 'm, 'g>,
         frame: &Frame<'m>,
     ) -> Result<Option<Slots<'g>>> {
-        let (op, standard, attributes) = (&proto.op_type[..], is_standard(&proto.domain), frame.attributes_of(proto));
-        let rule = standard.then(|| ops::rule(op)).flatten();
-        let (kept, branches) = (self.options.keep.iter().any(|name| name == op), standard && op == "If");
-        if rule.is_none()
-            && !kept
-            && let Some(function) = self.functions.find(proto)
-        {
+        let (meaning, attributes) = (self.meaning(proto), frame.attributes_of(proto));
+        if let Some(Meaning::Function(function)) = meaning {
             return self
                 .call(function, &inputs[..proto.input.len()], attributes, frame.name_of(proto), frame)
                 .map(Some);
         }
-        if rule.is_none() && !kept && !branches || inputs.iter().any(|input| matches!(input, Slot::Refused)) {
+        if meaning.is_none() || inputs.iter().any(|input| matches!(input, Slot::Refused)) {
             self.list_unknown(proto, frame);
             return Ok(None);
         }
         let operands = inputs.iter().map(|input| input.value()).collect();
         let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store);
-        let results = match rule {
-            Some(rule) => node.check_version().and_then(|()| rule(&node)),
-            None if kept => {
-                let index = |list: &'m [ValueInfoProto]| list.iter().map(|info| (&info.name[..], info)).collect();
-                frame.types.iter().for_each(|list| _ = self.types.entry(list.as_ptr()).or_insert_with(|| index(list)));
-                let stated =
-                    |name: &str| frame.types.iter().find_map(|list| self.types[&list.as_ptr()].get(name).copied());
-                unknown::keep(&node, frame.version_of(&proto.domain), &stated, &self.bindings)
-            }
-            None => match ops::chosen_branch(&node) {
+        let results = match meaning {
+            Some(Meaning::Rule(rule)) => node.check_version().and_then(|()| rule(&node)),
+            Some(Meaning::Branch) => match ops::chosen_branch(&node) {
                 Ok(branch) => {
                     drop(node);
                     let scope = Scope { names: FxHashMap::default(), outer: Some(scope) };
                     return self.graph(branch, scope, &Frame { depth: frame.depth + 1, ..frame.clone() }).map(Some);
                 }
-                Err(error) => Err::<Values, _>(error),
+                Err(error) => Err(error),
             },
+            _ => unknown::keep(&node, frame.version_of(&proto.domain), &frame.types, &self.bindings),
         };
-        match results {
-            Ok(results) => Ok(Some(results.into_iter().map(Slot::Value).collect())),
-            Err(error) if node.is_refused() || !error.needed_symbols().is_empty() => {
-                drop(node);
-                let cure = if branches { Cure::Keep } else { Cure::None };
-                let cure =
-                    if error.needed_symbols().is_empty() { cure } else { Cure::Sizes(error.needed_symbols().into()) };
-                self.refusals.add(op, &frame.name_of(proto), error.cause(), cure);
-                self.list_unknown(proto, frame);
-                Ok(None)
+        let (error, cure) = match results {
+            Ok(results) => return Ok(Some(results.into_iter().map(Slot::Value).collect())),
+            Err(error) if !error.needed_symbols().is_empty() => {
+                (error.clone(), Cure::Sizes(error.needed_symbols().into()))
             }
-            Err(error) => Err(error),
+            Err(error) if !node.is_refused() => return Err(error),
+            Err(error) => (error, if matches!(meaning, Some(Meaning::Branch)) { Cure::Keep } else { Cure::None }),
+        };
+        drop(node);
+        self.refusals.add(&proto.op_type, &frame.name_of(proto), error.cause(), cure);
+        self.list_unknown(proto, frame);
+        Ok(None)
+    }
+
+    fn meaning(&self, node: &'m NodeProto) -> Option<Meaning<'m>> {
+        let standard = is_standard(&node.domain);
+        match ops::rule(&node.op_type).filter(|_| standard) {
+            Some(rule) => Some(Meaning::Rule(rule)),
+            None if self.options.keep.contains(&node.op_type) => Some(Meaning::Kept),
+            None if standard && node.op_type == "If" => Some(Meaning::Branch),
+            None => self.functions.find(node).map(Meaning::Function),
         }
     }
 
     /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
     fn list_unknown(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
         for inner in [proto].into_iter().chain(order::nested(proto)) {
-            let op = &inner.op_type[..];
-            let known = is_standard(&inner.domain) && (ops::rule(op).is_some() || op == "If");
-            if !known && self.functions.find(inner).is_none() && !self.options.keep.iter().any(|name| name == op) {
-                let (what, cure) = ops::why_not(&inner.domain, op);
-                self.refusals.add(op, &frame.name_of(inner), &what, cure);
+            if self.meaning(inner).is_none() {
+                let (what, cure) = ops::why_not(&inner.domain, &inner.op_type);
+                self.refusals.add(&inner.op_type, &frame.name_of(inner), &what, cure);
             }
         }
     }
@@ -312,7 +325,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         }
         attributes.extend(function.attribute_proto.iter().map(|default| (&default.name[..], default)));
         let opsets = if function.opset_import.is_empty() { caller.opsets } else { &function.opset_import };
-        let (version, types) = (standard_version(opsets)?, [&function.value_info[..], &[]]);
+        let (version, types) = (standard_version(opsets)?, StatedTypes::new([&function.value_info, &[]]));
         let frame = Frame { opsets, version, attributes, prefix: name + "/", types, depth: caller.depth + 1 };
         self.body(&function.node, function.output.iter().map(String::as_str), scope, &frame)
     }
