@@ -111,12 +111,15 @@ fn per_channel<'g>(call: Call<'_, 'g>, op: Standard<'g>, channels_last: bool, mo
 }
 
 fn norm<'g>(call: Call<'_, 'g>) -> Option<Result<Values<'g>>> {
+    // Unless told, ONNX takes the statistics of f64 in f32.
+    let stashing =
+        |op: Standard<'g>| if call.x().dtype() == DType::F64 { op.dtype("stash_type", DType::F64) } else { op };
     let trailing = |axis: i64| Some(Shape::from(&call.x().shape()[resolve_axis(axis, call.x().rank()).ok()?..]));
     if let Some(norm) = call.op.downcast::<InstanceNorm>() {
         Some(per_channel(call, call.op("InstanceNormalization", 21).with("epsilon", &norm.epsilon), false, &[]))
     } else if let Some(norm) = call.op.downcast::<GroupNorm>() {
         let op = call.op("GroupNormalization", 21).with("epsilon", &norm.epsilon).with("num_groups", &norm.groups);
-        Some(per_channel(call, op, norm.channels_last, &[]))
+        Some(per_channel(call, stashing(op), norm.channels_last, &[]))
     } else if let Some(norm) = call.op.downcast::<BatchNorm>() {
         let op = call.op("BatchNormalization", 21).with("epsilon", &norm.epsilon).with("momentum", &norm.momentum);
         Some(per_channel(call, op.with("training_mode", &norm.training), norm.channels_last, &call.types[1..]))
@@ -129,7 +132,10 @@ fn norm<'g>(call: Call<'_, 'g>) -> Option<Result<Values<'g>>> {
     } else if let Some(norm) = call.op.downcast::<RmsNorm>() {
         let [x, scale, _] = affine(call, call.x(), trailing(norm.axis)?);
         call.finish(
-            call.op("RMSNormalization", 23).on([x, scale]).with("axis", &norm.axis).with("epsilon", &norm.epsilon),
+            stashing(call.op("RMSNormalization", 23))
+                .on([x, scale])
+                .with("axis", &norm.axis)
+                .with("epsilon", &norm.epsilon),
         )
     } else if let Some(norm) = call.op.downcast::<MeanVarianceNorm>().filter(|norm| !norm.axes.is_empty()) {
         let epsilon = Some(norm.epsilon).filter(|&epsilon| epsilon as f32 != 1e-9);
