@@ -36,6 +36,10 @@ fn resolve(graph: &Graph, name: &str) -> Result<String> {
         return Ok(name.into());
     }
     let found = super::find_any(name).ok_or_else(|| {
+        if graph.sources().iter().any(|source| source.op == name) {
+            return error!("{name:?} is read straight into primitives, so there is no composite to keep")
+                .help("leave it out of --keep");
+        }
         let (all, called) = (composites(), called().collect::<Vec<_>>());
         let known: indexmap::IndexSet<&str> = all.iter().map(|op| op.name()).chain(called).collect();
         error!("{name:?} cannot be kept: it is not a composite").suggest(name, known)

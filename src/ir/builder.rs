@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::infer::{check_shape, infer};
 use super::sizes::Depends;
+use super::trace::Traces;
 use super::{Args, Call, Composite, Expr, Graph, Node, Op, Origin, Prim, Role, Source, Type, Value};
 use super::{Values, Weight};
 use crate::error::{Error, Result, ensure, error};
@@ -42,6 +43,7 @@ pub(super) struct State {
     /// The small values that were asked for as constants.
     pub(super) known_constants: FxHashMap<Value, Tensor>,
     pub(super) known_sizes: FxHashMap<Value, Option<Shape>>,
+    pub(super) traces: Traces,
     origin: Origin,
     error: Option<Error>,
     pub(super) streams: u32,
@@ -181,22 +183,6 @@ impl Builder {
         std::iter::once(first).chain(rest).collect()
     }
 
-    /// The types that a rule gives to operands like these. Its guards are kept, and its nodes are not.
-    pub(super) fn trace(
-        &self,
-        args: Args,
-        rule: &dyn for<'g> Fn(Args<'_, 'g>) -> Result<Values<'g>>,
-    ) -> Result<Vec<Type>> {
-        let scratch = Self::new();
-        scratch.set_keep(Rc::new(|_| false));
-        let operands: Vec<_> =
-            args.all().iter().map(|arg| arg.map(|arg| scratch.push(Op::Input, &[], arg.ty()))).collect();
-        let results = rule(Args::new(&scratch, &operands));
-        let types = scratch.status().and(results)?.iter().map(|result| result.ty()).collect();
-        self.assume(scratch.graph().guards.keys().copied());
-        Ok(types)
-    }
-
     pub(crate) fn set_keep(&self, keep: Keep) {
         self.state.borrow_mut().keep = Some(keep);
     }
@@ -213,7 +199,7 @@ impl Builder {
         Ok(())
     }
 
-    fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
+    pub(super) fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
         for guard in guards {
             let State { graph, origin, .. } = &mut *self.state.borrow_mut();
             graph.guards.entry(guard).or_insert(*origin);
@@ -296,7 +282,7 @@ impl Builder {
         made
     }
 
-    fn push<'g>(&'g self, op: Op, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
+    pub(super) fn push<'g>(&'g self, op: Op, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
         assert!(args.iter().all(|arg| std::ptr::eq(arg.builder(), self)), "an operand belongs to another builder");
         let state = &mut *self.state.borrow_mut();
         let value = Value(state.graph.nodes.len() as u32);

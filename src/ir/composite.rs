@@ -41,7 +41,7 @@ pub trait Composite: Declaration {
 
     /// The types of the results: by default, those that the decomposition gives.
     fn infer(&self, args: Args) -> Result<Vec<Type>> {
-        args.builder().trace(args, &|args| self.decompose(args))
+        args.builder().trace(self, args)
     }
 
     /// Whether its results may have named sizes that no input has. Such a graph can be written, but not run.

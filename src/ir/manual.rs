@@ -86,5 +86,5 @@ pub const PRIMITIVES: [Entry; 50] = entries! {
     "conv" "a, b; role?, size, strides?, dilations?, pads?, groups?":
         "Relates `x[N, C, i]`, `w[M, C / groups, k]` and `y[N, M, o]` at `i = o * strides + k * dilations - pads`, and sums \
          the products of two of them into the third, whose spatial sizes are `size`. Positions outside a tensor add \
-         nothing. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
+         nothing, or count as zeros, which differs only beside an infinity or NaN. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
 };

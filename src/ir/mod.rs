@@ -18,6 +18,7 @@ mod prim;
 mod replay;
 mod sizes;
 mod spelling;
+mod trace;
 mod verify;
 
 pub(crate) use attr::keywords;
