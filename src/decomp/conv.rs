@@ -2,9 +2,12 @@
 
 use super::activation::Silu;
 use super::window::{Padding, Slide, Window, outputs, per_axis, spatial};
+use super::{Fused, given};
 use crate::error::{Result, ensure};
+use crate::fused::conv as kernel;
 use crate::ir::{Args, Composite, Conv, ConvRole, Expr, Reduce, Type, Values, concat};
 use crate::shape::{Dim, Shape};
+use crate::tensor::Tensor;
 use crate::{composite, values};
 
 composite! {
@@ -54,12 +57,43 @@ pub fn add_per_channel<'g>(y: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
     bias.map_or(y, |bias| y + bias.widened().broadcast_in(y.shape(), &[1]))
 }
 
+/// Runs the reference kernel, with the slides that `over` gives for the shapes of x and w.
+fn fused(
+    args: &[Option<Tensor>],
+    groups: usize,
+    transposed: bool,
+    over: impl Fn(Shape, Shape) -> Result<Vec<Slide>>,
+) -> Fused {
+    let (x, w) = (given(args, 0)?, given(args, 1)?);
+    let known = |size: Dim| size.known().expect("a tensor's sizes are known");
+    let plain = |slide: Slide| kernel::Slide {
+        stride: slide.stride as i64,
+        dilation: slide.dilation as i64,
+        low: known(slide.low),
+        output: known(slide.output) as usize,
+    };
+    Some(over(x.shape().into(), w.shape().into()).map(|slides| {
+        let slides: Vec<_> = slides.into_iter().map(plain).collect();
+        vec![kernel::convolve(x, w, given(args, 2), &slides, groups, transposed)]
+    }))
+}
+
+impl Convolution {
+    fn slides(&self, x: Shape, w: Shape) -> Result<Vec<Slide>> {
+        let Self { ref strides, ref dilations, ref pads, padding, .. } = *self;
+        Window { strides, dilations, pads, padding, ceil: false }.slides(spatial(x)?, spatial(w)?)
+    }
+}
+
 impl Composite for Convolution {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let Self { ref strides, ref dilations, ref pads, padding, groups } = *self;
-        let (x, window) = (args.float(0)?, Window { strides, dilations, pads, padding, ceil: false });
-        let slides = window.slides(spatial(x.shape())?, spatial(args.get(1).shape())?)?;
-        Ok(values![convolve(args, x, ConvRole::Output, &slides, groups)?.cast_like(x)])
+        let x = args.float(0)?;
+        let slides = self.slides(x.shape(), args.get(1).shape())?;
+        Ok(values![convolve(args, x, ConvRole::Output, &slides, self.groups)?.cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        fused(args, self.groups, false, |x, w| self.slides(x, w))
     }
 
     fn samples(&self) -> &[&str] {
@@ -74,11 +108,10 @@ impl Composite for Convolution {
     }
 }
 
-impl Composite for ConvTranspose {
-    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let Self { ref strides, ref dilations, ref pads, padding, groups, ref extra, size } = *self;
-        let x = args.float(0)?;
-        let (input, kernel) = (spatial(x.shape())?, spatial(args.get(1).shape())?);
+impl ConvTranspose {
+    fn slides(&self, x: Shape, w: Shape) -> Result<Vec<Slide>> {
+        let Self { ref strides, ref dilations, ref pads, padding, ref extra, size, .. } = *self;
+        let (input, kernel) = (spatial(x)?, spatial(w)?);
         ensure!(size.is_empty() || size.len() == input.len(), "size {size} must have {} entries", input.len());
         let (extra, pads) = (per_axis("extra", extra, input.len(), 0)?, per_axis("pads", pads, 2 * input.len(), 0)?);
         let window = Window { strides, dilations, pads: &[], padding: Padding::SameUpper, ceil: false };
@@ -92,7 +125,19 @@ impl Composite for ConvTranspose {
                 None => (pads[axis].into(), whole - pads[axis] - pads[input.len() + axis]),
             };
         }
-        Ok(values![convolve(args, x, ConvRole::Input, &slides, groups)?.cast_like(x)])
+        Ok(slides)
+    }
+}
+
+impl Composite for ConvTranspose {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let x = args.float(0)?;
+        let slides = self.slides(x.shape(), args.get(1).shape())?;
+        Ok(values![convolve(args, x, ConvRole::Input, &slides, self.groups)?.cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        fused(args, self.groups, true, |x, w| self.slides(x, w))
     }
 
     fn samples(&self) -> &[&str] {

@@ -1,9 +1,11 @@
 //! Matrix products, each one `dot`.
 
+use super::{Fused, given};
 use crate::error::{Result, ensure};
+use crate::fused::matmul as kernel;
 use crate::ir::{Args, Composite, Expr, Values};
 use crate::shape::{Axes, Shape};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
 /// NumPy's `matmul`: a vector has no row or column axis, and the axes before the last two broadcast.
@@ -61,8 +63,19 @@ impl Composite for Gemm {
         Ok(values![y.cast_like(a)])
     }
 
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        // A double does not hold every integer.
+        let (a, b) = (given(args, 0).filter(|a| a.dtype().is_float())?, given(args, 1)?);
+        let (factors, transpose) = ([self.alpha, self.beta], [self.transpose_a, self.transpose_b]);
+        Some(Ok(vec![kernel::gemm(a, b, given(args, 2), factors, transpose)]))
+    }
+
     fn samples(&self) -> &[&str] {
-        &["f32[2, 3], f32[4, 3], f32[4]; transpose_b=true", "f32[3, n], f32[3, 2]; alpha=0.5, transpose_a=true"]
+        &[
+            "f32[2, 3], f32[4, 3], f32[4]; transpose_b=true",
+            "f32[3, n], f32[3, 2]; alpha=0.5, transpose_a=true",
+            "f16[2, n, 3], f16[3, 4], f16[n, 1]; beta=-2",
+        ]
     }
 
     fn sources(&self) -> &[&str] {

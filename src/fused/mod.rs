@@ -4,9 +4,11 @@
 
 pub mod activation;
 pub mod attention;
+pub mod conv;
 pub mod crop;
 pub mod cross;
 pub mod loss;
+pub mod matmul;
 pub mod norm;
 pub mod pool;
 pub mod random;
