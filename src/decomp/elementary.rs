@@ -58,9 +58,9 @@ functions! {
     Atanh "atanh" in "-0.9..0.9" = |x| 0.5 * (x.log1p() - (-x).log1p()), f64::atanh;
 }
 
-/// `sqrt(1 - x²)`, factored so that it keeps its digits near 1.
+/// `sqrt(1 - x²)`, factored so that it keeps its digits near 1, and its slope at 1 is infinite and not `0 * inf`.
 fn other_leg(x: Expr) -> Expr {
-    ((1.0 - x) * (1.0 + x)).sqrt()
+    (1.0 - x).sqrt() * (1.0 + x).sqrt()
 }
 
 /// `(exp(x) - 1) / 2`, through `exp(x / 2)` so that it overflows no sooner than its value does.

@@ -6,6 +6,7 @@
 use itertools::Itertools;
 
 use super::Fused;
+use super::norm::LpNorm;
 use super::window::{Padding, Slide, Window, per_axis, spatial};
 use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
@@ -214,7 +215,16 @@ impl Composite for LpPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let x = args.float(0)?;
         ensure!(self.p > 0.0 && self.p.is_finite(), "p must be positive and finite, but it is {}", self.p);
-        let sums = window_sums(x.widened().abs().pow(self.p), &self.slides(x.shape())?, self.ceil);
+        let slides = self.slides(x.shape())?;
+        if self.p > 2.0 {
+            // A high power overflows long before the norm does, and `lp_norm` scales each window against that.
+            let along = |x: Expr<'g>, (axis, slide): (usize, &Slide)| {
+                let windows = padded(x, axis, slide, self.ceil, 0.into()).gather(slide.taps(x.builder()), axis, 0);
+                windows.call(LpNorm { p: self.p, axes: vec![axis as i64 + 1], keep_dims: false })
+            };
+            return Ok(values![(2..).zip(&slides).fold(x.widened(), along).cast_like(x)]);
+        }
+        let sums = window_sums(x.widened().abs().pow(self.p), &slides, self.ceil);
         // The root has no slope at 0, where the gradient of a norm is taken to be 0.
         let zero = sums.eq(0.0);
         Ok(values![select(zero, 0.0, select(zero, 1.0, sums).pow(1.0 / self.p)).cast_like(x)])

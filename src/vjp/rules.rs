@@ -16,6 +16,10 @@ pub fn pull_back<'g>(prim: &Prim, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Exp
         }
         Prim::Unary(op) => unary(op, x[0], y, dy)?,
         Prim::Cast(_) => dy.cast_like(x[0]),
+        // These take several steps, of which one may overflow a half where the gradient does not.
+        Prim::Binary(op @ (Binary::Div | Binary::Pow | Binary::Atan2)) => {
+            binary(op, i, x[0].widened(), x[1].widened(), y.widened(), dy.widened())
+        }
         Prim::Binary(op) => binary(op, i, x[0], x[1], y, dy),
         Prim::Select if i == 1 => select(x[0], dy, 0.0),
         Prim::Select => select(x[0], 0.0, dy),
@@ -93,8 +97,10 @@ fn binary<'g>(op: Binary, i: usize, a: Expr<'g>, b: Expr<'g>, y: Expr<'g>, dy: E
         (Binary::Min, _) => select(own.gt(other), 0.0, select(a.eq(b), dy * 0.5, dy)),
         (Binary::Atan2, _) => {
             // Scaled, so that the squares neither overflow nor vanish. The scale cancels.
+            // At the origin and at infinity the slope is 0.
             let scale = a.abs() + b.abs();
             let slope = other / scale / ((a / scale).square() + (b / scale).square()) / scale;
+            let slope = select(scale.eq(0.0) | scale.eq(f64::INFINITY), 0.0, slope);
             if i == 0 { dy * slope } else { -dy * slope }
         }
     }

@@ -216,3 +216,32 @@ fn an_infinity_reaches_only_the_boxes_that_hold_it() {
     let align = graph(&["x: f32[1, 1, 1, 8]"], &["y"]).constant("boxes", boxes).list("images", &[0, 0, 0]);
     assert_close(&align.op("y = RoiAlign(x, boxes, images)").model(16).run(&[image]), &[INFINITY, 2.0, NAN], 1e-6);
 }
+
+#[test]
+fn inverse_trigonometric_functions_have_a_slope_at_the_ends_of_their_domains() {
+    assert_close(&slope(floats(&[1.0, -1.0]), "y = asin(x)"), &[INFINITY, INFINITY], 0.0);
+    assert_close(&slope(floats(&[1.0, -1.0]), "y = acos(x)"), &[-INFINITY, -INFINITY], 0.0);
+    assert_close(&slope(floats(&[f32::INFINITY, f32::NEG_INFINITY, 1.0]), "y = atan(x)"), &[0.0, 0.0, 0.5], 1e-6);
+    let angle = parse("fn main(x: f32[2]) { twice = add(x, x) y = atan2(x, twice) return y }");
+    assert_close(&slope_of(&angle, floats(&[0.0, 0.0])), &[0.0, 0.0], 0.0);
+}
+
+#[test]
+fn the_gradient_of_a_half_quotient_overflows_no_sooner_than_its_value() {
+    let half = |power: i32| Tensor::from_scalars(DType::F16, &[1], [2f64.powi(power)]);
+    let quotient = graph(&["x: f16[1]"], &["y"]).constant("a", half(-20)).op("y = Div(a, x)").model(14);
+    assert_close(&slope_of(&quotient.read(), half(-17)), &[-16384.0], 0.0);
+}
+
+#[test]
+fn a_high_power_in_a_pool_neither_overflows_nor_vanishes() {
+    let (x, pool) = (signal(&[0.0, 2e5, 2e-6, 0.0, 0.0, 0.0]), "y = lp_pool(x, kernel=[2], strides=[2], p=8)");
+    assert_close(&value(x.clone(), pool), &[2e5, 2e-6, 0.0], 1e-6);
+    assert_close(&slope(x, pool), &[0.0, 1.0, 1.0, 0.0, 0.0, 0.0], 1e-6);
+}
+
+#[test]
+fn an_upsample_that_shrinks_takes_the_pixel_below() {
+    let shrunk = graph(&["x: f32[5]"], &["y"]).constant("scale", floats(&[0.6])).op("y = Upsample(x, scale)").model(9);
+    assert_eq!(shrunk.run(&[floats(&[0.0, 1.0, 2.0, 3.0, 4.0])]), floats(&[0.0, 1.0, 3.0]));
+}

@@ -166,12 +166,12 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     n.call_on(if given(2) { scaled(n, 2, resize)? } else { resize }, &[n.optional(0)])
 }
 
-/// Upsample, and Resize in opset 10, whose nearest pixel is the one below when growing and the one above when shrinking.
+/// Upsample, and Resize in opset 10. The nearest pixel is the one below, except where that Resize shrinks.
 fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let mode = interpolation(n, Interpolation::Nearest)?;
     let resize = Resize { mode, coordinates: Coordinates::Asymmetric, rounding: Rounding::Floor, ..Resize::default() };
     let resize = if n.version < 9 { Resize { scales: n.required("scales")?, ..resize } } else { scaled(n, 1, resize)? };
-    if mode != Interpolation::Nearest || resize.scales.iter().all(|&scale| scale >= 1.0) {
+    if n.version < 10 || mode != Interpolation::Nearest || resize.scales.iter().all(|&scale| scale >= 1.0) {
         return n.call_on(resize, &[n.optional(0)]);
     }
     let only = |part: fn(f64, f64) -> f64| Resize {
