@@ -9,6 +9,7 @@ use crate::tensor::DType;
 composite! {
     /// An ONNX op that was kept and is not known: it can only be written back. `node` is its encoded `NodeProto` in
     /// hexadecimal. The operands after that node's own inputs are the values that its subgraphs read, named in `captures`.
+    /// `functions` are the encoded `FunctionProto`s of the model's own functions that it calls.
     pub struct Foreign: "onnx_op"("operands?...") {
         op: String = String::new(),
         version: i64 = 1,
@@ -16,6 +17,7 @@ composite! {
         shapes: Vec<Shape> = Vec::new(),
         captures: Vec<String> = Vec::new(),
         node: String = String::new(),
+        functions: Vec<String> = Vec::new(),
     }
 }
 

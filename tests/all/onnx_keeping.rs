@@ -128,3 +128,21 @@ fn a_kept_body_is_not_carried_into_an_opset_where_it_means_something_else() {
     assert!(error.to_string().contains("\"Softmax\" of opset 12"), "{error}");
     assert!(looping.model(13).read_with(&keeping(&["Loop"])).is_ok());
 }
+
+#[test]
+fn a_kept_function_is_written_with_its_body_and_those_that_it_calls() {
+    let leaky = function("Leaky", &[node("y = LeakyRelu(x)", &[reference("alpha", "slope")])]).bytes(6, "slope");
+    let twice = [node("t = local.Leaky(x)", &[real("slope", 0.25)]), node("y = local.Leaky(t)", &[real("slope", 0.5)])];
+    let main = graph(&["x: f32[2]"], &["y: f32[2]"]).op("a = local.Twice(x)").stating("a: f32[2]");
+    let model = main.op("y = local.Twice(a)").model(17).defining(function("Twice", &twice)).defining(leaky);
+    let kept = model.read_with(&keeping(&["Twice"])).unwrap().decompose(&["Twice"]).unwrap();
+    assert_eq!(kept.op_counts()["onnx_op"], 2);
+    assert_eq!(exported(&kept).unwrap().run(&[floats(&[-64.0, 1.0])]), floats(&[-1.0, 1.0]));
+}
+
+#[test]
+fn non_zero_of_data_can_be_kept() {
+    let model = graph(&["x: f32[n]"], &["y: i64[1, found]"]).op("y = NonZero(x)").model(13);
+    assert!(model.error().contains("--keep NonZero"));
+    assert_eq!(model.read_with(&keeping(&["NonZero"])).unwrap().op_counts()["onnx_op"], 1);
+}

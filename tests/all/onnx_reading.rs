@@ -208,3 +208,13 @@ fn external_data_is_read_from_its_offset() {
     let results = program.run(&tensors([("x", floats(&[5.0, 7.0])), ("grad_y", floats(&[1.0, 1.0]))])).unwrap();
     assert_eq!([&results["y"], &results["grad_w"]], [&floats(&[10.0, 21.0]), &floats(&[5.0, 7.0])]);
 }
+
+#[test]
+fn non_zero_is_read_where_no_data_decides_it() {
+    let ones = graph(&["x: f32[n]"], &["y"]).op("n = Shape(x)").op("zeros = ConstantOfShape(n)").op("all = Exp(zeros)");
+    let counted = ones.op("y = NonZero(all)").model(9).run(&[floats(&[0.0; 3])]);
+    assert_eq!(counted, Tensor::new(&[1, 3], vec![0i64, 1, 2]));
+    let mask = floats(&[0.0, 2.0, 0.0, f32::NAN, -0.0, -1.0]).reshape(&[2, 3]);
+    let places = graph(&[], &["y"]).constant("mask", mask).op("y = NonZero(mask)").model(13).run(&[]);
+    assert_eq!(places, Tensor::new(&[2, 3], vec![0i64, 1, 1, 1, 0, 2]));
+}

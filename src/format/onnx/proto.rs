@@ -98,6 +98,9 @@ pub struct FunctionProto {
     pub input: Vec<String>,
     #[prost(string, repeated, tag = 5)]
     pub output: Vec<String>,
+    /// The attributes that have no default.
+    #[prost(string, repeated, tag = 6)]
+    pub attribute: Vec<String>,
     #[prost(message, repeated, tag = 7)]
     pub node: Vec<NodeProto>,
     #[prost(message, repeated, tag = 9)]

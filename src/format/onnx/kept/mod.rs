@@ -11,7 +11,7 @@ use itertools::Itertools;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::proto::{AttributeProto, AttributeType, GraphProto, NodeProto, code_of};
+use super::proto::{AttributeProto, AttributeType, FunctionProto, GraphProto, NodeProto, code_of};
 use crate::decomp::foreign::Foreign;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Expr, Graph, Op, Type, Values};
@@ -118,7 +118,7 @@ impl<'g> Standard<'g> {
         }
         let (dtypes, shapes) = types.iter().map(|ty| (ty.dtype, ty.shape)).unzip();
         let (op, node) = (self.node.op_type.clone(), encode(&self.node));
-        builder.call(Foreign { op, version: self.since, dtypes, shapes, captures: Vec::new(), node }, &self.inputs)
+        builder.call(Foreign { op, version: self.since, dtypes, shapes, node, ..Foreign::default() }, &self.inputs)
     }
 }
 
@@ -152,19 +152,23 @@ fn attribute(name: &str, value: &Attr) -> Option<AttributeProto> {
     })
 }
 
-/// A node in the form that [`Foreign`] holds.
-pub fn encode(node: &NodeProto) -> String {
-    node.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect()
+/// A node or a function in the form that [`Foreign`] holds.
+pub fn encode(message: &impl Message) -> String {
+    message.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub fn decode(foreign: &Foreign) -> Result<NodeProto> {
+fn from_hex<M: Message + Default>(text: &str) -> Option<M> {
     let byte = |pair: &[u8]| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok();
-    let bytes: Option<Vec<u8>> = foreign.node.as_bytes().chunks(2).map(byte).collect();
-    let node =
-        bytes.and_then(|bytes| NodeProto::decode(&bytes[..]).ok()).ok_or_else(|| error!("its node is damaged"))?;
+    let bytes: Vec<u8> = text.as_bytes().chunks(2).map(byte).collect::<Option<_>>()?;
+    M::decode(&bytes[..]).ok()
+}
+
+pub fn decode(foreign: &Foreign) -> Result<(NodeProto, Vec<FunctionProto>)> {
+    let node: NodeProto = from_hex(&foreign.node).ok_or_else(|| error!("its node is damaged"))?;
+    let functions: Option<_> = foreign.functions.iter().map(|function| from_hex(function)).collect();
     let results = node.output.iter().filter(|name| !name.is_empty()).count();
     ensure!(results == foreign.dtypes.len(), "its node has {results} results, and {} are typed", foreign.dtypes.len());
-    Ok(node)
+    Ok((node, functions.ok_or_else(|| error!("one of its functions is damaged"))?))
 }
 
 /// Makes a node's subgraphs fit another graph: what they capture gets its new name, and their own names get a prefix.

@@ -1,5 +1,6 @@
 //! A model's own functions. Before any is expanded, it is shown that none calls itself and that the expansion is small.
 
+use indexmap::IndexSet;
 use itertools::Itertools;
 use petgraph::algo::toposort;
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -18,7 +19,7 @@ pub struct Functions<'m> {
     positions: FxHashMap<[&'m str; 3], usize>,
 }
 
-fn with_nested(nodes: &[NodeProto]) -> impl Iterator<Item = &NodeProto> {
+pub fn with_nested(nodes: &[NodeProto]) -> impl Iterator<Item = &NodeProto> {
     nodes.iter().flat_map(|node| [node].into_iter().chain(order::nested(node)))
 }
 
@@ -34,6 +35,16 @@ impl<'m> Functions<'m> {
 
     pub fn find(&self, node: &'m NodeProto) -> Option<&'m FunctionProto> {
         self.position(node).map(|position| &self.all[position])
+    }
+
+    /// The functions that a node calls, itself or in its subgraphs, and those that they call.
+    pub fn called_by(&self, node: &'m NodeProto) -> Vec<&'m FunctionProto> {
+        let (mut called, mut pending) = (IndexSet::new(), vec![std::slice::from_ref(node)]);
+        while let Some(nodes) = pending.pop() {
+            let new = with_nested(nodes).filter_map(|node| self.position(node)).filter(|&callee| called.insert(callee));
+            pending.extend(new.map(|callee| &self.all[callee].node[..]));
+        }
+        called.into_iter().rev().map(|position| &self.all[position]).collect()
     }
 
     fn position(&self, node: &'m NodeProto) -> Option<usize> {

@@ -98,12 +98,6 @@ impl<'m> Frame<'m> {
         })
     }
 
-    pub fn version_of(&self, domain: &str) -> Option<i64> {
-        let same =
-            |opset: &&OperatorSetIdProto| opset.domain == domain || is_standard(domain) && is_standard(&opset.domain);
-        self.opsets.iter().find(same).map(|opset| opset.version)
-    }
-
     /// A node's attributes, with those that refer to the call's filled in.
     fn attributes_of(&self, node: &'m NodeProto) -> Attributes<'m> {
         let resolved = node.attribute.iter().filter_map(|attribute| match &attribute.ref_attr_name[..] {
@@ -122,8 +116,15 @@ impl<'m> Frame<'m> {
     }
 }
 
+/// The opset that is imported for a domain.
+pub fn version_of(domain: &str, opsets: &[OperatorSetIdProto]) -> Option<i64> {
+    let same =
+        |opset: &&OperatorSetIdProto| opset.domain == domain || is_standard(domain) && is_standard(&opset.domain);
+    opsets.iter().find(same).map(|opset| opset.version)
+}
+
 fn standard_version(opsets: &[OperatorSetIdProto]) -> Result<i64> {
-    match opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version) {
+    match version_of("", opsets).unwrap_or(0) {
         version @ 0..=NEWEST_OPSET => Ok(version),
         version => {
             Err(error!("its opset is {version}, and we read 7 to {NEWEST_OPSET}").help("export it with one of those"))
@@ -274,7 +275,7 @@ impl<'m, 'g> Reader<'m, 'g> {
                 }
                 Err(error) => Err(error),
             },
-            _ => unknown::keep(&node, frame.version_of(&proto.domain), &frame.types, &self.bindings),
+            _ => unknown::keep(&node, frame.opsets, &self.functions, &frame.types, &self.bindings),
         };
         let (error, cure) = match results {
             Ok(results) => return Ok(Some(results.into_iter().map(Slot::Value).collect())),
@@ -282,7 +283,7 @@ impl<'m, 'g> Reader<'m, 'g> {
                 (error.clone(), Cure::Sizes(error.needed_symbols().into()))
             }
             Err(error) if !node.is_refused() => return Err(error),
-            Err(error) => (error, if matches!(meaning, Some(Meaning::Branch)) { Cure::Keep } else { Cure::None }),
+            Err(error) => (error, if ops::may_depend_on_data(&proto.op_type) { Cure::Keep } else { Cure::None }),
         };
         drop(node);
         self.refusals.add(&proto.op_type, &frame.name_of(proto), error.cause(), cure);
@@ -291,10 +292,11 @@ impl<'m, 'g> Reader<'m, 'g> {
     }
 
     fn meaning(&self, node: &'m NodeProto) -> Option<Meaning<'m>> {
-        let standard = is_standard(&node.domain);
+        let (standard, kept) = (is_standard(&node.domain), self.options.keep.contains(&node.op_type));
         match ops::rule(&node.op_type).filter(|_| standard) {
+            Some(_) if kept && ops::may_depend_on_data(&node.op_type) => Some(Meaning::Kept),
             Some(rule) => Some(Meaning::Rule(rule)),
-            None if self.options.keep.contains(&node.op_type) => Some(Meaning::Kept),
+            None if kept => Some(Meaning::Kept),
             None if standard && node.op_type == "If" => Some(Meaning::Branch),
             None => self.functions.find(node).map(Meaning::Function),
         }

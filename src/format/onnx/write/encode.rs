@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::Path;
 
+use itertools::Itertools;
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint, message};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,8 +12,8 @@ use super::names::names;
 use super::net::{Attribute, Node};
 use crate::error::{Result, ensure};
 use crate::format::file::Staged;
-use crate::format::onnx::kept;
 use crate::format::onnx::proto::*;
+use crate::format::onnx::{is_standard, kept};
 use crate::ir::Type;
 use crate::shape::Dim;
 use crate::tensor::Tensor;
@@ -36,6 +37,8 @@ const TENSOR_RAW_DATA: u32 = 9;
 pub struct Kept {
     /// Its inputs and outputs are named when it is written.
     pub node: NodeProto,
+    /// The model's own functions that it calls.
+    pub functions: Vec<FunctionProto>,
     /// Of its domain.
     pub opset: i64,
     /// The names by which its subgraphs know its last operands.
@@ -162,12 +165,11 @@ impl Model {
 
     /// The model's own fields, up to the start of a graph message of this size.
     fn header(&self, graph_size: usize) -> Vec<u8> {
-        let mut domains = FxHashSet::from_iter(["", "ai.onnx"]);
-        let custom = self
-            .kept
-            .iter()
-            .filter(|kept| domains.insert(&kept.node.domain))
-            .map(|kept| (kept.node.domain.clone(), kept.opset));
+        let functions = self.functions();
+        let called = self.kept.iter().map(|kept| (kept.node.domain.clone(), kept.opset));
+        let imported = functions.iter().flat_map(|function| &function.opset_import);
+        let custom = called.chain(imported.map(|opset| (opset.domain.clone(), opset.version)));
+        let custom = custom.filter(|(domain, _)| !is_standard(domain)).unique_by(|(domain, _)| domain.clone());
         let opsets = [(String::new(), self.opset)].into_iter().chain(custom);
         let model = ModelProto {
             ir_version: match self.opset {
@@ -179,9 +181,20 @@ impl Model {
             producer_name: env!("CARGO_PKG_NAME").to_owned(),
             producer_version: env!("CARGO_PKG_VERSION").to_owned(),
             opset_import: opsets.map(|(domain, version)| OperatorSetIdProto { domain, version }).collect(),
-            ..ModelProto::default()
+            functions,
+            graph: None,
         };
         [model.encode_to_vec(), field_start(MODEL_GRAPH, graph_size)].concat()
+    }
+
+    /// Each function that a kept op calls, in the model's own standard opset, as ONNX requires.
+    fn functions(&self) -> Vec<FunctionProto> {
+        let all = self.kept.iter().flat_map(|kept| &kept.functions);
+        let mut functions =
+            all.unique_by(|function| [&function.domain, &function.name, &function.overload]).cloned().collect_vec();
+        let imports = functions.iter_mut().flat_map(|function| &mut function.opset_import);
+        imports.filter(|opset| is_standard(&opset.domain)).for_each(|opset| opset.version = self.opset);
+        functions
     }
 }
 

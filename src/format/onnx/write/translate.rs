@@ -149,7 +149,7 @@ impl<'n> Walk<'n> {
 
     fn call(&mut self, call: &Call, value: Value) -> Result<()> {
         let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
-        let (node, types) = (kept::decode(foreign)?, self.graph.result_types(value));
+        let ((node, functions), types) = (kept::decode(foreign)?, self.graph.result_types(value));
         let inputs = call.spread(self.graph[value].args.iter().map(|&arg| self.whole(arg).id));
         ensure!(foreign.captures.len() <= inputs.len(), "it has fewer operands than captures");
         let op = self.net.add(Node::Kept { index: self.kept.len(), inputs }, types[0].dtype);
@@ -161,7 +161,9 @@ impl<'n> Walk<'n> {
         if is_standard(&node.domain) {
             self.net.require_opset(foreign.version);
         }
-        self.kept.push(Kept { node, opset: foreign.version, captures: foreign.captures.clone(), types });
+        let imports = functions.iter().flat_map(|function| &function.opset_import);
+        imports.filter(|opset| is_standard(&opset.domain)).for_each(|opset| self.net.require_opset(opset.version));
+        self.kept.push(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone(), types });
         Ok(())
     }
 }

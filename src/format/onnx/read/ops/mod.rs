@@ -48,12 +48,17 @@ pub fn supported() -> Vec<&'static str> {
     itertools::sorted(BY_NAME.keys().copied().chain(["If"])).collect()
 }
 
+/// Whether we read an op only where constants or sizes decide it. Elsewhere `--keep` passes it through.
+pub fn may_depend_on_data(op: &str) -> bool {
+    matches!(op, "If" | "NonZero")
+}
+
 /// Why an op has no rule, and what would get it through.
 pub fn why_not(domain: &str, op: &str) -> (String, Cure) {
     let (what, cure) = match op {
         _ if !is_standard(domain) => return (format!("an op of the domain {domain:?}"), Cure::Keep),
         "Loop" | "Scan" => ("loops", Cure::Keep),
-        "NonZero" | "Compress" | "Unique" | "NonMaxSuppression" => ("a result whose size depends on data", Cure::Keep),
+        "Compress" | "Unique" | "NonMaxSuppression" => ("a result whose size depends on data", Cure::Keep),
         "Optional" => ("optionals", Cure::None),
         "RegexFullMatch" => ("strings", Cure::None),
         _ if op.starts_with("String") => ("strings", Cure::None),
