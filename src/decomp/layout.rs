@@ -53,7 +53,10 @@ fn is_read_from_data(size: Dim) -> bool {
 pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) -> Result<Expr> {
     ensure!(step != 0, "a slice's step must not be 0");
     let size = x.dim(axis);
-    let modest = |bound: Dim| bound.known().map_or(bound, |bound| bound.clamp(-MAX_SIZE - 1, MAX_SIZE).into());
+    let modest = |bound: Dim| match bound.known().is_some() || is_read_from_data(bound) {
+        true => bound.maximum(-MAX_SIZE - 1).minimum(MAX_SIZE),
+        false => bound,
+    };
     // Going backward is going forward over the reverse, where position `i` is `-1 - i`.
     let (x, bounds) = match step < 0 {
         true => (x.reverse(&[axis]), [start, end].map(|bound| -modest(bound) - 1)),

@@ -245,3 +245,25 @@ fn an_upsample_that_shrinks_takes_the_pixel_below() {
     let shrunk = graph(&["x: f32[5]"], &["y"]).constant("scale", floats(&[0.6])).op("y = Upsample(x, scale)").model(9);
     assert_eq!(shrunk.run(&[floats(&[0.0, 1.0, 2.0, 3.0, 4.0])]), floats(&[0.0, 1.0, 3.0]));
 }
+
+#[test]
+fn a_range_of_floats_counts_in_their_own_precision() {
+    let count = |dtype, bounds: [f64; 3]| {
+        let [start, limit, step] = bounds.map(|bound| Tensor::from_scalars(dtype, &[], [bound]));
+        let range = graph(&[], &["y"]).constant("start", start).constant("limit", limit).constant("step", step);
+        range.op("y = Range(start, limit, step)").model(11).run(&[]).numel()
+    };
+    assert_eq!(count(DType::F64, [1.0, 1.3, 0.1]), 4);
+    assert_eq!(count(DType::F64, [0.0, 1.000_000_01, 0.25]), 5);
+    assert_eq!(count(DType::F32, [0.0, 0.3, 0.1]), 3);
+    assert_eq!(count(DType::F32, [0.0, 9.5e-10, 1e-10]), 10);
+    assert_eq!(count(DType::F32, [3e18, 1e18, 5e17]), 0);
+}
+
+#[test]
+fn a_slice_bound_from_an_input_may_be_any_integer() {
+    let slice = graph(&["x: f32[n]", "start: i64[1]", "end: i64[1]"], &["y"]).list("axis", &[0]).list("step", &[-2]);
+    let model = slice.op("y = Slice(x, start, end, axis, step)").model(13);
+    let backward = model.run(&[floats(&[1.0, 2.0, 3.0]), integers(&[i64::MAX]), integers(&[i64::MIN])]);
+    assert_eq!(backward, floats(&[3.0, 1.0]));
+}

@@ -1,9 +1,10 @@
 //! Ops that make a tensor from nothing or from chance.
 
 use super::{Node, Rules, one};
+use crate::decomp::elementary::ceil;
 use crate::decomp::random::{Bernoulli, Dropout, Multinomial, Normal, Uniform};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Type, Values};
+use crate::ir::{Expr, Type, Values};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
 
@@ -46,16 +47,19 @@ fn eye_like<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn range<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let fraction = |position| {
-        let bound = n.input(position)?.reshape(Shape::scalar());
-        n.builder.status()?;
-        bound.fractions().map(|fractions| fractions[0]).ok_or_else(|| n.unfixed(bound))
-    };
-    let ([a, b], [c, d], [p, q]) = (fraction(0)?, fraction(1)?, fraction(2)?);
+    let [start, limit, step] = [n.x()?, n.input(1)?, n.input(2)?].map(|bound| bound.reshape(Shape::scalar()).widened());
+    n.builder.status()?;
+    if start.dtype().is_float() && [start, limit, step].iter().all(|bound| bound.constant().is_some()) {
+        // In the bounds' own precision: 1 to 1.3 by 0.1 has four elements in f64, and three as fractions.
+        let count = ceil((limit - start) / step).constant().map_or(f64::NAN, |count| count.get(0).to_f64());
+        ensure!(count.is_finite(), "its bounds must be finite, and its step must not be 0");
+        return one((n.builder.iota(count.max(0.0) as i64).cast_like(start) * step + start).cast_like(n.x()?));
+    }
+    let fraction = |bound: Expr| bound.fractions().map(|fractions| fractions[0]).ok_or_else(|| n.unfixed(bound));
+    let ([a, b], [c, d], [p, q]) = (fraction(start)?, fraction(limit)?, fraction(step)?);
     ensure!(p != 0, "its step must not be 0");
     // `ceil((c / d - a / b) / (p / q))`, where division rounds down.
     let count = (-((a * d - c * b) * q / (b * d * p))).maximum(0);
-    let [start, step] = [n.x()?, n.input(2)?].map(|bound| bound.reshape(Shape::scalar()).widened());
     let steps = n.builder.iota(count).cast_like(start);
     let steps = if [p, q] == [Dim::ONE; 2] { steps } else { steps * step };
     one(if a == 0 { steps } else { steps + start }.cast_like(n.x()?))
