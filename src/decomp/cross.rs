@@ -17,7 +17,14 @@ composite! {
 impl Cross {
     /// A shape for the same elements, and its axis that holds the components.
     fn layout(&self, args: Args) -> Result<(Shape, usize)> {
-        let (x, shape) = (args.get(0).ty(), args.get(0).shape());
+        // The operands have one shape, so a size that either of them knows is known.
+        let (x, y) = (args.get(0).ty(), args.get(1).shape());
+        let shape: Shape = x
+            .shape
+            .iter()
+            .zip(y.dims())
+            .map(|(a, b)| if a.known().is_none() && b.known().is_some() { b } else { a })
+            .collect();
         let mut candidates: Vec<_> = match self.axis {
             Some(axis) => vec![resolve_axis(axis, shape.rank())?],
             None => (0..shape.rank()).filter(|&axis| shape[axis].equals(3) != Some(false)).collect(),
@@ -53,7 +60,9 @@ impl Composite for Cross {
         let (x, y) = (args.get(0), args.get(1));
         let alike = x.dtype() == y.dtype() && x.dtype() != DType::Bool;
         ensure!(alike, "x and y must hold numbers of one dtype, but they are {} and {}", x.ty(), y.ty());
-        Ok(values![cross(x, y.assume_shape(x.shape()), self.layout(args)?, x)])
+        let y = y.assume_shape(x.shape());
+        args.builder().status()?;
+        Ok(values![cross(x, y, self.layout(args)?, x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

@@ -209,7 +209,7 @@ impl<'g> Pass<'_, 'g> {
     fn gate(&self, position: usize, x: Expr<'g>) -> Result<Expr<'g>> {
         let bound = |value: f64| Some(x.builder().scalar(x.dtype(), value));
         let clipped = match self.layer.clip {
-            Some(clip) => x.builder().call(Clip {}, &[Some(x), bound(-clip), bound(clip)])?[0],
+            Some(clip) => x.builder().call(Clip::default(), &[Some(x), bound(-clip), bound(clip)])?[0],
             None => x,
         };
         Ok(activate(self.gates[position], clipped))

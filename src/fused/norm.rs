@@ -140,7 +140,11 @@ fn norm_of(row: ArrayView1<f64>, p: f64) -> f64 {
         0.0 => row.iter().filter(|&&x| x != 0.0).count() as f64,
         f64::INFINITY => largest(row.abs().iter().chain(&[0.0])),
         f64::NEG_INFINITY => -largest(&-row.abs()),
-        _ => row.abs().powf(p).sum().powf(p.recip()),
+        // Relative to the element that dominates the sum, no power overflows.
+        _ => match norm_of(row, f64::INFINITY.copysign(p)) {
+            unit if unit == 0.0 || !unit.is_finite() => unit,
+            unit => unit * (row.abs() / unit).powf(p).sum().powf(p.recip()),
+        },
     }
 }
 

@@ -80,7 +80,8 @@ fn kinks_have_the_slopes_of_pytorch() {
     assert_both(on_vector("hard_swish(x)", &[-3.0, 3.0]), &[0.0, 3.0], &[0.0, 1.0]);
     let clip = "fn main(x: f32[n], low: f32[n]) { y = clip(x, low) return y }";
     let inputs = tensors([("x", floats(&[1.0, 0.0, 2.0])), ("low", floats(&[1.0, 1.0, f32::NAN]))]);
-    assert_both(both_ways(clip, &inputs), &[1.0, 1.0, NAN], &[1.0, 0.0, 0.0]);
+    assert_both(both_ways(clip, &inputs), &[1.0, 1.0, NAN], &[0.0; 3]);
+    assert_both(both_ways(&clip.replace("low)", "low, closed=true)"), &inputs), &[1.0, 1.0, NAN], &[1.0, 0.0, 0.0]);
 }
 
 #[test]
@@ -98,6 +99,11 @@ fn softmaxes_take_masks_and_wide_rows() {
 fn norms_are_safe_at_zero_and_at_high_powers() {
     for p in ["1", "2", "3", "0.5", "inf"] {
         assert_both(on_vector(&format!("lp_norm(x, p={p})"), &[0.0, 0.0]), &[0.0], &[0.0, 0.0]);
+    }
+    for unit in [1e19, 1e-25] {
+        let x = [3.0 * unit, 4.0 * unit];
+        assert_both(on_vector("lp_norm(x)", &x), &[5.0 * f64::from(unit)], &[0.6, 0.8]);
+        assert_close(&on_vector("lp_normalize(x)", &x)[0].0, &[0.6, 0.8], 1e-6);
     }
     assert_both(on_vector("lp_norm(x, p=30)", &[-1000.0, 0.0]), &[1000.0], &[-1.0, 0.0]);
     assert_both(on_vector("lp_norm(x, p=-inf)", &[1.0, -3.0, 2.0]), &[1.0], &[1.0, 0.0, 0.0]);

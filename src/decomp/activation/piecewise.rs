@@ -60,8 +60,9 @@ composite! {
     /// `x` above 0, else `slope x`. `slope` broadcasts onto `x`.
     pub struct Prelu: "prelu"("x", "slope") {}
 
-    /// `min(max(x, low), high)`, for integers too. The bounds broadcast onto `x`, which has the gradient at a bound.
-    pub struct Clip: "clip"("x", "low?", "high?") {}
+    /// `min(max(x, low), high)`, for integers too. The bounds broadcast onto `x`. Where `x` equals a bound, the bound
+    /// has the gradient, or with `closed`, `x` has.
+    pub struct Clip: "clip"("x", "low?", "high?") { closed: bool = false }
 
     /// 0 below 0, 1 above, and `y` at 0. `y` broadcasts onto `x`.
     pub struct Heaviside: "heaviside"("x", "y") {}
@@ -136,7 +137,8 @@ impl Composite for Clip {
         for (position, name) in [(1, "low"), (2, "high")] {
             let Some(bound) = args.optional(position) else { continue };
             let bound = onto(x, name, bound)?;
-            let beyond = if position == 1 { x.lt(bound) } else { x.gt(bound) };
+            let (lesser, greater) = if position == 1 { (x, bound) } else { (bound, x) };
+            let beyond = if self.closed { lesser.lt(greater) } else { lesser.le(greater) };
             let is_number = !x.dtype().is_float() || bound.splat().is_some_and(|value| !value.to_f64().is_nan());
             x = select(if is_number { beyond } else { beyond | bound.is_nan() }, bound, x);
         }
@@ -148,7 +150,7 @@ impl Composite for Clip {
     }
 
     fn samples(&self) -> &[&str] {
-        &["f32[2, 3], f32[] in -1..0, f32[] in 0..1", "f16[n], _, f16[]", "i8[5] in -9..9, i8[]"]
+        &["f32[2, 3], f32[] in -1..0, f32[] in 0..1", "f16[n], _, f16[]; closed=true", "i8[5] in -9..9, i8[]"]
     }
 
     fn sources(&self) -> &[&str] {

@@ -28,15 +28,15 @@ fn norm<'g>(x: Expr<'g>, p: f64, axes: &[usize]) -> Result<Expr<'g>> {
     Ok(match p {
         0.0 => x.ne(0.0).cast_like(x).sum(axes),
         1.0 => x.abs().sum(axes),
-        2.0 => power(x.square().sum(axes), 0.5),
         f64::INFINITY if Dim::ONE.surely_at_most(x.shape().pick(axes).numel()) => x.abs().max(axes),
         f64::INFINITY => x.abs().max(axes).maximum(0.0),
         f64::NEG_INFINITY => x.abs().reduce(Reduce::Min, axes),
         _ => {
-            // A high power overflows long before the norm does, so each row is first scaled to 1.
+            // A power overflows or underflows long before the norm does, so each row is first scaled to 1.
             let unit = norm(x, f64::INFINITY.copysign(p), axes)?;
             let unit = select(unit.gt(0.0) & unit.lt(f64::INFINITY), unit, 1.0).call(crate::decomp::StopGradient {});
-            unit * power(power(x.abs() / unit.spread(x.shape(), axes), p).sum(axes), p.recip())
+            let scaled = x / unit.spread(x.shape(), axes);
+            unit * power(if p == 2.0 { scaled.square() } else { power(scaled.abs(), p) }.sum(axes), p.recip())
         }
     })
 }
@@ -66,6 +66,7 @@ impl Composite for LpNorm {
             "f64[2, 4]; p=-inf",
             "f64[2, 4] in 1..3; p=-1.5",
             "f64[4]; p=0",
+            "f64[3] in 20..90; p=400",
         ]
     }
 

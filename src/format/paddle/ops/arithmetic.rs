@@ -72,7 +72,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         },
         "clip" => |op| {
             let x = op.input(0)?;
-            op.builder.call(activation::Clip {}, &[Some(x), Some(op.scalar(1, x)?), Some(op.scalar(2, x)?)])
+            op.builder
+                .call(activation::Clip { closed: true }, &[Some(x), Some(op.scalar(1, x)?), Some(op.scalar(2, x)?)])
         },
         "lerp" => |op| widened(op, |x| Ok(x + op.input(2)?.cast_like(x) * (op.input(1)?.widened() - x))),
         "add_n" => |op| {

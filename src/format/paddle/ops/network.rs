@@ -38,7 +38,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "hardtanh" => |op| {
             let x = op.input(0)?;
             let bound = |name| op.attr::<f64>(name).map(|bound| Some(op.builder.scalar(x.dtype(), bound)));
-            op.builder.call(Clip {}, &[Some(x), bound("t_min")?, bound("t_max")?])
+            op.builder.call(Clip::default(), &[Some(x), bound("t_min")?, bound("t_max")?])
         },
         "softshrink" => |op| op.call(Shrink { lambda: op.attr("threshold")?, bias: op.attr("threshold")? }),
         "hardshrink" => |op| op.call(Shrink { lambda: op.attr("threshold")?, bias: 0.0 }),

@@ -86,7 +86,7 @@ fn clip<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         ..11 => Ok::<_, crate::Error>(n.get::<f64>(name)?.map(|bound| n.builder.scalar(x.dtype(), bound))),
         _ => Ok(n.scalar(position)),
     };
-    n.call_on(Clip {}, &[Some(x), bound("min", 1)?, bound("max", 2)?])
+    n.call_on(Clip::default(), &[Some(x), bound("min", 1)?, bound("max", 2)?])
 }
 
 /// Before opset 13, the axis and all after it count as one.
