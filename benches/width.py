@@ -76,7 +76,7 @@ def time_case(case: Case, size: str, args: argparse.Namespace, folder: Path) -> 
             found = torch.autograd.grad(case.peer(*leaves.values()), wrt, cotangent, allow_unused=True)
             names = [name for name, t in leaves.items() if t.requires_grad]
             # Some gradients are mere views, such as a sum's. Ours are always written out.
-            return {name: grad.contiguous() for name, grad in zip(names, found) if grad is not None}
+            return {name: grad.contiguous() for name, grad in zip(names, found, strict=True) if grad is not None}
 
         own = time_lower("--grad", "--wrt", ",".join(gradients()), grad_y=cotangent)
         times["grad"] = [median_ms(gradients, args.seconds), own]
@@ -104,7 +104,13 @@ def main() -> None:
             for column, ratio in row.items():
                 ratios[column].append(ratio)
             cells = (f"{row[column]:.2f} |" if column in row else "|" for column in columns)
-            print(f"| {case.name} |", *cells, " / ".join(f"{own:.3g}" for _, own in times["large"].values()), "|", flush=True)
+            print(
+                f"| {case.name} |",
+                *cells,
+                " / ".join(f"{own:.3g}" for _, own in times["large"].values()),
+                "|",
+                flush=True,
+            )
     means = (f"**{statistics.geometric_mean(found):.2f}** |" if found else "|" for found in ratios.values())
     print("| **geometric mean** |", *means, "|")
 

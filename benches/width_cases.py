@@ -110,7 +110,10 @@ def resize(mode: str, peer_mode: str, scale: float, more: str = "") -> Case:
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: getattr(f, name) for name in "celu elu gelu leaky_relu mish relu relu6 selu silu softplus softsign".split()},
+    **{
+        name: getattr(f, name)
+        for name in "celu elu gelu leaky_relu mish relu relu6 selu silu softplus softsign".split()
+    },
     **{name: getattr(torch, name) for name in "sigmoid asinh atan cosh sinh tan".split()},
     "hard_sigmoid": lambda x: (0.2 * x + 0.5).clamp(0, 1),
     "hard_swish": f.hardswish,

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Print src/exec/row/tables.rs: the polynomials of the vector maths, as weighted least-squares fits.
 
-    python scripts/fit_polynomials.py > src/exec/row/tables.rs && cargo fmt
+python scripts/fit_polynomials.py > src/exec/row/tables.rs && cargo fmt
 """
 
 import struct
@@ -31,7 +31,7 @@ def fit(target: Curve, weight: Curve, ends: tuple[float, float], terms: int, rou
 
 
 def table(name: str, formula: str, target: Curve, weight: Curve, forms: list[tuple[tuple[float, float], int]]) -> None:
-    fits = [fit(target, weight, *form, rounded) for form, rounded in zip(forms, (single, float))]
+    fits = [fit(target, weight, *form, rounded) for form, rounded in zip(forms, (single, float), strict=True)]
     print(f"\n/// {formula}\npub const {name}: Table = [{', '.join(f'&{values}' for values in fits)}];")
 
 
