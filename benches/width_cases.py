@@ -1,4 +1,3 @@
-# ruff: noqa: E501
 """The rows of width.py: a program in the text form, and the same in PyTorch.
 
 In a signature, `{..}` is an expression of the sizes, and `in a..b` gives the range of an input's values.
@@ -112,9 +111,21 @@ def resize(mode: str, peer_mode: str, scale: float, more: str = "") -> Case:
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{
         name: getattr(f, name)
-        for name in "celu elu gelu leaky_relu mish relu relu6 selu silu softplus softsign".split()
+        for name in [
+            "celu",
+            "elu",
+            "gelu",
+            "leaky_relu",
+            "mish",
+            "relu",
+            "relu6",
+            "selu",
+            "silu",
+            "softplus",
+            "softsign",
+        ]
     },
-    **{name: getattr(torch, name) for name in "sigmoid asinh atan cosh sinh tan".split()},
+    **{name: getattr(torch, name) for name in ["sigmoid", "asinh", "atan", "cosh", "sinh", "tan"]},
     "hard_sigmoid": lambda x: (0.2 * x + 0.5).clamp(0, 1),
     "hard_swish": f.hardswish,
     "log_sigmoid": f.logsigmoid,
