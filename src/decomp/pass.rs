@@ -3,8 +3,9 @@
 use std::rc::Rc;
 
 use super::composites;
+use super::foreign::Foreign;
 use crate::error::{Result, error};
-use crate::ir::{Builder, Graph, Op, Role};
+use crate::ir::{Builder, Graph, Node, Op, Role};
 use crate::values;
 
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
@@ -17,8 +18,7 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
             Ok(Some(values![builder.constant(weight.tensor.clone())]))
         }
         Op::Call(call) => {
-            let source = graph.source(node.origin).map(|source| source.op.as_str());
-            let kept = keep.iter().any(|name| name == call.op.name() || Some(name.as_str()) == source);
+            let kept = names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own));
             (!kept).then(|| builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()))).transpose()
         }
         _ => Ok(None),
@@ -26,12 +26,17 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
     builder.finish_like(graph, &images)
 }
 
+/// A call's own name, and that of the op that it was read from. An unknown op holds the second itself.
+fn names_of<'a>(graph: &'a Graph, node: &'a Node) -> [&'a str; 2] {
+    let unknown = if let Op::Call(call) = &node.op { call.op.downcast::<Foreign>() } else { None };
+    let source = unknown.map(|unknown| &unknown.op).or_else(|| graph.source(node.origin).map(|source| &source.op));
+    [node.op_name(), source.map_or(node.op_name(), String::as_str)]
+}
+
 /// The name itself if the graph calls it, else our name for it. A misspelt one would keep nothing, silently.
 fn resolve(graph: &Graph, name: &str) -> Result<String> {
     let calls = || graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
-    let called = || {
-        calls().flat_map(|node| [node.op_name(), graph.source(node.origin).map_or(node.op_name(), |source| &source.op)])
-    };
+    let called = || calls().flat_map(|node| names_of(graph, node));
     if called().any(|known| known == name) {
         return Ok(name.into());
     }

@@ -137,6 +137,9 @@ fn a_kept_function_is_written_with_its_body_and_those_that_it_calls() {
     let model = main.op("y = local.Twice(a)").model(17).defining(function("Twice", &twice)).defining(leaky);
     let kept = model.read_with(&keeping(&["Twice"])).unwrap().decompose(&["Twice"]).unwrap();
     assert_eq!(kept.op_counts()["onnx_op"], 2);
+    let folder = tempfile::tempdir().unwrap();
+    kept.save(folder.path().join("kept.uf")).unwrap();
+    let kept = Program::load(folder.path().join("kept.uf")).unwrap().decompose(&["Twice"]).unwrap();
     assert_eq!(exported(&kept).unwrap().run(&[floats(&[-64.0, 1.0])]), floats(&[-1.0, 1.0]));
 }
 
