@@ -6,6 +6,9 @@ use crate::ir::{Binary, Conv, ConvRole, Dot, Expr, Prim, Reduce, Scan, Type, Una
 use crate::shape::{Axes, Dim, Shape, other_axes};
 use crate::tensor::DType;
 
+/// The longest step that is laid out in full on a dynamic axis. Comparing each with the axis would clutter the sizes.
+const MAX_LAID_OUT: usize = 256;
+
 /// The cotangent of operand `i` of `y = prim(x)`, which is a float. `None` is a zero.
 pub fn pull_back<'g>(prim: &Prim, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Expr<'g>) -> Option<Expr<'g>> {
     let shape = x[0].shape();
@@ -110,7 +113,9 @@ fn binary<'g>(op: Binary, i: usize, a: Expr<'g>, b: Expr<'g>, y: Expr<'g>, dy: E
 fn unslice<'g>(mut dy: Expr<'g>, whole: Shape, mut starts: Shape, steps: &[usize]) -> Expr<'g> {
     for (axis, &step) in steps.iter().enumerate().filter(|&(_, &step)| step > 1) {
         starts = starts.with(axis, starts[axis].minimum(whole[axis]));
-        let step = whole[axis].known().map_or(step as i64, |size| size.clamp(1, step as i64));
+        // A step beyond the axis takes one element, and must not be laid out in full.
+        let beyond = whole[axis].known().is_some() || step > MAX_LAID_OUT;
+        let step = if beyond { whole[axis].maximum(1).minimum(step) } else { step.into() };
         let spaced = dy.unsqueeze(&[axis + 1]).pad_axis(axis + 1, 0, step - 1, 0.0).merge_axes(axis..axis + 2);
         dy = spaced.narrow(axis, 0, spaced.dim(axis).minimum(whole[axis] - starts[axis]));
     }

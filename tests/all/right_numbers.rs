@@ -267,3 +267,10 @@ fn a_slice_bound_from_an_input_may_be_any_integer() {
     let backward = model.run(&[floats(&[1.0, 2.0, 3.0]), integers(&[i64::MAX]), integers(&[i64::MIN])]);
     assert_eq!(backward, floats(&[3.0, 1.0]));
 }
+
+#[test]
+fn a_step_far_beyond_a_dynamic_axis_takes_one_element_and_no_room() {
+    let slice = graph(&["x: f32[n]"], &["y"]).list("one", &[1]).list("far", &[i64::MAX]).list("axis", &[0]);
+    let program = slice.op("y = Slice(x, one, far, axis, far)").model(13).read();
+    assert_eq!(slope_of(&program, floats(&[1.0, 2.0, 3.0])), floats(&[0.0, 1.0, 0.0]));
+}
