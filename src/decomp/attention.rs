@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
 pub use crate::fused::attention::Scores;
 use crate::ir::{Args, Composite, Expr, Reduce, Values, concat, select, stack};
-use crate::shape::{Dim, Guard, Shape};
+use crate::shape::{Dim, Guard, MAX_SIZE, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -73,7 +73,7 @@ impl Attention {
             None if past + shift == 0 => query,
             None => query + (past + shift),
         };
-        let [before, after] = self.reach().map(|reach| reach.map(|reach| reach.min(crate::shape::MAX_SIZE)));
+        let [before, after] = self.reach().map(|reach| reach.map(|reach| reach.min(MAX_SIZE)));
         let bounds = [before.map(|n| key.ge(place(-n))), after.map(|n| key.le(place(n))), lengths.map(|n| key.lt(n))];
         bounds.into_iter().flatten().reduce(|a, b| a & b)
     }

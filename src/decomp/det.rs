@@ -1,6 +1,6 @@
 //! The determinant, by Gaussian elimination.
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Args, Composite, Expr, Type, Values, select};
 use crate::shape::{Guard, Shape};
 use crate::{composite, values};
@@ -24,11 +24,8 @@ fn bring_first<'g>(matrices: Expr<'g>, chosen: Expr<'g>, axis: usize) -> (Expr<'
 impl Composite for Det {
     fn infer(&self, args: Args) -> Result<Vec<Type>> {
         let x = args.float(0)?;
-        let (batch, [rows, columns]) = x
-            .shape()
-            .dims()
-            .split_last_chunk()
-            .ok_or_else(|| crate::error::error!("x must hold matrices, but it is {}", x.ty()))?;
+        let (batch, [rows, columns]) =
+            x.shape().dims().split_last_chunk().ok_or_else(|| error!("x must hold matrices, but it is {}", x.ty()))?;
         args.builder().require(Guard::Equal(*rows, *columns), || format!("{} is not square", x.ty()))?;
         Ok(vec![Type::new(x.dtype(), batch)])
     }

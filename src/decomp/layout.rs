@@ -3,7 +3,7 @@
 use itertools::{Itertools, izip};
 
 use super::elementary::floor_mod;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{Args, Composite, Expr, Operand, Values, concat, keywords, select};
 use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::{composite, values};
@@ -65,7 +65,7 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
     let from_start = |bound: Dim| match bound.known() {
         Some(far) if far.abs() >= FAR && size.known().is_none() => {
             x.builder().require(Guard::AtMost(size, far.abs().min(MAX_SIZE).into()), String::new)?;
-            Ok::<_, crate::Error>(if far < 0 { Dim::ZERO } else { size })
+            Ok::<_, Error>(if far < 0 { Dim::ZERO } else { size })
         }
         _ => Ok((bound + size * bound.less_than(0)).maximum(0)),
     };
@@ -187,7 +187,7 @@ pub fn triangle<'g>(x: Expr<'g>, offset: Expr<'g>, upper: bool) -> Result<Expr<'
 /// With `channel_major`, the channels that make one block are adjacent.
 pub fn depth_to_space(x: Expr, block: i64, channel_major: bool, inverse: bool) -> Result<Expr> {
     let Some(&[batch, channels, height, width]) = x.shape().dims().as_array() else {
-        crate::error::bail!("x must be [N, C, H, W], but it is {}", x.ty());
+        bail!("x must be [N, C, H, W], but it is {}", x.ty());
     };
     ensure!(block > 0, "the block size must be positive, but it is {block}");
     let block = Dim::from(block);

@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
-use crate::tensor::Tensor;
+use crate::tensor::{Scalar, Tensor};
 use crate::{composite, values};
 
 /// A kernel up to this size is spelt out as slices, which fuse. A longer one is gathered.
@@ -78,7 +78,7 @@ fn spans(slides: &[Slide]) -> Vec<Vec<kernel::Span>> {
 }
 
 /// Pads an axis far enough for every window.
-fn padded<'g>(x: Expr<'g>, axis: usize, slide: &Slide, ceil: bool, value: crate::Scalar) -> Expr<'g> {
+fn padded<'g>(x: Expr<'g>, axis: usize, slide: &Slide, ceil: bool, value: Scalar) -> Expr<'g> {
     let needed = (slide.output - 1) * slide.stride + slide.extent() - slide.low - slide.input;
     let enough = slide.high + if ceil { slide.stride - 1 } else { 0 };
     x.pad_axis(axis, slide.low, needed.known().map_or(enough, |needed| needed.max(0).into()), value)

@@ -6,7 +6,7 @@ use std::f64::consts::TAU;
 
 use super::softmax::softmax;
 use super::{Fused, given};
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 use crate::fused::random::Draws;
 use crate::ir::{Args, Composite, Expr, Prim, Scan, Type, Values, select};
 use crate::shape::{Dim, Guard, Shape};
@@ -147,7 +147,7 @@ impl Composite for Multinomial {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let logits = args.float(0)?.cast(DType::F64);
         let [rows, classes] = logits.shape()[..] else {
-            crate::error::bail!("the logits must be [N, C], but they are {}", args.get(0).ty())
+            bail!("the logits must be [N, C], but they are {}", args.get(0).ty())
         };
         args.builder().require(Guard::AtMost(Dim::ONE, classes), || "there is no class to draw".to_owned())?;
         let unit = draw(args, Type::new(DType::F64, [rows, self.samples.into()]), self.stream, self.seed)?;

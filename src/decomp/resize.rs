@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::Fused;
 use super::elementary::ceil;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::fused::resize as kernel;
 pub use crate::fused::resize::{Coordinates, Interpolation, Rounding};
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};
@@ -101,7 +101,7 @@ impl Resize {
                 (None, None) => ([self.sizes[position], input], self.sizes[position]),
                 (None, Some(&scale)) => {
                     let fraction = simplest_fraction(scale).filter(|&[p, _]| p > 0);
-                    let [p, q] = fraction.ok_or_else(|| crate::error::error!("the scale {scale} is out of range"))?;
+                    let [p, q] = fraction.ok_or_else(|| error!("the scale {scale} is out of range"))?;
                     ([p.into(), q.into()], input * p / q)
                 }
             };

@@ -6,11 +6,14 @@ use std::fmt::Display;
 use smallvec::SmallVec;
 
 use super::tensors::{self, Store};
-use crate::error::{Error, Result, bail, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::onnx::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
 use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Expr, Values};
 use crate::shape::{Dim, Shape, Symbol, resolve_axis};
 use crate::tensor::{DType, Scalar, Tensor};
+
+/// The most elements of a constant input that is read as an attribute.
+const MAX_LIST: usize = 1 << 16;
 
 /// Of two with one name, the first counts.
 pub type Attributes<'m> = SmallVec<[(&'m str, &'m AttributeProto); 4]>;
@@ -92,7 +95,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
             bail!("input {position} must hold integers, but it is {}", input.ty());
         }
         let long =
-            || input.constant().filter(|tensor| tensor.numel() <= 1 << 16).map(|tensor| tensor.to_vec::<i64>().into());
+            || input.constant().filter(|tensor| tensor.numel() <= MAX_LIST).map(|tensor| tensor.to_vec::<i64>().into());
         input.sizes().or_else(long).ok_or_else(|| self.unfixed(input))
     }
 
@@ -127,7 +130,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
     pub fn floats(&self, position: usize) -> Result<Vec<f64>> {
         let input = self.input(position)?;
         let tensor = input.constant().ok_or_else(|| self.unfixed(input))?;
-        crate::error::ensure!(tensor.numel() <= 1 << 16, "input {position} is too long: {}", input.ty());
+        ensure!(tensor.numel() <= MAX_LIST, "input {position} is too long: {}", input.ty());
         Ok(tensor
             .scalars()
             .map(|value| if tensor.dtype() == DType::F32 { decimal(value.to_f64() as f32) } else { value.to_f64() })

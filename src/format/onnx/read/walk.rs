@@ -14,7 +14,7 @@ use super::refusal::{Cure, Refusals};
 use super::tensors::{Store, foreign_type};
 use super::unknown::StatedTypes;
 use super::{ops, order, unknown};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use crate::format::onnx::{NEWEST_OPSET, is_standard};
@@ -212,7 +212,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             pending = rest;
         }
         for node in order::sorted(pending)? {
-            let blame = |error: crate::Error| {
+            let blame = |error: Error| {
                 error.at(format_args!("node {:?} ({})", frame.name_of(node), node.op_type.escape_debug()))
             };
             let inputs = order::reads(node).map(|name| scope.get(name)).collect::<Result<_>>().map_err(blame)?;

@@ -7,7 +7,7 @@ use crate::decomp::activation::{Selu, Shrink, Sigmoid, Silu, Softplus, Softsign,
 use crate::decomp::loss::{CrossEntropy, NllLoss, Reduction};
 use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNormalize, Lrn, MeanVarianceNorm, RmsNorm};
 use crate::decomp::softmax::{Hardmax, LogSoftmax, Softmax};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{Composite, Expr, Values};
 use crate::tensor::DType;
 
@@ -83,7 +83,7 @@ fn shrink<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 fn clip<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let x = n.x()?;
     let bound = |name, position| match n.version {
-        ..11 => Ok::<_, crate::Error>(n.get::<f64>(name)?.map(|bound| n.builder.scalar(x.dtype(), bound))),
+        ..11 => Ok::<_, Error>(n.get::<f64>(name)?.map(|bound| n.builder.scalar(x.dtype(), bound))),
         _ => Ok(n.scalar(position)),
     };
     n.call_on(Clip::default(), &[Some(x), bound("min", 1)?, bound("max", 2)?])

@@ -20,6 +20,7 @@ use crate::error::{Result, ensure};
 use crate::format::onnx::is_standard;
 use crate::format::onnx::proto::GraphProto;
 use crate::ir::{Expr, Values};
+use crate::values;
 
 pub type Rule = for<'g> fn(&Node<'_, '_, 'g>) -> Result<Values<'g>>;
 
@@ -78,5 +79,5 @@ pub fn chosen_branch<'m>(node: &Node<'_, 'm, '_>) -> Result<&'m GraphProto> {
 
 /// The results of an op that has one.
 fn one(result: Expr) -> Result<Values> {
-    Ok(crate::values![result])
+    Ok(values![result])
 }

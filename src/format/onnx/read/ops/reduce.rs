@@ -8,6 +8,7 @@ use crate::decomp::softmax::LogSumExp;
 use crate::error::Result;
 use crate::ir::{Expr, Reduce, Scan, Values};
 use crate::shape::{resolve_axes, resolve_axis};
+use crate::tensor::DType;
 
 pub const RULES: Rules = &[
     ("ArgMax", |n| position(n, true)),
@@ -46,9 +47,7 @@ fn reduce<'g>(n: &Node<'_, '_, 'g>, rule: fn(Expr<'g>, &[usize]) -> Expr<'g>) ->
 fn mean<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     match x.dtype() {
         dtype if dtype.is_float() => x.mean(axes),
-        dtype => {
-            x.cast(if dtype.size() < 8 { crate::DType::I64 } else { dtype }).sum(axes) / x.shape().pick(axes).numel()
-        }
+        dtype => x.cast(if dtype.size() < 8 { DType::I64 } else { dtype }).sum(axes) / x.shape().pick(axes).numel(),
     }
 }
 

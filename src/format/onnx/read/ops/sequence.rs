@@ -5,7 +5,7 @@ use crate::decomp::attention::{Attention, RotaryEmbedding, Scores, heads_first};
 use crate::decomp::fourier::{Dft, Stft, cosine_window, mel_filters};
 use crate::decomp::linear_attention::LinearAttention;
 use crate::decomp::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::ir::Values;
 use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::DType;
@@ -26,7 +26,7 @@ pub const RULES: Rules = &[
 ];
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let reach = |name| Ok::<_, crate::Error>(n.get::<i64>(name)?.filter(|&size| size != -1));
+    let reach = |name| Ok::<_, Error>(n.get::<i64>(name)?.filter(|&size| size != -1));
     let stage = Scores::ALL[1..].get(n.or("qk_matmul_output_mode", 0usize)?);
     let scores =
         if n.wants(3) { *stage.ok_or_else(|| error!("qk_matmul_output_mode must be 0 to 3"))? } else { Scores::None };

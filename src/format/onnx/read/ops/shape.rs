@@ -7,6 +7,7 @@ use crate::decomp::layout::{self, Extend, Extension, pad_constant, reshape_to, s
 use crate::error::{Result, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
+use crate::tensor::DType;
 
 pub const RULES: Rules = &[
     ("CenterCropPad", center_crop_pad),
@@ -16,7 +17,7 @@ pub const RULES: Rules = &[
     ("Flatten", flatten),
     ("Identity", |n| one(n.x()?)),
     ("OptionalGetElement", |n| one(n.x()?)),
-    ("OptionalHasElement", |n| one(n.builder.scalar(crate::DType::Bool, n.optional(0).is_some()))),
+    ("OptionalHasElement", |n| one(n.builder.scalar(DType::Bool, n.optional(0).is_some()))),
     ("Pad", pad),
     ("Reshape", |n| one(reshape_to(n.x()?, &n.shape(1)?, !n.flag("allowzero", false)?)?)),
     ("Shape", shape),

@@ -7,6 +7,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Type, Values};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
+use crate::values;
 
 pub const RULES: Rules = &[
     ("Bernoulli", |n| n.call(Bernoulli { dtype: drawn(n)?.dtype, stream: n.builder.fresh_stream(), seed: seed(n)? })),
@@ -97,7 +98,7 @@ fn dropout<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let known = training.map_or(Some(Shape::from([0])), |training| training.sizes());
     if known.is_some_and(|training| training.iter().all(|&training| training == 0)) {
         let mask = Type { dtype: if n.version < 10 { x.dtype() } else { DType::Bool }, ..x.ty() };
-        return Ok(crate::values![x, n.builder.full(mask, 1)]);
+        return Ok(values![x, n.builder.full(mask, 1)]);
     }
     let ratio = n.scalar(1).unwrap_or_else(|| n.builder.scalar(DType::F32, 0.5));
     n.call_on(Dropout { stream: n.builder.fresh_stream(), seed: seed(n)? }, &[Some(x), Some(ratio), training])
