@@ -115,6 +115,14 @@ pub fn require_pixels(x: Expr) -> Result<&'static [Dim]> {
     sizes.iter().try_for_each(filled).map(|()| sizes)
 }
 
+/// A position mirrored into the image. Mirroring only the pixels would give the other side's slope on a pixel.
+fn reflected(at: Expr, size: Dim, align_corners: bool) -> Expr {
+    let (margin, span) = if align_corners { (0.0, (size - 1).maximum(1)) } else { (0.5, size) };
+    let within = (at + margin).abs() % (span * 2);
+    let mirrored = select(within.lt(span), within, -within + span * 2) - margin;
+    select(at.ge(0.0) & at.le(size - 1), at, mirrored)
+}
+
 impl Composite for GridSample {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, grid) = (args.get(0), args.float(1)?);
@@ -125,7 +133,10 @@ impl Composite for GridSample {
         let along = |(axis, &size): (usize, &Dim)| {
             let unit = (grid.at(last, sizes.len() - 1 - axis) + 1.0) * 0.5;
             let mut at = if self.align_corners { unit * (size - 1) } else { unit * size - 0.5 };
-            if self.outside == Outside::Border && self.mode == Interpolation::Linear {
+            if self.outside == Outside::Reflection && self.mode == Interpolation::Linear {
+                at = reflected(at, size, self.align_corners);
+            }
+            if self.outside != Outside::Zeros && self.mode == Interpolation::Linear {
                 // On the border itself the slope is 0, as in PyTorch.
                 at = select(at.le(0.0), 0.0, select(at.ge(size - 1), size - 1, at));
             }

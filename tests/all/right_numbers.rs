@@ -274,3 +274,12 @@ fn a_step_far_beyond_a_dynamic_axis_takes_one_element_and_no_room() {
     let program = slice.op("y = Slice(x, one, far, axis, far)").model(13).read();
     assert_eq!(slope_of(&program, floats(&[1.0, 2.0, 3.0])), floats(&[0.0, 1.0, 0.0]));
 }
+
+#[test]
+fn a_reflected_sample_on_a_pixel_has_the_slope_that_pytorch_gives() {
+    let sample = graph(&["x: f32[1, 4, 1]"], &["y"]).constant("image", signal(&[1.0, 2.0, 7.0]));
+    let attributes = [word("padding_mode", "reflection"), int("align_corners", 1)];
+    let program = sample.op_with("y = GridSample(image, x)", &attributes).model(20).read();
+    let places = floats(&[-1.0, 0.0, 1.0, 2.0]).reshape(&[1, 4, 1]);
+    assert_close(&slope_of(&program, places), &[0.0, 5.0, 0.0, -5.0], 0.0);
+}
