@@ -24,6 +24,9 @@ use crate::tensor::{DType, Scalar, Tensor};
 /// The most nodes of a graph.
 const MAX_NODES: usize = 1 << 24;
 
+/// How many values share a table of their users.
+const TABLE_SPAN: usize = 1 << 11;
+
 /// Says which composites become calls. The others are decomposed where they are called.
 pub type Keep = Rc<dyn Fn(&dyn Composite) -> bool>;
 
@@ -36,8 +39,8 @@ pub struct Builder {
 #[derive(Default)]
 pub(super) struct State {
     pub(super) graph: Graph,
-    /// Every primitive, with its hash.
-    pub(super) primitives: HashTable<(u64, Value)>,
+    /// Every primitive with its hash, in one table for each run of last operands. The table in use stays in the cache.
+    primitives: Vec<HashTable<(u64, Value)>>,
     /// For each node, what its value is computed from.
     pub(super) depends: Vec<Depends>,
     /// The small values that were asked for as constants.
@@ -264,7 +267,7 @@ impl Builder {
             [a, b] if commutes => (a.value().min(b.value()), a.value().max(b.value())).hash(&mut hasher),
             _ => operands().for_each(|operand| operand.hash(&mut hasher)),
         }
-        let hash = hasher.finish();
+        let (hash, table) = (hasher.finish(), operands().max().map_or(0, |last| last.index() / TABLE_SPAN));
         let state = self.state.borrow();
         let same = |&(stored, value): &(u64, Value)| {
             let node = &state.graph[value];
@@ -273,12 +276,14 @@ impl Builder {
                 && node.prim() == Some(&prim)
                 && (found().eq(operands()) || commutes && found().rev().eq(operands()))
         };
-        if let Some(&(_, value)) = state.primitives.find(hash, same) {
+        if let Some(&(_, value)) = state.primitives.get(table).and_then(|table| table.find(hash, same)) {
             return Expr::new(self, value);
         }
         drop(state);
         let made = self.push(Op::Prim(prim), args, ty);
-        self.state.borrow_mut().primitives.insert_unique(hash, (hash, made.value()), |&(hash, _)| hash);
+        let tables = &mut self.state.borrow_mut().primitives;
+        tables.resize_with(tables.len().max(table + 1), HashTable::new);
+        tables[table].insert_unique(hash, (hash, made.value()), |&(hash, _)| hash);
         made
     }
 

@@ -19,7 +19,6 @@ impl Builder {
         state.graph.guards = graph.guards.clone();
         state.graph.elements = graph.elements.clone();
         state.graph.nodes.reserve(2 * graph.nodes.len());
-        state.primitives.reserve(graph.nodes.len(), |&(hash, _)| hash);
         drop(state);
         builder
     }

@@ -26,7 +26,7 @@ pub type Children = SmallVec<[Id; 4]>;
 pub enum Head {
     /// Equal primitives have one number.
     Prim(u32, Rc<Prim>),
-    /// An input, a weight or a kept composite, which no rule looks into.
+    /// An input, a weight, a kept composite or a value of an earlier part, which no rule looks into.
     Node(Value),
 }
 
@@ -105,6 +105,11 @@ impl<'r> Rewriter<'r> {
             Some(prim) => self.saturate(prim, children, Some(node.ty)).expect("a typed node is always added"),
             None => self.add(Term { head: Head::Node(value), children }, node.ty, None, false),
         }
+    }
+
+    /// Adds a value that is already built.
+    pub fn leaf(&mut self, value: Value, ty: Type) -> Id {
+        self.add(Term { head: Head::Node(value), children: Children::new() }, ty, None, false)
     }
 
     pub fn finish(mut self) -> Saturated {

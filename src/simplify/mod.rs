@@ -7,86 +7,108 @@
 
 mod cost;
 mod egraph;
+mod emit;
 mod extract;
 mod rules;
 #[cfg(test)]
 mod tests;
 
-use egg::Id;
+use std::ops::Range;
 
-use self::egraph::{Head, Rewriter};
-use self::extract::Candidate;
+use egg::Id;
+use rustc_hash::FxHashMap;
+
+use self::egraph::{Children, Rewriter};
+use self::emit::Emitter;
 use self::rules::{RULES, Rule};
 use crate::error::Result;
-use crate::ir::{Builder, Expr, Graph, Op, Prim, Value, Values};
+use crate::ir::{Builder, Expr, Graph, Op, Prim, Value};
+
+/// The most nodes of one e-graph. A larger one outgrows the caches, so a longer graph is taken a part at a time.
+const PART: usize = 1 << 16;
+
+/// How many moves of an earlier part a later one looks through.
+const LOOK_BACK: usize = 3;
 
 pub fn simplify(graph: &Graph) -> Result<Graph> {
-    simplify_with(graph, RULES)
+    simplify_with(graph, RULES, PART)
 }
 
-fn simplify_with(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
-    let mut rewriter = Rewriter::new(rules);
-    let mut classes: Vec<Id> = Vec::with_capacity(graph.nodes().len());
-    for (value, node) in graph.iter() {
-        let class = rewriter.import(value, node, node.args.iter().map(|arg| classes[arg.index()]).collect());
-        classes.push(class);
+fn simplify_with(graph: &Graph, rules: &[Rule], part: usize) -> Result<Graph> {
+    let (builder, count) = (Builder::continuing(graph), graph.nodes().len());
+    let needed = needed_elsewhere(graph, part);
+    let mut images: Vec<Option<Expr>> = vec![None; count];
+    for nodes in (0..count).step_by(part).map(|start| start..count.min(start + part)) {
+        let mut part = Part {
+            graph,
+            rewriter: Rewriter::new(rules),
+            start: nodes.start,
+            own: Vec::new(),
+            earlier: FxHashMap::default(),
+        };
+        part.import(nodes.clone());
+        let roots: Vec<usize> = nodes.filter(|&index| needed[index]).collect();
+        let (chosen, classes) =
+            extract::extract(part.rewriter.finish(), roots.iter().map(|root| part.own[root - part.start]));
+        let built = Emitter::new(graph, &builder, &chosen, &images).emit_all(&classes);
+        roots.into_iter().zip(built).for_each(|(root, image)| images[root] = Some(image));
     }
-    let named = graph.inputs().values().copied().chain(graph.weights().map(|(weight, _)| weight));
-    let roots = graph.outputs().values().copied().chain(named).map(|root| classes[root.index()]);
-    let (chosen, roots) = extract::extract(rewriter.finish(), roots);
+    let image = |output: &Value| images[output.index()].expect("an output is a root of its part");
+    builder.finish(graph.outputs().iter().map(|(name, output)| (name, image(output))))
+}
 
-    let builder = Builder::continuing(graph);
-    let mut emitter = Emitter { graph, builder: &builder, chosen: &chosen, built: vec![None; chosen.len()] };
-    for class in (0..chosen.len()).filter(|&class| chosen[class].as_ref().is_some_and(|term| !is_deferred(term))) {
-        emitter.emit(class);
+/// Whether a later part builds a value again, so that its rules can see what the value is.
+fn is_rebuilt(graph: &Graph, value: Value, depth: usize) -> bool {
+    match graph[value].prim() {
+        Some(Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. }) => depth < LOOK_BACK,
+        prim => matches!(prim, Some(Prim::Const(_))),
     }
-    builder.finish(graph.outputs().keys().zip(roots).map(|(name, root)| (name, emitter.emit(root))).collect::<Vec<_>>())
 }
 
-/// Constants and broadcasts cost nothing to keep alive, and read best beside their first use.
-fn is_deferred(term: &Candidate) -> bool {
-    matches!(term.head.prim(), Some(Prim::Const(_) | Prim::Broadcast { .. }))
-}
-
-/// Builds the chosen terms.
-struct Emitter<'a, 'g> {
-    graph: &'a Graph,
-    builder: &'g Builder,
-    chosen: &'a [Option<Candidate>],
-    built: Vec<Option<Expr<'g>>>,
-}
-
-impl<'g> Emitter<'_, 'g> {
-    /// Builds a class, after the deferred ones that it needs.
-    fn emit(&mut self, class: usize) -> Expr<'g> {
-        let mut pending = smallvec::SmallVec::<[usize; 8]>::from_slice(&[class]);
-        while let Some(&next) = pending.last() {
-            let term = self.chosen[next].as_ref().expect("the operands of a chosen term are chosen");
-            let waiting = pending.len();
-            pending.extend(term.children.iter().rev().copied().filter(|&child| self.built[child].is_none()));
-            if pending.len() == waiting {
-                self.built[next] = self.built[next].or_else(|| Some(self.build(term)));
-                pending.pop();
+/// For each value, whether it has a name or a later part reads it.
+fn needed_elsewhere(graph: &Graph, part: usize) -> Vec<bool> {
+    let mut needed: Vec<_> = graph.nodes().iter().map(|node| matches!(node.op, Op::Input | Op::Weight(_))).collect();
+    graph.outputs().values().for_each(|output| needed[output.index()] = true);
+    for (user, node) in graph.iter().skip(part) {
+        for &arg in node.args.iter().filter(|arg| arg.index() / part < user.index() / part) {
+            let sources = std::iter::successors(Some(arg), |&value| graph[value].args.first().copied());
+            if let Some((_, kept)) = sources.enumerate().find(|&(depth, value)| !is_rebuilt(graph, value, depth)) {
+                needed[kept.index()] = true;
             }
         }
-        self.built[class].expect("it was just built")
+    }
+    needed
+}
+
+/// A run of nodes on its way into an e-graph.
+struct Part<'a> {
+    graph: &'a Graph,
+    rewriter: Rewriter<'a>,
+    start: usize,
+    /// The class of each of its nodes.
+    own: Vec<Id>,
+    earlier: FxHashMap<Value, Id>,
+}
+
+impl Part<'_> {
+    fn import(&mut self, nodes: Range<usize>) {
+        for value in nodes.map(|index| Value(index as u32)) {
+            let class = self.node(value, 0);
+            self.own.push(class);
+        }
     }
 
-    fn build(&self, term: &Candidate) -> Expr<'g> {
-        let (graph, builder) = (self.graph, self.builder);
-        let args: Values = term.children.iter().filter_map(|&child| self.built[child]).collect();
-        builder.set_origin(term.origin);
-        let value = match &term.head {
-            Head::Prim(_, prim) => return builder.apply_typed((**prim).clone(), &args, term.ty),
-            Head::Node(value) => *value,
-        };
-        match &graph[value].op {
-            Op::Weight(weight) => builder.add_weight(weight.clone()),
-            Op::Call(call) => builder.push_call(call.clone(), &args, &graph.result_types(value))[0],
-            Op::Result(position) => Expr::new(builder, Value(args[0].value().0 + *position as u32)),
-            Op::Input | Op::Prim(_) => {
-                builder.input(graph.input_name(value).expect("a primitive is no opaque node"), term.ty)
-            }
+    fn node(&mut self, value: Value, depth: usize) -> Id {
+        let node = &self.graph[value];
+        let children: Children = node.args.iter().map(|&arg| self.operand(arg, depth)).collect();
+        self.rewriter.import(value, node, children)
+    }
+
+    fn operand(&mut self, value: Value, depth: usize) -> Id {
+        match value.index().checked_sub(self.start) {
+            Some(position) => self.own[position],
+            None if is_rebuilt(self.graph, value, depth) => self.node(value, depth + 1),
+            None => *self.earlier.entry(value).or_insert_with(|| self.rewriter.leaf(value, self.graph[value].ty)),
         }
     }
 }

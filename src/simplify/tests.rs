@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::rules::{RULES, Rule};
-use super::simplify_with;
+use super::{PART, simplify_with};
 use crate::check::Reference;
 use crate::format::text::{Listing, parse};
 use crate::ir::{Graph, Type};
@@ -128,7 +128,8 @@ fn each_example_needs_its_rewrite() {
     let mut shown = String::new();
     for &(name, example) in EXAMPLES {
         let others: Vec<Rule> = RULES.iter().filter(|rule| rule.name != name).copied().collect();
-        let [with, without] = [RULES, &others].map(|rules| body(&simplify_with(&program(example), rules).unwrap()));
+        let [with, without] =
+            [RULES, &others].map(|rules| body(&simplify_with(&program(example), rules, PART).unwrap()));
         assert_ne!(with, without, "{name} makes no difference to `{example}`");
         shown += &format!("# {name}\n{}\n# becomes\n{with}\n\n", body(&program(example)));
     }
@@ -140,11 +141,10 @@ fn each_example_needs_its_rewrite() {
 #[test]
 fn rewrites_keep_special_values_at_every_size() {
     let mut random = fastrand::Rng::with_seed(1);
-    for (&(name, example), sizes) in
-        EXAMPLES.iter().cartesian_product([[0, 3], [3, 0], [1, 1], [1, 5], [5, 1], [9, 11]])
-    {
+    let sizes = [[0, 3], [3, 0], [1, 1], [1, 5], [5, 1], [9, 11]];
+    for (&(name, example), sizes, part) in itertools::iproduct!(EXAMPLES, sizes, [PART, 1, 2, 3]) {
         let source = program(example);
-        let simplified = simplify_with(&source, RULES).unwrap();
+        let simplified = simplify_with(&source, RULES, part).unwrap();
         simplified.verify().unwrap();
         let inputs = special_inputs(&source, sizes, &mut random);
         let [before, after] =
@@ -159,6 +159,6 @@ fn rewrites_keep_special_values_at_every_size() {
 #[test]
 fn unsound_rewrites_do_not_happen() {
     for example in LEFT_ALONE {
-        assert_eq!(body(&simplify_with(&program(example), RULES).unwrap()), body(&program(example)));
+        assert_eq!(body(&simplify_with(&program(example), RULES, PART).unwrap()), body(&program(example)));
     }
 }
