@@ -51,7 +51,8 @@ def main() -> None:
         onnx.save(onnx.parser.parse_model(MODEL), model)
         for rows in (8, 4096):
             normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-            inputs = {"x": normal((rows, 768)), "scale": normal(768), "bias": normal(768)}
+            shapes = {"x": (rows, 768), "scale": (768,), "bias": (768,)}
+            inputs = {name: np.asarray(normal(shape)) for name, shape in shapes.items()}
             rust = from_rust(model, inputs)
             python = median_microseconds(partial(unfuse.load(model).run, inputs))
             peer = median_microseconds(partial(ort.InferenceSession(model).run, None, inputs))

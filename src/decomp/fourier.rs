@@ -13,6 +13,9 @@ use crate::{composite, values};
 /// A transform up to this length is one matrix. A longer one is split by a factor of its length, if it has one.
 const MAX_DIRECT: i64 = 32;
 
+/// The radix shrinks to keep the matrices of one stage near this many complex numbers.
+const MAX_MATRICES: i64 = 1 << 18;
+
 composite! {
     /// The discrete Fourier transform along an axis of `x[.., 1 or 2]`, cut or padded to `length`. With `onesided`,
     /// the forward transform gives the first `length / 2 + 1` bins, and the inverse takes those and gives a real signal.
@@ -27,51 +30,45 @@ composite! {
     pub struct Stft: "stft"("x", "window?") { step: Dim = Dim::ONE, length: Dim = Dim::ONE, onesided: bool = true }
 }
 
-/// A real part, and an imaginary one unless that is 0.
-type Complex<'g> = (Expr<'g>, Option<Expr<'g>>);
-
-/// `(a + bi) (c + di)`, for any product that is linear in both.
-fn times<'g>(
-    (a, b): Complex<'g>,
-    [c, d]: [Expr<'g>; 2],
-    product: impl Fn(Expr<'g>, Expr<'g>) -> Expr<'g>,
-) -> Complex<'g> {
-    match b {
-        Some(b) => (product(a, c) - product(b, d), Some(product(a, d) + product(b, c))),
-        None => (product(a, c), Some(product(a, d))),
-    }
+/// The radix of the next stage, after stages whose radices multiply to `done`: all that is left, if it cannot be split.
+fn radix(done: Dim, left: Dim) -> Dim {
+    let (Some(done), Some(count)) = (done.known(), left.known()) else { return left };
+    let most = (MAX_MATRICES / done).isqrt().clamp(4, MAX_DIRECT);
+    // The largest small factor, or else the least of the others.
+    let mut factors = (2..=count.isqrt().min(most)).rev().chain(most..=count.isqrt().min(1 << 12));
+    factors.find(|factor| count > most && count % factor == 0).map_or(left, Dim::from)
 }
 
-fn each<'g>((re, im): Complex<'g>, f: impl Fn(Expr<'g>) -> Expr<'g>) -> Complex<'g> {
-    (f(re), im.map(f))
-}
-
-/// `exp(2πi sign j k / length)` for `j < rows` and `k < columns`. Whole turns are dropped in integers, where it is exact.
-fn roots(like: Expr, [rows, columns]: [Dim; 2], length: Dim, sign: f64) -> [Expr; 2] {
-    let builder = like.builder();
-    let steps = (builder.iota(rows).unsqueeze(&[1]) * builder.iota(columns) + length / 2) % length - length / 2;
+/// `w[k, j, p, l, q]`: part `q` of the product of unit `p` and `exp(2πi sign j (k + done l) / (done radix))`.
+fn roots(like: Expr, [done, radix, bins]: [Dim; 3], [read, written]: [Dim; 2], sign: f64) -> Expr {
+    let (builder, length) = (like.builder(), done * radix);
+    let position = |axis| builder.positions([done, radix, bins].into(), axis);
+    // Whole turns are dropped in integers, where it is exact.
+    let steps = (position(1) * (position(0) + position(2) * done) + length / 2) % length - length / 2;
     let angle = steps.cast_like(like) / length * (sign * TAU);
-    [angle.cos(), angle.sin()]
+    let (cos, sin) = (angle.cos(), angle.sin());
+    stack(&[stack(&[cos, sin], 3), stack(&[-sin, cos], 3)], 2).narrow(2, 0, read).narrow(4, 0, written)
 }
 
-/// The first `bins` bins of the transform of `length` along axis 1 of `x[rows, length]`.
-fn transform(x: Complex, length: Dim, bins: Dim, sign: f64) -> Complex {
-    let factor = length.known().filter(|&length| length > MAX_DIRECT).and_then(|length| {
-        // The largest small factor, or else the least of the others.
-        let mut factors = (2..=length.isqrt().min(MAX_DIRECT)).rev().chain(MAX_DIRECT..=length.isqrt().min(1 << 12));
-        factors.find(|factor| length % factor == 0)
-    });
-    let Some(factor) = factor.map(Dim::from) else {
-        return times(x, roots(x.0, [length, bins], length, sign), |x, matrix| x.dot(matrix, [&[], &[]], [&[1], &[0]]));
-    };
-    // Cooley and Tukey: sample `j rest + m` goes to bin `k + factor l` by a transform over j, a turn, and one over m.
-    let (rows, rest) = (x.0.shape().first().copied().unwrap_or(Dim::ONE), length / factor);
-    let grid = each(x, |x| x.reshape([rows, factor, rest]));
-    let first =
-        times(grid, roots(x.0, [factor, factor], factor, sign), |x, matrix| x.dot(matrix, [&[], &[]], [&[1], &[0]]));
-    let turned = times(first, roots(x.0, [rest, factor], length, sign), |x, turn| x * turn);
-    let second = transform(each(turned, |x| x.move_axis(1, 2).reshape([rows * factor, rest])), rest, rest, sign);
-    each(second, |x| x.reshape([rows, factor, rest]).move_axis(1, 2).reshape([rows, length]).narrow(1, 0, bins))
+/// The first `bins` bins and the first `parts` parts of the transform along axis 1 of `x[rows, length, 1 or 2]`.
+///
+/// Stockham's form of Cooley and Tukey: `y[r, m, k]` is bin `k` of the transform of every `left`-th sample from `m`.
+/// A stage joins `radix` of those in one batched product, whose matrices hold the turns between stages too.
+fn transform(x: Expr, bins: Dim, parts: Dim, sign: f64) -> Expr {
+    let (rows, mut left, mut done, mut y) = (x.dim(0), x.dim(1), Dim::ONE, x);
+    loop {
+        let (radix, read) = (radix(done, left), y.dim(y.rank() - 1));
+        let last = radix == left;
+        let (rest, kept, written) =
+            if last { (Dim::ONE, bins.div_ceil(done), parts) } else { (left / radix, radix, 2.into()) };
+        let matrices = roots(x, [done, radix, kept], [read, written], sign);
+        let joined = y.reshape([rows, radix, rest, done, read]).dot(matrices, [&[3], &[0]], [&[1, 4], &[1, 2]]);
+        y = joined.move_axis(0, 3);
+        if last {
+            return y.reshape([rows, kept * done, parts]).narrow(1, 0, bins);
+        }
+        (left, done) = (rest, done * radix);
+    }
 }
 
 impl Composite for Dft {
@@ -94,19 +91,17 @@ impl Composite for Dft {
             (false, _) => (length, length),
         };
         let (read, others) = (read.minimum(x.dim(axis)), x.shape().without(&[axis, last]));
-        let part = |part: i64| {
-            let rows = x.widened().at(last, part).narrow(axis, 0, read).move_axis(axis, last - 1);
-            rows.reshape([others.numel(), read]).pad_axis(1, 0, length - read, 0.0)
-        };
-        let mut signal = (part(0), (parts == 2).then(|| part(1)));
+        let rows = x.widened().narrow(axis, 0, read).move_axis(axis, last - 1);
+        let mut signal = rows.reshape([others.numel(), read, parts.into()]).pad_axis(1, 0, length - read, 0.0);
         if real_result {
             // Each bin but the first and the middle one also stands for its mirror image.
-            let bin = builder.iota(length);
-            signal = each(signal, |x| select(bin.eq(0) | (bin * 2).eq(length), x, x * 2.0));
+            let bin = builder.iota(length).unsqueeze(&[1]);
+            signal = select(bin.eq(0) | (bin * 2).eq(length), signal, signal * 2.0);
         }
-        let (re, im) = transform(signal, length, bins, if self.inverse { 1.0 } else { -1.0 });
-        let results: Vec<_> = [re].into_iter().chain(im.filter(|_| !real_result)).collect();
-        let y = stack(&results, 2).reshape(others.splice(last - 1..last - 1, &[bins, results.len().into()]));
+        builder.status()?;
+        let written = Dim::from(if real_result { 1 } else { 2 });
+        let y = transform(signal, bins, written, if self.inverse { 1.0 } else { -1.0 });
+        let y = y.reshape(others.splice(last - 1..last - 1, &[bins, written]));
         let y = if self.inverse { y / length } else { y };
         Ok(values![y.move_axis(last - 1, axis).cast_like(x)])
     }

@@ -1,4 +1,4 @@
-//! Polynomial coefficients, from the constant term up. `scripts/fit_polynomials.py` writes this file.
+//! Polynomial coefficients, from the constant term up. `tools/fit_polynomials.py` writes this file.
 
 #![expect(clippy::approx_constant, reason = "a fit may land on a known constant")]
 

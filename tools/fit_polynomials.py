@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Print src/exec/row/tables.rs: the polynomials of the vector maths, as weighted least-squares fits.
 
-python scripts/fit_polynomials.py > src/exec/row/tables.rs && cargo fmt
+python tools/fit_polynomials.py > src/exec/row/tables.rs && cargo fmt
 """
 
 import struct
@@ -36,7 +36,7 @@ def table(name: str, formula: str, target: Curve, weight: Curve, forms: list[tup
 
 
 def main() -> None:
-    print("//! Polynomial coefficients, from the constant term up. `scripts/fit_polynomials.py` writes this file.\n")
+    print("//! Polynomial coefficients, from the constant term up. `tools/fit_polynomials.py` writes this file.\n")
     print('#![expect(clippy::approx_constant, reason = "a fit may land on a known constant")]\n')
     print("/// One polynomial for f32, and one for f64.\npub type Table = [&'static [f64]; 2];")
     octave, root = (-0.3475, 0.3475), mp.sqrt
