@@ -15,6 +15,8 @@
 //! # Ok::<(), unfuse::Error>(())
 //! ```
 #![warn(missing_docs)]
+// A few items serve the command alone. The build with it finds what is really unused.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod check;
 #[cfg(feature = "cli")]

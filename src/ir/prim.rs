@@ -115,7 +115,7 @@ keywords! {
     }
 
     /// Integer `div` rounds toward zero, and `rem` takes the dividend's sign; by an integer 0 they give 0 and the
-    /// dividend. `max` and `min` pass NaN on. An integer to a negative power is `1 / x^-y`, as `div` rounds it.
+    /// dividend. `max` and `min` pass NaN on, and of 0 and -0 may give either. An integer to a negative power is `1 / x^-y`, as `div` rounds it.
     pub enum Binary {
         Add = "add", Sub = "sub", Mul = "mul", Div = "div", Rem = "rem", Pow = "pow", Max = "max", Min = "min",
         Atan2 = "atan2",

@@ -283,3 +283,12 @@ fn a_reflected_sample_on_a_pixel_has_the_slope_that_pytorch_gives() {
     let places = floats(&[-1.0, 0.0, 1.0, 2.0]).reshape(&[1, 4, 1]);
     assert_close(&slope_of(&program, places), &[0.0, 5.0, 0.0, -5.0], 0.0);
 }
+
+#[test]
+fn large_integers_keep_their_last_bit_in_pow_and_shrink() {
+    let odd = (1 << 53) + 1;
+    let power = graph(&["x: f32[2]", "n: i64[2]"], &["y"]).op("y = Pow(x, n)").model(15);
+    assert_eq!(power.run(&[floats(&[-1.0; 2]), integers(&[(1 << 24) + 1, 1 << 24])]), floats(&[-1.0, 1.0]));
+    let shrink = graph(&["x: i64[3]"], &["y"]).op_with("y = Shrink(x)", &[real("bias", 2.0)]).model(9);
+    assert_eq!(shrink.run(&[integers(&[odd, 0, -odd])]), integers(&[odd - 2, 0, 2 - odd]));
+}

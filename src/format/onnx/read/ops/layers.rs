@@ -8,7 +8,7 @@ use crate::decomp::loss::{CrossEntropy, NllLoss, Reduction};
 use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNormalize, Lrn, MeanVarianceNorm, RmsNorm};
 use crate::decomp::softmax::{Hardmax, LogSoftmax, Softmax};
 use crate::error::{Error, Result, bail, ensure};
-use crate::ir::{Composite, Expr, Values};
+use crate::ir::{Composite, Expr, Values, select};
 use crate::tensor::DType;
 
 pub const RULES: Rules = &[
@@ -77,7 +77,13 @@ fn selu<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn shrink<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    one(as_float(n.x()?).call(Shrink { lambda: n.or("lambd", 0.5)?, bias: n.or("bias", 0.0)? }).cast_like(n.x()?))
+    let (x, lambda, bias): (_, f64, f64) = (n.x()?, n.or("lambd", 0.5)?, n.or("bias", 0.0)?);
+    if x.dtype().is_integer() && bias.fract() == 0.0 {
+        // No float holds every integer.
+        let (near, bias) = (as_float(x), bias as i64);
+        return one(select(near.lt(-lambda), x + bias, select(near.le(lambda), 0, x - bias)));
+    }
+    one(as_float(x).call(Shrink { lambda, bias }).cast_like(x))
 }
 
 fn clip<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
