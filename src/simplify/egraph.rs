@@ -158,10 +158,12 @@ impl<'r> Rewriter<'r> {
         if let Some(class) = self.egraph.lookup(&mut term) {
             return Some(class);
         }
-        let args: Vec<Class> = term.children.iter().map(|&child| self.class(child)).collect();
+        let mut args = SmallVec::<[Class; 3]>::new();
+        term.children.iter().for_each(|&child| args.push(self.class(child)));
         // The guards of a rewritten term follow from those of the term that it came from.
-        let ty =
-            known.or_else(|| infer(prim, &args.iter().map(|arg| arg.ty).collect::<Vec<_>>(), &mut Vec::new()).ok())?;
+        let ty = known.or_else(|| {
+            infer(prim, &args.iter().map(|arg| arg.ty).collect::<SmallVec<[_; 3]>>(), &mut Vec::new()).ok()
+        })?;
         if !args.is_empty() && does_nothing(prim, args[0].ty, args.len(), ty) {
             return Some(args[0].id);
         }

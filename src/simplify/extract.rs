@@ -25,6 +25,9 @@ pub struct Candidate {
     rewritten: bool,
 }
 
+/// The terms of one class. Most have only one.
+type Options = SmallVec<[Candidate; 1]>;
+
 /// The term of each class that the roots need, in an order to build them in, and the roots' positions.
 pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Option<Candidate>>, Vec<usize>) {
     let egraph = &saturated.egraph;
@@ -41,9 +44,9 @@ pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Op
 }
 
 /// By rank, each class's terms that make no cycle.
-fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Vec<Candidate>> {
+fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Options> {
     let facts = (0..notes.len()).map(|id| &egraph[Id::from(id)].data).collect_vec();
-    let (mut options, mut elements) = (vec![Vec::new(); notes.len()], Elements::default());
+    let (mut options, mut elements) = (vec![Options::new(); notes.len()], Elements::default());
     for (term, note, own) in itertools::izip!(egraph.nodes(), notes, &facts) {
         let child = |&id: &Id| facts[usize::from(id)];
         let children: SmallVec<_> = term.children.iter().map(|id| child(id).rank).collect();
@@ -60,16 +63,16 @@ fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Vec<Candidate>> {
 }
 
 struct Selection<'a> {
-    options: &'a [Vec<Candidate>],
+    options: &'a [Options],
     choice: Vec<usize>,
     /// How many roots and live terms use each class. It is live if any do.
     references: Vec<u32>,
 }
 
 impl<'a> Selection<'a> {
-    fn new(options: &'a [Vec<Candidate>], roots: &[usize], rewritten: bool) -> Self {
+    fn new(options: &'a [Options], roots: &[usize], rewritten: bool) -> Self {
         // A term is added after what it was rewritten to.
-        let start = |terms: &Vec<Candidate>| match rewritten {
+        let start = |terms: &Options| match rewritten {
             false => terms.len().saturating_sub(1),
             true => terms.iter().position(|term| !term.rewritten).unwrap_or(0),
         };
