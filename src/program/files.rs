@@ -17,13 +17,14 @@ impl Program {
 
     /// Reads a file with some sizes fixed from the start, or with ops to keep that unfuse does not know.
     pub fn load_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
-        let (path, start) = (path.as_ref(), Instant::now());
+        let path = path.as_ref();
+        let bytes = file::map(path)?;
+        let start = Instant::now();
         let read = || -> Result<Imported> {
-            let bytes = file::map(path)?;
             foreign::refuse(path, &bytes)?;
             match suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(file::folder_of(path)), options),
-                "json" => format::paddle::read(path, options),
+                "json" => format::paddle::read(&bytes, path, options),
                 "uf" => {
                     let graph = text::read(&bytes, file::folder_of(path))?;
                     let fixed = !options.sizes.is_empty();

@@ -16,16 +16,16 @@ use itertools::Itertools;
 
 use self::program::Op;
 use self::site::{Scope, Site};
-use super::{Imported, ReadOptions, file};
+use super::{Imported, ReadOptions};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Builder, Graph, Type, Values};
 use crate::shape::Dim;
 use crate::values;
 
-/// Reads the program at `path`.
-pub fn read(path: &Path, options: &ReadOptions) -> Result<Imported> {
+/// Reads the bytes of the program at `path`, and the weights beside it.
+pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();
-    let ops = program::decode(&file::map(path)?)?;
+    let ops = program::decode(bytes)?;
     let decoding = start.elapsed();
     let graph = import(&ops, path, options)?;
     // Freeing what was decoded is the other half of decoding.
