@@ -15,7 +15,7 @@ use clap::{CommandFactory, Parser};
 use self::args::{Cli, Command, Data, Model};
 use self::console::Console;
 use crate::error::{Result, error};
-use crate::format::file::Staged;
+use crate::format::file::{self, Staged};
 use crate::format::tensors;
 use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
 
@@ -202,7 +202,7 @@ impl Data {
     fn load(&self) -> Result<Tensors> {
         let mut inputs = Tensors::new();
         for path in &self.input {
-            let is_npy = path.extension().is_some_and(|suffix| suffix.eq_ignore_ascii_case("npy"));
+            let is_npy = file::suffix(path) == "npy";
             match (is_npy, path.to_string_lossy().split_once('=')) {
                 (false, _) => inputs.extend(tensors::load_tensors(path)?),
                 (true, Some((name, file))) => {

@@ -15,9 +15,10 @@ const MAPPED_FROM: u64 = 16 << 20;
 /// A file's bytes. Those of a large one are paged in only as they are read.
 pub fn map(path: &Path) -> Result<Bytes> {
     let mapped = || -> Result<Bytes> {
+        let metadata = path.metadata()?;
         // Opening a pipe would wait for a writer.
-        ensure!(path.metadata()?.is_file(), "it is not a regular file");
-        if path.metadata()?.len() < MAPPED_FROM {
+        ensure!(metadata.is_file(), "it is not a regular file");
+        if metadata.len() < MAPPED_FROM {
             return Ok(std::fs::read(path)?.into());
         }
         // SAFETY: the map is only read, as bytes that are checked before use. We replace files by renaming, never in
@@ -25,6 +26,11 @@ pub fn map(path: &Path) -> Result<Bytes> {
         Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path)?)? }))
     };
     mapped().map_err(|cause| error!("cannot read it: {}", cause.cause()).in_file(path))
+}
+
+/// What follows the last dot of a file's name, in lower case.
+pub fn suffix(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// The folder that holds a file.

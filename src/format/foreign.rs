@@ -9,7 +9,7 @@ const WEIGHTS: (&str, &str) = ("a file of tensors, with no program", "give the .
 
 /// Says what a file is, if it is one of the usual mistakes.
 pub fn refuse(path: &Path, bytes: &[u8]) -> Result<()> {
-    let suffix = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let suffix = super::file::suffix(path);
     let (what, fix) = match (bytes, suffix.as_str()) {
         ([], _) => ("empty", "download or export the model again"),
         _ if bytes.starts_with(b"version https://git-lfs") => {

@@ -22,7 +22,7 @@ impl Program {
         let start = Instant::now();
         let read = || -> Result<Imported> {
             foreign::refuse(path, &bytes)?;
-            match suffix(path).as_str() {
+            match file::suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(file::folder_of(path)), options),
                 "json" => format::paddle::read(&bytes, path, options),
                 "uf" => {
@@ -72,7 +72,7 @@ impl Program {
     /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, graph) = (path.as_ref(), &*self.graph);
-        match suffix(path).as_str() {
+        match file::suffix(path).as_str() {
             "uf" => text::write(graph, path),
             "dot" => file::write(path, |out| Ok(write!(out, "{}", picture::dot(graph))?)),
             "svg" => file::write(path, |out| Ok(write!(out, "{}", self.to_svg())?)),
@@ -93,8 +93,4 @@ impl Program {
         format::stablehlo::write(&self.graph, &mut text).map_err(|error| self.blame(error))?;
         Ok(String::from_utf8(text).expect("the module is ASCII"))
     }
-}
-
-fn suffix(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }

@@ -127,6 +127,13 @@ pub fn other_axes(rank: usize, axes: &[usize]) -> Axes {
     (0..rank).filter(|axis| !axes.contains(axis)).collect()
 }
 
+/// These axes in rising order.
+pub fn sorted(axes: impl IntoIterator<Item = usize>) -> Axes {
+    let mut axes: Axes = axes.into_iter().collect();
+    axes.sort_unstable();
+    axes
+}
+
 /// The permutation that undoes this one.
 pub fn inverse_permutation(permutation: &[usize]) -> Axes {
     let mut inverse = Axes::from_elem(0, permutation.len());

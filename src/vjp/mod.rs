@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 pub use selection::{GradOptions, Selection};
 
+use crate::decomp::StopGradient;
 use crate::error::{Result, error};
 use crate::ir::{
     Args, Builder, Call, Expr, Graph, Node, Op, Origin, Prim, Pullback, Role, Type, Value, Values, Weight,
@@ -56,7 +57,7 @@ fn contributors(graph: &Graph, outputs: impl Iterator<Item = Value>) -> Vec<bool
     let mut reaches = vec![false; graph.nodes().len()];
     outputs.for_each(|output| reaches[output.index()] = true);
     for (value, node) in graph.iter().rev() {
-        let stops = matches!(&node.op, Op::Call(call) if call.op.name() == "stop_gradient");
+        let stops = matches!(&node.op, Op::Call(call) if call.op.downcast::<StopGradient>().is_some());
         if reaches[value.index()] && !stops {
             let carries = |arg: &&Value| graph[**arg].ty.dtype.is_float() || matches!(node.op, Op::Result(_));
             node.args.iter().filter(carries).for_each(|arg| reaches[arg.index()] = true);

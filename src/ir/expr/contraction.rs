@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use super::Expr;
-use super::movement::sorted;
 use crate::ir::{Conv, Dot, Prim, Reduce, Scan};
-use crate::shape::{Axes, Dim, Shape};
+use crate::shape::{Axes, Dim, Shape, sorted};
 
 impl Expr<'_> {
     /// Every axis.
@@ -15,7 +14,7 @@ impl Expr<'_> {
 
     /// Reduces these axes and drops them. No axes means no change.
     pub fn reduce(self, op: Reduce, axes: &[usize]) -> Self {
-        self.apply(Prim::Reduce { op, axes: sorted(axes) })
+        self.apply(Prim::Reduce { op, axes: sorted(axes.iter().copied()) })
     }
 
     /// The sum over these axes, which are dropped.
@@ -30,7 +29,7 @@ impl Expr<'_> {
 
     /// The mean over these axes, which are dropped.
     pub fn mean(self, axes: &[usize]) -> Self {
-        self.apply(Prim::Mean { axes: sorted(axes) })
+        self.apply(Prim::Mean { axes: sorted(axes.iter().copied()) })
     }
 
     /// The position of the first largest element along an axis, which is dropped.

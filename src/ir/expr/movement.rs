@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Expr, Operand};
 use crate::error::error;
 use crate::ir::{Prim, Reduce, Values};
-use crate::shape::{Axes, Dim, Guard, Shape, inverse_permutation, other_axes};
+use crate::shape::{Axes, Dim, Guard, Shape, inverse_permutation, other_axes, sorted};
 use crate::tensor::DType;
 
 /// Joins tensors along an axis. Panics if there are none.
@@ -16,12 +16,6 @@ pub fn concat<'g>(parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
 /// Joins tensors of one shape along a new axis. Panics if there are none.
 pub fn stack<'g>(parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
     concat(&parts.iter().map(|part| part.unsqueeze(&[axis])).collect::<Values>(), axis)
-}
-
-pub(super) fn sorted(axes: &[usize]) -> Axes {
-    let mut axes = Axes::from(axes);
-    axes.sort_unstable();
-    axes
 }
 
 impl<'g> Expr<'g> {
@@ -156,7 +150,7 @@ impl<'g> Expr<'g> {
 
     /// Reverses these axes.
     pub fn reverse(self, axes: &[usize]) -> Self {
-        self.apply(Prim::Reverse(sorted(axes)))
+        self.apply(Prim::Reverse(sorted(axes.iter().copied())))
     }
 
     /// The `gather` primitive, with indices of any integer type.

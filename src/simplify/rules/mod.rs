@@ -12,7 +12,7 @@ use egg::Id;
 
 use super::egraph::{Class, Match, Rewriter};
 use crate::ir::{Prim, Unary};
-use crate::shape::Axes;
+use crate::shape::{Axes, sorted};
 
 #[derive(Clone, Copy)]
 pub struct Rule {
@@ -59,10 +59,4 @@ impl Class {
 /// The permutation that puts tensor axes labelled `have` into the order of the labels in `want`.
 fn reorder(have: &[usize], want: &[usize]) -> Option<Axes> {
     want.iter().map(|label| have.iter().position(|other| other == label)).collect()
-}
-
-fn sorted(axes: impl IntoIterator<Item = usize>) -> Axes {
-    let mut axes: Axes = axes.into_iter().collect();
-    axes.sort_unstable();
-    axes
 }
