@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -20,6 +22,8 @@ struct Report {
     node: Option<String>,
     cause: String,
     help: Option<String>,
+    /// The help in the words of the command, where those differ.
+    command_help: Option<String>,
     needed_symbols: Vec<String>,
 }
 
@@ -41,6 +45,19 @@ impl Error {
     /// Says how to fix it.
     pub fn help(mut self, help: impl fmt::Display) -> Self {
         self.0.help = Some(help.to_string());
+        self.0.command_help = None;
+        self
+    }
+
+    /// Says how to fix it with the command's flags, which callers of the library do not have. It follows `help`.
+    pub(crate) fn command_help(mut self, help: impl fmt::Display) -> Self {
+        self.0.command_help = Some(help.to_string());
+        self
+    }
+
+    /// The error as the command words it.
+    pub(crate) fn for_command(mut self) -> Self {
+        self.0.help = self.0.command_help.take().or(self.0.help);
         self
     }
 
@@ -79,9 +96,14 @@ impl Error {
 
     /// Records the symbols whose values would cure this error, and asks for them.
     pub(crate) fn needing(mut self, symbols: Vec<String>) -> Self {
-        let flags: Vec<_> = symbols.iter().map(|symbol| format!("--dim {symbol}=N")).collect();
+        if !symbols.is_empty() {
+            let flags = symbols.iter().map(|symbol| format!("--dim {symbol}=N")).join(" ");
+            self = self
+                .help(format_args!("fix the size of {} when you load or specialize it", symbols.join(" and ")))
+                .command_help(format_args!("fix the size with {flags}"));
+        }
         self.0.needed_symbols = symbols;
-        if flags.is_empty() { self } else { self.help(format_args!("fix the size with {}", flags.join(" "))) }
+        self
     }
 
     pub(crate) fn needed_symbols(&self) -> &[String] {

@@ -30,6 +30,7 @@ mod ir;
 mod program;
 mod shape;
 mod simplify;
+mod target;
 mod tensor;
 mod vjp;
 

@@ -109,7 +109,7 @@ impl Template {
     /// The program on a dtype, if its primitive takes that dtype and has something to do.
     fn graph(&self, dtype: DType) -> Option<Graph> {
         let text = format!("fn main({}) {{ {} return y }}", self.inputs, self.body).replace('T', dtype.name());
-        let graph = parse(&text, None).ok()?;
+        let graph = parse(&text).ok()?;
         graph[graph.outputs()[0]].prim().is_some_and(|prim| prim.accepts(dtype)).then_some(graph)
     }
 }

@@ -6,7 +6,7 @@ use super::inputs::draw;
 use super::reference::isolate;
 use super::values::coarsest;
 use super::{CheckOptions, Lowered, Reference};
-use crate::decomp::StopGradient;
+use crate::decomp::gradient::StopGradient;
 use crate::error::{Error, Result, ensure};
 use crate::ir::{Graph, Op, Type, Value};
 use crate::tensor::{DType, Tensor};

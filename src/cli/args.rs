@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+use crate::format::file;
+
 const EXAMPLES: &str = "\
 Examples:
   lower examples/instance_norm.uf                    print its primitives
@@ -39,8 +41,8 @@ pub enum Command {
         /// Run the original graph on the fused reference kernels
         #[arg(long)]
         fused: bool,
-        /// Write the outputs here, in place of a summary on stdout
-        #[arg(short, long, value_name = "FILE.safetensors")]
+        /// Write the outputs here, or a single one to .npy, in place of a summary on stdout
+        #[arg(short, long, value_name = "FILE.safetensors", value_parser = tensor_file)]
         output: Option<PathBuf>,
     },
     /// Compare a lowered model with the fused kernels, on given or random inputs
@@ -99,7 +101,7 @@ pub struct Model {
     #[arg(long, value_name = "BATCH=8", value_parser = dim)]
     pub dim: Vec<(String, usize)>,
     /// Write the weights here, and make them inputs
-    #[arg(long, value_name = "FILE.safetensors")]
+    #[arg(long, value_name = "FILE.safetensors", value_parser = tensor_file)]
     pub weights: Option<PathBuf>,
     /// Skip the clean-up by equality saturation
     #[arg(long)]
@@ -126,6 +128,27 @@ pub struct Data {
     /// Use this many threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     pub threads: Option<usize>,
+}
+
+impl Cli {
+    pub fn writes_files(&self) -> bool {
+        let writes_weights = |model: &Model| model.weights.is_some();
+        match &self.command {
+            None => self.output.is_some() || self.model.as_ref().is_some_and(writes_weights),
+            Some(Command::Run { model, output, .. }) => output.is_some() || writes_weights(model),
+            Some(Command::Ops { cases, .. }) => cases.is_some(),
+            Some(Command::Check { .. } | Command::Bench { .. } | Command::Completions { .. }) => false,
+        }
+    }
+}
+
+/// A suffix of another format would hide what the file holds, and is most likely a slip.
+fn tensor_file(text: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(text);
+    match file::suffix(&path).as_str() {
+        "safetensors" | "npy" => Ok(path),
+        _ => Err("tensors go to a .safetensors file, or a single one to .npy"),
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -19,6 +19,9 @@ use crate::format::file::{self, Staged};
 use crate::format::tensors;
 use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
 
+/// The exit status that shells give a program that Ctrl-C ends.
+const INTERRUPTED: i32 = 130;
+
 /// Runs the command on these arguments, the first of which is its name, and returns its exit status:
 /// 0, or 1 for a bad model, bad data or a failed check, or 2 for bad usage.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
@@ -33,11 +36,15 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
+    if cli.writes_files() {
+        // This fails where the caller handles or ignores the signals, and then they are the caller's to deal with.
+        ctrlc::try_set_handler(|| file::remove_staged_and(|| std::process::exit(INTERRUPTED))).ok();
+    }
     let console = Console::new();
-    match dispatch(cli, &console) {
+    match file::as_one_job(|| dispatch(cli, &console)) {
         Ok(()) => 0,
         Err(error) => {
-            console.remark(format_args!("error: {error}\n")).ok();
+            console.remark(format_args!("error: {}\n", error.for_command())).ok();
             1
         }
     }
@@ -70,7 +77,7 @@ fn lower(model: &Model, output: Option<&Path>, console: &Console) -> Result<()> 
     console.doing("writing");
     let weights = job.stage_weights(model)?;
     output.map(|path| job.program.save(path)).transpose()?;
-    weights.map(Staged::commit).transpose()?;
+    Staged::commit(weights)?;
     if output.is_none() && !(model.stats && model.json) {
         console.print(&job.program)?;
     }
@@ -82,7 +89,7 @@ fn run(model: &Model, data: &Data, fused: bool, output: Option<&Path>, console: 
     console.doing("running");
     let outputs = job.program.run_with(&inputs, RunOptions { fused, ..data.options() })?;
     let results = output.map(|path| tensors::stage(&outputs, path)).transpose()?;
-    job.stage_weights(model)?.into_iter().chain(results).try_for_each(Staged::commit)?;
+    Staged::commit(job.stage_weights(model)?.into_iter().chain(results))?;
     if output.is_none() {
         console.print(report::summary(&outputs))?;
     }

@@ -5,25 +5,27 @@ use std::rc::Rc;
 use super::composites;
 use super::foreign::Foreign;
 use crate::error::{Result, error};
-use crate::ir::{Builder, Graph, Node, Op, Role};
+use crate::ir::{Graph, Keep, Node, Op, Role};
 use crate::values;
 
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
 pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
     let keep: Vec<String> = keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?;
-    let (builder, names) = (Builder::continuing(graph), keep.clone());
-    builder.set_keep(Rc::new(move |op| names.iter().any(|name| name == op.name())));
-    let images = builder.replay(graph, &mut |_, node, args| match &node.op {
-        Op::Weight(weight) if weight.role != Role::Trainable => {
-            Ok(Some(values![builder.constant(weight.tensor.clone())]))
+    let kept = keep.clone();
+    let keeps: Keep = Rc::new(move |op| kept.iter().any(|name| name == op.name()));
+    graph.rewrite(|node, args| {
+        let builder = args.builder();
+        match &node.op {
+            Op::Weight(weight) if weight.role != Role::Trainable => {
+                Ok(Some(values![builder.constant(weight.tensor.clone())]))
+            }
+            Op::Call(call) if !names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own)) => {
+                builder.set_keep(keeps.clone());
+                builder.call_shared(call.op.clone(), args.all()).map(Some)
+            }
+            _ => Ok(None),
         }
-        Op::Call(call) => {
-            let kept = names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own));
-            (!kept).then(|| builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()))).transpose()
-        }
-        _ => Ok(None),
-    })?;
-    builder.finish_like(graph, &images)
+    })
 }
 
 /// A call's own name, and that of the op that it was read from. An unknown op holds the second itself.

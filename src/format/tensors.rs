@@ -1,6 +1,7 @@
-//! Files of tensors: `.safetensors` in and out, and `.npy` in. Data is mapped, not copied.
+//! Files of tensors: `.safetensors` and `.npy`. A tensor shares the bytes that were read.
 
-use std::borrow::Cow;
+use std::collections::HashMap;
+use std::io::Write;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -13,20 +14,32 @@ use crate::error::{Result, ensure, error};
 use crate::ir::{Prim, Type, eval};
 use crate::tensor::{DType, Tensor, Tensors};
 
-/// In the order of [`DType::ALL`].
-const STORED: [Dtype; 13] = {
-    use Dtype::*;
-    [BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64]
-};
+fn stored_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::Bool => Dtype::BOOL,
+        DType::I8 => Dtype::I8,
+        DType::I16 => Dtype::I16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        DType::U8 => Dtype::U8,
+        DType::U16 => Dtype::U16,
+        DType::U32 => Dtype::U32,
+        DType::U64 => Dtype::U64,
+        DType::F16 => Dtype::F16,
+        DType::BF16 => Dtype::BF16,
+        DType::F32 => Dtype::F32,
+        DType::F64 => Dtype::F64,
+    }
+}
 
 /// Reads a `.safetensors` file.
 pub fn load_tensors(path: impl AsRef<Path>) -> Result<Tensors> {
-    from_safetensors(&file::map(path.as_ref())?).map_err(|error| error.in_file(path))
+    from_safetensors(&file::read(path.as_ref())?).map_err(|error| error.in_file(path))
 }
 
-/// Writes a `.safetensors` file, whole or not at all.
+/// Writes a `.safetensors` file, or one tensor as `.npy`, whole or not at all.
 pub fn save_tensors(tensors: &Tensors, path: impl AsRef<Path>) -> Result<()> {
-    stage(tensors, path.as_ref())?.commit()
+    Staged::commit([stage(tensors, path.as_ref())?])
 }
 
 pub(super) fn from_safetensors(bytes: &Bytes) -> Result<Tensors> {
@@ -34,50 +47,78 @@ pub(super) fn from_safetensors(bytes: &Bytes) -> Result<Tensors> {
         SafeTensors::deserialize(bytes).map_err(|cause| error!("it is not a whole safetensors file: {cause}"))?;
     let views = stored.iter().sorted_by_key(|(name, view)| (view.data().as_ptr(), *name));
     let tensor = |(name, view): (&str, safetensors::tensor::TensorView)| {
-        let dtype = STORED.iter().position(|&dtype| dtype == view.dtype()).map(|position| DType::ALL[position]);
+        let dtype = DType::ALL.into_iter().find(|&dtype| stored_dtype(dtype) == view.dtype());
         let dtype = dtype.ok_or_else(|| error!("{name:?} has the dtype {}, which is not supported", view.dtype()))?;
         Ok((name.to_owned(), Tensor::from_bytes(dtype, view.shape(), bytes.slice_ref(view.data()))?))
     };
     views.map(tensor).collect()
 }
 
-/// The library writes only to memory or to a path. With its header, the data can stream to a staged file.
+/// Stages `.npy` if the suffix says so, and else safetensors.
 pub fn stage(tensors: &Tensors, path: &Path) -> Result<Staged> {
-    Staged::new(path, |out| {
-        ensure!(!tensors.contains_key("__metadata__"), "safetensors reserves the name \"__metadata__\"");
-        // Widest first, so that every tensor is aligned.
-        let ordered: Vec<_> =
-            tensors.iter().sorted_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size())).collect();
-        let mut end = 0;
-        let entries = ordered.iter().map(|&(name, tensor)| {
-            let data_offsets = (end, end + tensor.bytes().len());
-            end = data_offsets.1;
-            (
-                name.clone(),
-                TensorInfo { dtype: STORED[tensor.dtype() as usize], shape: tensor.shape().into(), data_offsets },
-            )
-        });
-        let metadata = Metadata::new(None, entries.collect()).map_err(|cause| error!("{cause}"))?;
-        let mut header = serde_json::to_vec(&metadata).map_err(|cause| error!("{cause}"))?;
-        header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
-        let parts = [Cow::from((header.len() as u64).to_le_bytes().to_vec()), header.into()];
-        let data = ordered.iter().map(|(_, tensor)| Cow::from(&tensor.bytes()[..]));
-        Ok(parts.into_iter().chain(data).try_for_each(|part| out.write_all(&part))?)
+    Staged::new(path, |out| match file::suffix(path).as_str() {
+        "npy" => write_npy(tensors, out),
+        _ => write_safetensors(tensors, None, out),
     })
+}
+
+/// The library writes only to memory or to a path. With its header, the data can stream to a staged file.
+pub(super) fn write_safetensors(
+    tensors: &Tensors,
+    notes: Option<HashMap<String, String>>,
+    out: &mut dyn Write,
+) -> Result<()> {
+    ensure!(!tensors.contains_key("__metadata__"), "safetensors reserves the name \"__metadata__\"");
+    // Widest first, so that every tensor is aligned.
+    let ordered: Vec<_> =
+        tensors.iter().sorted_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().size())).collect();
+    let mut end = 0;
+    let entries = ordered.iter().map(|&(name, tensor)| {
+        let data_offsets = (end, end + tensor.bytes().len());
+        end = data_offsets.1;
+        let dtype = stored_dtype(tensor.dtype());
+        (name.clone(), TensorInfo { dtype, shape: tensor.shape().into(), data_offsets })
+    });
+    let metadata = Metadata::new(notes, entries.collect()).map_err(|cause| error!("{cause}"))?;
+    let mut header = serde_json::to_vec(&metadata).map_err(|cause| error!("{cause}"))?;
+    header.resize((header.len() + 8).next_multiple_of(64) - 8, b' ');
+    out.write_all(&(header.len() as u64).to_le_bytes())?;
+    out.write_all(&header)?;
+    Ok(ordered.iter().try_for_each(|(_, tensor)| out.write_all(tensor.bytes()))?)
+}
+
+/// NumPy's name of a dtype, without the byte order.
+fn npy_code(dtype: DType) -> Option<String> {
+    (dtype != DType::BF16).then(|| format!("{}{}", &dtype.name()[..1], dtype.size()))
+}
+
+fn write_npy(tensors: &Tensors, out: &mut dyn Write) -> Result<()> {
+    let refusal = |cause: crate::Error| cause.help("write a .safetensors file");
+    let several = |_| refusal(error!("a .npy file holds one tensor, and there are {}", tensors.len()));
+    let tensor = tensors.values().exactly_one().map_err(several)?;
+    let code = npy_code(tensor.dtype()).ok_or_else(|| refusal(error!("NumPy has no {}", tensor.dtype())))?;
+    let shape = tensor.shape().iter().map(|size| format!("{size},")).join(" ");
+    // The library writes typed elements one at a time, and these bytes are in their final form.
+    let mut header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}").into_bytes();
+    let magic = b"\x93NUMPY\x01\x00";
+    let before = magic.len() + size_of::<u16>();
+    header.resize((before + header.len() + 1).next_multiple_of(64) - before - 1, b' ');
+    header.push(b'\n');
+    let length = (header.len() as u16).to_le_bytes();
+    Ok([magic, &length[..], &header, tensor.bytes()].into_iter().try_for_each(|part| out.write_all(part))?)
 }
 
 /// Reads a NumPy `.npy` file.
 pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {
-    from_npy(&file::map(path.as_ref())?).map_err(|error| error.in_file(path))
+    from_npy(&file::read(path.as_ref())?).map_err(|error| error.in_file(path))
 }
 
 fn from_npy(bytes: &Bytes) -> Result<Tensor> {
     let mut data = &bytes[..];
     let header = npyz::NpyHeader::from_reader(&mut data).map_err(|cause| error!("it is not a .npy file: {cause}"))?;
     let descr = header.dtype().descr();
-    let dtype = DType::ALL.into_iter().filter(|&dtype| dtype != DType::BF16).find(|dtype| {
-        ['<', '|'].iter().any(|order| descr == format!("'{order}{}{}'", &dtype.name()[..1], dtype.size()))
-    });
+    let is_spelt = |code: String| ['<', '|'].iter().any(|order| descr == format!("'{order}{code}'"));
+    let dtype = DType::ALL.into_iter().find(|&dtype| npy_code(dtype).is_some_and(is_spelt));
     let dtype = dtype.ok_or_else(|| error!("its dtype {descr} is not a little-endian number or bool"))?;
     let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
     if header.order() == npyz::Order::C {

@@ -216,6 +216,11 @@ impl Builder {
         Arc::make_mut(&mut state.graph.sources).push(Source { name: name.into(), op: op.into() });
     }
 
+    /// Adds an entry to the model's metadata, or replaces it.
+    pub fn set_metadata(&self, key: impl Into<String>, value: impl Into<String>) {
+        self.state.borrow_mut().graph.metadata.insert(key.into(), value.into());
+    }
+
     pub(crate) fn set_origin(&self, origin: Origin) {
         self.state.borrow_mut().origin = origin;
     }

@@ -89,6 +89,9 @@ pub struct Source {
     pub op: String,
 }
 
+/// What a model says about itself, such as its class labels. Every pass keeps it.
+pub type Metadata = IndexMap<String, String>;
+
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(super) nodes: Vec<Node>,
@@ -98,6 +101,7 @@ pub struct Graph {
     pub(super) sources: Arc<Vec<Source>>,
     /// Every [`Symbol::Element`] that a size may hold.
     pub(super) elements: Vec<&'static Symbol>,
+    pub(super) metadata: Metadata,
 }
 
 impl Value {
@@ -210,6 +214,10 @@ impl Graph {
 
     pub fn guards(&self) -> impl Iterator<Item = (Guard, Origin)> {
         self.guards.iter().map(|(&guard, &origin)| (guard, origin))
+    }
+
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
     }
 
     pub fn sources(&self) -> &[Source] {

@@ -24,11 +24,11 @@ mod verify;
 pub(crate) use attr::keywords;
 pub use attr::{Attr, AttrValue};
 pub use bind::Sizes;
-pub use builder::Builder;
+pub use builder::{Builder, Keep};
 pub use composite::{Args, Composite, Declaration, Gradient, Pullback, Values};
 pub use eval::eval;
 pub use expr::{Expr, Operand, concat, select, stack};
-pub use graph::{Call, Graph, Node, Op, Origin, Role, Source, Type, Value, Weight};
+pub use graph::{Call, Graph, Metadata, Node, Op, Origin, Role, Source, Type, Value, Weight};
 pub use manual::{Entry, PRIMITIVES};
 pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
 pub(crate) use {

@@ -1,9 +1,11 @@
 //! The loop that every pass shares: build a graph again, node by node, changing some.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-use super::{Builder, Expr, Graph, Node, Op, Role, Type, Value, Values};
-use crate::error::{Result, error};
+use super::{Args, Builder, Expr, Graph, Node, Op, Role, Type, Value, Values};
+use crate::error::{Result, ensure, error};
 use crate::shape::{Bindings, Dim};
 use crate::values;
 
@@ -11,13 +13,14 @@ use crate::values;
 pub type Rewrite<'a, 'g> = dyn FnMut(Value, &Node, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
 
 impl Builder {
-    /// A builder that starts with a graph's sources and guards.
+    /// A builder that starts with a graph's sources, guards and metadata.
     pub(crate) fn continuing(graph: &Graph) -> Self {
         let builder = Self::new();
         let mut state = builder.state.borrow_mut();
         state.graph.sources = graph.sources.clone();
         state.graph.guards = graph.guards.clone();
         state.graph.elements = graph.elements.clone();
+        state.graph.metadata = graph.metadata.clone();
         state.graph.nodes.reserve(2 * graph.nodes.len());
         drop(state);
         builder
@@ -51,6 +54,35 @@ impl Builder {
 }
 
 impl Graph {
+    /// The graph with some nodes replaced. The rule is given each node but the inputs, with its operands in the new
+    /// graph, and returns results of the node's types, or `None` to keep it.
+    pub(crate) fn rewrite(
+        &self,
+        mut rule: impl for<'g> FnMut(&Node, Args<'_, 'g>) -> Result<Option<Values<'g>>>,
+    ) -> Result<Self> {
+        let builder = Builder::continuing(self);
+        let images = builder.replay(self, &mut |value, node, args| {
+            let operands: SmallVec<[Option<Expr>; 4]> = match &node.op {
+                Op::Input => return Ok(None),
+                Op::Call(call) => call.spread(args.iter().copied()).into(),
+                Op::Weight(_) | Op::Prim(_) | Op::Result(_) => args.iter().copied().map(Some).collect(),
+            };
+            let results = rule(node, Args::new(&builder, &operands));
+            let Some(results) = builder.status().and(results)? else { return Ok(None) };
+            let expected = || self.nodes[value.index()..][..node.results()].iter().map(|result| result.ty);
+            let found = || results.iter().map(|result| result.ty());
+            ensure!(
+                found().eq(expected()),
+                "the rule for {} must give {}, but it gives {}",
+                node.op_name(),
+                expected().format(", "),
+                found().format(", ")
+            );
+            Ok(Some(results))
+        })?;
+        builder.finish_like(self, &images)
+    }
+
     /// The same graph with some symbols fixed.
     pub fn specialize(&self, bindings: &Bindings) -> Result<Self> {
         let fix = |dim: Dim| bindings.apply(dim);

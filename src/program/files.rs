@@ -18,15 +18,15 @@ impl Program {
     /// Reads a file with some sizes fixed from the start, or with ops to keep that unfuse does not know.
     pub fn load_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = file::map(path)?;
+        let bytes = file::read(path)?;
         let start = Instant::now();
         let read = || -> Result<Imported> {
             foreign::refuse(path, &bytes)?;
             match file::suffix(path).as_str() {
-                "onnx" => format::onnx::read(bytes, Some(file::folder_of(path)), options),
+                "onnx" => format::onnx::read(bytes, Some(path), options),
                 "json" => format::paddle::read(&bytes, path, options),
                 "uf" => {
-                    let graph = text::read(&bytes, file::folder_of(path))?;
+                    let graph = text::read(&bytes, path)?;
                     let fixed = !options.sizes.is_empty();
                     let graph =
                         if fixed { graph.specialize(&options.sizes.resolve(&graph.signature())?)? } else { graph };
@@ -53,7 +53,18 @@ impl Program {
     /// ```
     pub fn parse(text: &str) -> Result<Self> {
         let start = Instant::now();
-        Ok(Self::new(text::parse(text, None)?, None, start.elapsed()))
+        Ok(Self::new(text::parse(text)?, None, start.elapsed()))
+    }
+
+    /// The program with its weights, for [`from_bytes`](Self::from_bytes) to read in another process.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        text::to_bytes(&self.graph).map_err(|error| self.blame(error))
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) gave.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let start = Instant::now();
+        Ok(Self::new(text::from_bytes(&bytes.into())?, None, start.elapsed()))
     }
 
     fn imported(imported: Result<Imported>, path: Option<&Path>, start: Instant) -> Result<Self> {

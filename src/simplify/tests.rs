@@ -98,7 +98,7 @@ const LEFT_ALONE: &[&str] = &[
 
 fn program(body: &str) -> Graph {
     let inputs = "a: f32[n, m], b: f32[n, m], x: f32[n, m, 4], v: f32[m], k: i32[n, m], c: bool[n, m]";
-    parse(&format!("fn main({inputs}) {{ {body} return y }}"), None).unwrap()
+    parse(&format!("fn main({inputs}) {{ {body} return y }}")).unwrap()
 }
 
 fn body(graph: &Graph) -> String {

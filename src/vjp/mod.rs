@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 pub use selection::{GradOptions, Selection};
 
-use crate::decomp::StopGradient;
+use crate::decomp::gradient::StopGradient;
 use crate::error::{Result, error};
 use crate::ir::{
     Args, Builder, Call, Expr, Graph, Node, Op, Origin, Prim, Pullback, Role, Type, Value, Values, Weight,

@@ -48,7 +48,7 @@ fn stablehlo_asks_for_each_dynamic_size() {
     let error = norm_gradient().specialize(&Sizes::default().dim("h", 2)).unwrap().to_stablehlo().unwrap_err();
     insta::assert_snapshot!(error, @r#"
     StableHLO needs fixed sizes, but these are dynamic: "n", "w"
-    help: fix the size with --dim n=N --dim w=N
+    help: fix the size of n and w when you load or specialize it
     "#);
 }
 

@@ -5,8 +5,10 @@ mod checking;
 mod command;
 mod common;
 mod exports;
+mod files;
 mod fuzz;
 mod gradients;
+mod hostile;
 #[cfg(feature = "cli")]
 mod manual;
 mod network;
@@ -17,6 +19,7 @@ mod onnx_reading;
 mod paddle;
 mod pictures;
 mod random_graphs;
+mod readers;
 mod registry;
 mod right_numbers;
 mod text;

@@ -130,7 +130,7 @@ fn mistakes_are_pointed_at() {
     ];
     let whole = bodies.map(|body| format!("fn main(x: f32[n, 3], k: i32[n, 3]) {{\n  {body}\n  return y\n}}"));
     let texts = whole.iter().map(String::as_str).chain([
-        "unfuse 2 fn main() { return }",
+        "unfuse 3 fn main() { return }",
         "fn main(x: float[3]) { return x }",
         "fn main(x: f32[-3]) { return x }",
         "fn main(x: f32[2 * n]) { return x }",

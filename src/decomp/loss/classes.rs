@@ -1,7 +1,7 @@
 //! The losses over classes. An ignored label is never used as an index; any other out of range fails the run.
 
 use super::Reduction;
-use crate::decomp::softmax::{Exponentials, LogSoftmax, Softmax, softmax_gradient};
+use crate::decomp::reduction::softmax::{Exponentials, LogSoftmax, Softmax, softmax_gradient};
 use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::loss::Scores;

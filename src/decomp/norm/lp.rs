@@ -34,7 +34,8 @@ fn norm<'g>(x: Expr<'g>, p: f64, axes: &[usize]) -> Result<Expr<'g>> {
         _ => {
             // A power overflows or underflows long before the norm does, so each row is first scaled to 1.
             let unit = norm(x, f64::INFINITY.copysign(p), axes)?;
-            let unit = select(unit.gt(0.0) & unit.lt(f64::INFINITY), unit, 1.0).call(crate::decomp::StopGradient {});
+            let unit =
+                select(unit.gt(0.0) & unit.lt(f64::INFINITY), unit, 1.0).call(crate::decomp::gradient::StopGradient {});
             let scaled = x / unit.spread(x.shape(), axes);
             unit * power(if p == 2.0 { scaled.square() } else { power(scaled.abs(), p) }.sum(axes), p.recip())
         }

@@ -1,6 +1,7 @@
 //! ONNX, in and out.
 
 mod kept;
+mod metadata;
 pub mod proto;
 mod read;
 mod write;

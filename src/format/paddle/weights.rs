@@ -27,7 +27,7 @@ pub fn read(program: &Path, ops: &[Op]) -> Result<BTreeMap<String, Tensor>> {
         return Ok(BTreeMap::new());
     }
     let path = program.with_extension("pdiparams");
-    let mut rest = file::map_within(file::folder_of(program), Path::new(path.file_name().unwrap_or_default()))?;
+    let mut rest = file::read_beside(program, Path::new(path.file_name().unwrap_or_default()))?;
     let weight = |(name, op): (String, &Op)| match record(&mut rest, op) {
         Ok(tensor) => Ok((name, tensor)),
         Err(cause) => Err(error!("weight {name:?}: {}", cause.cause())),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use itertools::{Itertools, izip};
 
-use crate::decomp::elementary::floor_mod;
+use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, error};
 use crate::format::portable;
 use crate::ir::{Builder, Expr, Graph, Prim, Type, select, stack};

@@ -4,29 +4,60 @@ mod lexer;
 mod print;
 mod read;
 mod syntax;
+mod weights;
 
 use std::path::Path;
+
+use bytes::Bytes;
 
 pub use print::{Listing, spell_number};
 pub use read::{Sample, parse, sample};
 
-use super::file::Staged;
-use super::tensors;
+use super::file::{self, Staged};
 use crate::decomp;
 use crate::error::{Result, error};
 use crate::ir::{Graph, Op};
 
 /// The version that is written, and the newest that is read.
-const VERSION: i128 = 1;
+const VERSION: i128 = 2;
 
-pub fn read(bytes: &[u8], folder: &Path) -> Result<Graph> {
-    let text =
-        str::from_utf8(bytes).map_err(|cause| error!("it is not UTF-8 text: {cause}").help("save it as UTF-8"))?;
-    parse(text, Some(folder))
+/// Reads the text of the file at `path`.
+pub fn read(bytes: &[u8], path: &Path) -> Result<Graph> {
+    read::parse_with(decode(bytes)?, &|name| file::read_beside(path, Path::new(name)))
 }
 
 /// Writes the text, and its large tensors to `<path>.safetensors`.
 pub fn write(graph: &Graph, path: &Path) -> Result<()> {
+    let beside = path.with_added_extension("safetensors");
+    let listing = readable(graph)?.stored_in(&beside.file_name().unwrap_or_default().to_string_lossy());
+    let stored = listing.stored();
+    let weights = (!stored.is_empty()).then(|| Staged::part_of(path, &beside, |out| weights::write(&stored, out)));
+    let text = Staged::new(path, |out| Ok(write!(out, "{listing}")?))?;
+    Staged::commit(weights.transpose()?.into_iter().chain([text]))
+}
+
+/// The text, a zero byte, which it never holds, and its file of weights.
+pub fn to_bytes(graph: &Graph) -> Result<Vec<u8>> {
+    let listing = readable(graph)?.stored_in("");
+    let mut bytes = listing.to_string().into_bytes();
+    // The weights start on a cache line.
+    bytes.resize((bytes.len() + 1).next_multiple_of(64) - 1, b'\n');
+    bytes.push(0);
+    weights::write(&listing.stored(), &mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn from_bytes(bytes: &Bytes) -> Result<Graph> {
+    let end = bytes.iter().position(|&byte| byte == 0).ok_or_else(|| error!("these bytes are not a whole program"))?;
+    read::parse_with(decode(&bytes[..end])?, &|_| Ok(bytes.slice(end + 1..)))
+}
+
+fn decode(bytes: &[u8]) -> Result<&str> {
+    str::from_utf8(bytes).map_err(|cause| error!("it is not UTF-8 text: {cause}").help("save it as UTF-8"))
+}
+
+/// The listing of a graph, unless it could not be read back.
+fn readable(graph: &Graph) -> Result<Listing<'_>> {
     for node in graph.nodes() {
         if let Op::Call(call) = &node.op
             && decomp::find(call.op.name()).is_none()
@@ -36,10 +67,5 @@ pub fn write(graph: &Graph, path: &Path) -> Result<()> {
             return Err(graph.blame(node.origin, refusal.help("save the program as .onnx")));
         }
     }
-    let beside = path.with_added_extension("safetensors");
-    let listing = Listing::new(graph).stored_in(&beside.file_name().unwrap_or_default().to_string_lossy());
-    let stored = listing.stored();
-    let weights = (!stored.is_empty()).then(|| tensors::stage(&stored, &beside)).transpose()?;
-    let text = Staged::new(path, |out| Ok(write!(out, "{listing}")?))?;
-    weights.into_iter().chain([text]).try_for_each(Staged::commit)
+    Ok(Listing::new(graph))
 }

@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
-use super::VERSION;
+use super::{VERSION, weights};
 use crate::ir::{Attr, Graph, Node, Op, Prim, Role, Value, infer};
 use crate::shape::{Guard, Name};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
@@ -32,6 +32,10 @@ pub fn spell_number(value: Scalar, dtype: DType) -> String {
         }
         _ => Attr::Number(value).to_string(),
     }
+}
+
+fn quoted(text: &str) -> impl Display {
+    serde_json::Value::from(text)
 }
 
 impl<'a> Listing<'a> {
@@ -165,11 +169,17 @@ impl Display for Listing<'_> {
         let graph = self.graph;
         if let Some(file) = &self.weights_file {
             writeln!(f, "unfuse {VERSION}")?;
-            if !self.stored().is_empty() {
-                writeln!(f, "weights {}", serde_json::Value::from(file.as_str()))?;
+            let stored = self.stored();
+            if !stored.is_empty() {
+                writeln!(f, "weights {}", quoted(file))?;
+                writeln!(f, "digest {}", quoted(&weights::digest(&stored)))?;
             }
             writeln!(f)?;
         }
+        graph
+            .metadata()
+            .iter()
+            .try_for_each(|(key, value)| writeln!(f, "metadata {} = {}", Name(key), quoted(value)))?;
         let inputs = graph.signature().into_iter().map(|(name, ty)| format!("{}: {ty}", Name(name)));
         writeln!(f, "fn main({}) {{", inputs.format(", "))?;
         self.stated_guards().try_for_each(|guard| writeln!(f, "  require {guard}"))?;

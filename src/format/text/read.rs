@@ -2,27 +2,33 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use indexmap::IndexMap;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::VERSION;
 use super::lexer::Token;
 use super::syntax::Cursor;
+use super::{VERSION, weights};
 use crate::error::{Result, bail, ensure, error};
-use crate::format::{file, tensors};
 use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Graph, PRIMITIVES, Prim, Type, Values, select};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 use crate::{decomp, values};
 
-/// Parses a program. `folder` is where its file of weights may lie.
-pub fn parse(text: &str, folder: Option<&Path>) -> Result<Graph> {
+/// Gives the bytes of the file of weights that a text names.
+type OpenWeights<'a> = &'a dyn Fn(&str) -> Result<Bytes>;
+
+/// Parses a program that holds all of its numbers.
+pub fn parse(text: &str) -> Result<Graph> {
+    parse_with(text, &|name| Err(error!("its weights are in {name:?}").help("load the program from its file")))
+}
+
+pub fn parse_with(text: &str, open_weights: OpenWeights) -> Result<Graph> {
     let builder = Builder::new();
     let mut reader = Reader::new(text, &builder)?;
-    reader.header(folder)?;
+    reader.header(open_weights)?;
     let outputs = reader.function()?;
     let graph = builder.finish(outputs)?;
     graph.verify_names().map(|()| graph)
@@ -96,25 +102,30 @@ impl<'t, 'g> Reader<'t, 'g> {
         Ok(Self { start: cursor.clone(), cursor, builder, scope, stored, last_stream: None })
     }
 
-    fn header(&mut self, folder: Option<&Path>) -> Result<()> {
-        if self.cursor.eat("unfuse")? {
-            match self.cursor.token {
-                Token::Number(Scalar::Int(1..=VERSION)) => self.cursor.advance()?,
-                Token::Number(Scalar::Int(version @ 1..)) => {
-                    return Err(error!("it has format version {version}, and the newest known is {VERSION}")
-                        .help("upgrade unfuse"));
-                }
-                _ => return Err(self.cursor.unexpected("a format version")),
-            };
-        }
+    fn header(&mut self, open_weights: OpenWeights) -> Result<()> {
+        let version = self.cursor.eat("unfuse")?.then(|| self.version()).transpose()?;
         if self.cursor.eat("weights")? {
             let name = self.cursor.name()?;
-            let folder =
-                folder.ok_or_else(|| error!("its weights are in {name:?}").help("load the program from its file"))?;
-            let bytes = file::map_within(folder, Path::new(&*name))?;
-            self.stored = tensors::from_safetensors(&bytes).map_err(|cause| cause.context(format_args!("{name:?}")))?;
+            let digest = self.cursor.eat("digest")?.then(|| self.cursor.name()).transpose()?;
+            let expected = weights::Expected { name: &name, digest: digest.as_deref(), version };
+            self.stored = weights::read(&open_weights(&name)?, expected)?;
+        }
+        while self.cursor.eat("metadata")? {
+            let key = self.cursor.name()?;
+            self.cursor.expect("=")?;
+            self.builder.set_metadata(key, self.cursor.name()?);
         }
         Ok(())
+    }
+
+    fn version(&mut self) -> Result<i128> {
+        match self.cursor.token {
+            Token::Number(Scalar::Int(version @ 1..=VERSION)) => self.cursor.advance().map(|_| version),
+            Token::Number(Scalar::Int(version @ 1..)) => {
+                Err(error!("it has format version {version}, and the newest known is {VERSION}").help("upgrade unfuse"))
+            }
+            _ => Err(self.cursor.unexpected("a format version")),
+        }
     }
 
     fn function(&mut self) -> Result<IndexMap<Cow<'t, str>, Expr<'g>>> {

@@ -1,14 +1,14 @@
 //! The standard ops of the activations, norms, softmaxes, losses and random draws.
 
 use super::{Call, Standard, attribute};
-use crate::decomp::StopGradient;
 use crate::decomp::activation::{Clip, GeGlu, Gelu, LogSigmoid, Relu6};
+use crate::decomp::gradient::StopGradient;
 use crate::decomp::loss::{CrossEntropy, CrossEntropyWithSoftmax, NllLoss, Reduction};
 use crate::decomp::norm::{
     BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNorm, LpNormalize, MeanVarianceNorm, RmsNorm,
 };
 use crate::decomp::random::{Bernoulli, Dropout, Multinomial, Normal, Uniform};
-use crate::decomp::softmax::LogSumExp;
+use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::Result;
 use crate::ir::{Expr, Type, Values};
 use crate::shape::{Shape, resolve_axis};

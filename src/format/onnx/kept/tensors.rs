@@ -1,20 +1,20 @@
 //! The standard ops of the products, windows, images and sequences.
 
 use super::{Call, Standard};
-use crate::decomp::attention::{Attention, RotaryEmbedding, Scores};
-use crate::decomp::conv::{CausalConv, ConvTranspose, Convolution};
-use crate::decomp::fourier::{Dft, Stft};
-use crate::decomp::layout::Extend;
-use crate::decomp::linear_attention::LinearAttention;
-use crate::decomp::matmul::{Gemm, GroupedMatMul};
-use crate::decomp::order::TopK;
-use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
-use crate::decomp::quantize::{Dequantize, Quantize};
-use crate::decomp::recurrent::{GateFunction, Gru, Lstm, Rnn};
-use crate::decomp::region::{RoiAlign, RoiPool};
-use crate::decomp::resize::{Coordinates, Resize};
-use crate::decomp::sample::{AffineGrid, DeformConv, GridSample};
-use crate::decomp::window::Padding;
+use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution};
+use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
+use crate::decomp::image::region::{RoiAlign, RoiPool};
+use crate::decomp::image::resize::{Coordinates, Resize};
+use crate::decomp::image::sample::{AffineGrid, DeformConv, GridSample};
+use crate::decomp::image::window::Padding;
+use crate::decomp::indexing::layout::Extend;
+use crate::decomp::linalg::matmul::{Gemm, GroupedMatMul};
+use crate::decomp::quantization::quantize::{Dequantize, Quantize};
+use crate::decomp::reduction::order::TopK;
+use crate::decomp::sequence::attention::{Attention, RotaryEmbedding, Scores};
+use crate::decomp::sequence::fourier::{Dft, Stft};
+use crate::decomp::sequence::linear_attention::LinearAttention;
+use crate::decomp::sequence::recurrent::{GateFunction, Gru, Lstm, Rnn};
 use crate::error::Result;
 use crate::ir::{Attr, AttrValue, Values};
 use crate::shape::Dim;

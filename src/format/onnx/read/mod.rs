@@ -28,8 +28,8 @@ use crate::format::{Imported, ReadOptions};
 use crate::ir::{Builder, Graph, Type};
 use crate::shape::{Dim, MAX_RANK, Shape};
 
-/// Reads a model. Its external data is looked for in `folder`, and nowhere else.
-pub fn read(bytes: Bytes, folder: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
+/// Reads a model. Its external data is looked for beside its `path`, and nowhere else.
+pub fn read(bytes: Bytes, path: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();
     let model = ModelProto::decode(bytes).map_err(|cause| {
         // The cause names every message on the way down, which may be a long list.
@@ -40,7 +40,7 @@ pub fn read(bytes: Bytes, folder: Option<&Path>, options: &ReadOptions) -> Resul
         }
     })?;
     let mut decoding = start.elapsed();
-    let graph = translate(&model, folder, options)?;
+    let graph = translate(&model, path, options)?;
     // Freeing the messages is the other half of decoding them.
     let start = Instant::now();
     drop(model);
@@ -48,11 +48,12 @@ pub fn read(bytes: Bytes, folder: Option<&Path>, options: &ReadOptions) -> Resul
     Ok(Imported { graph, decoding })
 }
 
-fn translate(model: &ModelProto, folder: Option<&Path>, options: &ReadOptions) -> Result<Graph> {
+fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> Result<Graph> {
     let graph = model.graph.as_ref().ok_or_else(|| error!("it is not an ONNX model: it holds no graph"))?;
     ensure!(!graph.output.is_empty(), "its graph has no outputs");
     let builder = Builder::new();
-    let mut reader = Reader::new(model, &builder, folder, options)?;
+    super::metadata::read(model).into_iter().for_each(|(key, value)| builder.set_metadata(key, value));
+    let mut reader = Reader::new(model, &builder, path, options)?;
     let mut scope = Scope::with_capacity(graph.input.len() + graph.initializer.len() + graph.node.len());
     declare_inputs(&mut reader, &mut scope, graph)?;
     let results = reader.graph(graph, scope, &Frame::main(model)?)?;

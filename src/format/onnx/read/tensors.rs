@@ -37,13 +37,13 @@ pub fn dtype(code: i64) -> Result<DType> {
 
 /// Reads tensors, and maps each file of external data once.
 pub struct Store<'m> {
-    folder: Option<&'m Path>,
+    path: Option<&'m Path>,
     files: RefCell<FxHashMap<PathBuf, Bytes>>,
 }
 
 impl<'m> Store<'m> {
-    pub fn new(folder: Option<&'m Path>) -> Self {
-        Self { folder, files: RefCell::default() }
+    pub fn new(path: Option<&'m Path>) -> Self {
+        Self { path, files: RefCell::default() }
     }
 
     pub fn dense(&self, proto: &TensorProto) -> Result<Tensor> {
@@ -124,10 +124,10 @@ impl<'m> Store<'m> {
         if let Some(bytes) = self.files.borrow().get(Path::new(location)) {
             return Ok(bytes.clone());
         }
-        let Some(folder) = self.folder else {
+        let Some(path) = self.path else {
             return Err(error!("its data is in the file {location:?}").help("load the model from its path"));
         };
-        let bytes = file::map_within(folder, Path::new(location))?;
+        let bytes = file::read_beside(path, Path::new(location))?;
         self.files.borrow_mut().insert(location.into(), bytes.clone());
         Ok(bytes)
     }

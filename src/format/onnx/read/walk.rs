@@ -158,10 +158,10 @@ impl<'m, 'g> Reader<'m, 'g> {
     pub fn new(
         model: &'m ModelProto,
         builder: &'g Builder,
-        folder: Option<&'m Path>,
+        path: Option<&'m Path>,
         options: &'m ReadOptions,
     ) -> Result<Self> {
-        let (store, functions) = (Store::new(folder), Functions::new(model)?);
+        let (store, functions) = (Store::new(path), Functions::new(model)?);
         let (bindings, refusals, inner_weights) = Default::default();
         Ok(Self { builder, options, bindings, refusals, store, functions, inner_weights })
     }

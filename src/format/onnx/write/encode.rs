@@ -13,8 +13,8 @@ use super::net::{Attribute, Node};
 use crate::error::{Result, ensure};
 use crate::format::file::Staged;
 use crate::format::onnx::proto::*;
-use crate::format::onnx::{is_standard, kept};
-use crate::ir::Type;
+use crate::format::onnx::{is_standard, kept, metadata};
+use crate::ir::{Metadata, Type};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 
@@ -50,6 +50,7 @@ pub struct Model {
     pub nodes: Vec<Node>,
     pub kept: Vec<Kept>,
     pub opset: i64,
+    pub metadata: Metadata,
     pub inputs: Vec<(String, Type)>,
     /// With the node of each.
     pub outputs: Vec<(String, Type, usize)>,
@@ -79,7 +80,7 @@ impl Model {
         if self.header(size(&initializers)).len() + size(&initializers) > limit {
             let data_path = path.with_added_extension("data");
             let location = data_path.file_name().unwrap_or_default().to_string_lossy();
-            data_file = Some(Staged::new(&data_path, |out| {
+            data_file = Some(Staged::part_of(path, &data_path, |out| {
                 let mut offset = 0;
                 for (piece, (name, tensor)) in initializers.iter_mut().zip(tensors) {
                     if tensor.bytes().len() >= MIN_EXTERNAL {
@@ -98,7 +99,7 @@ impl Model {
             out.write_all(&self.header(size(&initializers)))?;
             Ok([&structure[..]].into_iter().chain(pieces).try_for_each(|bytes| out.write_all(bytes))?)
         })?;
-        data_file.into_iter().chain([model_file]).try_for_each(Staged::commit)
+        Staged::commit(data_file.into_iter().chain([model_file]))
     }
 
     /// All of the graph message but its initializers.
@@ -182,7 +183,7 @@ impl Model {
             producer_version: env!("CARGO_PKG_VERSION").to_owned(),
             opset_import: opsets.map(|(domain, version)| OperatorSetIdProto { domain, version }).collect(),
             functions,
-            graph: None,
+            ..metadata::write(&self.metadata)
         };
         [model.encode_to_vec(), field_start(MODEL_GRAPH, graph_size)].concat()
     }

@@ -55,6 +55,7 @@ pub fn translate(graph: &Graph) -> Result<Model> {
         nodes,
         kept,
         opset,
+        metadata: graph.metadata().clone(),
         inputs: signature.into_iter().map(|(name, ty)| (name.to_owned(), ty)).collect(),
         outputs,
     })

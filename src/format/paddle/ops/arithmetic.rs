@@ -3,10 +3,10 @@
 use std::f64::consts::{LOG2_E, LOG10_E};
 
 use super::{Rule, Site, binary, one, unary, widened};
-use crate::decomp::einsum::Einsum;
-use crate::decomp::elementary::{self, ceil, floor_mod};
-use crate::decomp::matmul::matmul;
-use crate::decomp::{activation, cross::Cross};
+use crate::decomp::linalg::einsum::Einsum;
+use crate::decomp::linalg::matmul::matmul;
+use crate::decomp::math::elementary::{self, ceil, floor_mod};
+use crate::decomp::{activation, linalg::cross::Cross};
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Values, select};
 use crate::tensor::DType;

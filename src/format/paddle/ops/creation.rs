@@ -1,8 +1,8 @@
 //! Constants, sizes, ranges and random draws.
 
 use super::{Rule, Site, one, unary};
-use crate::decomp::StopGradient;
-use crate::decomp::elementary::ceil;
+use crate::decomp::gradient::StopGradient;
+use crate::decomp::math::elementary::ceil;
 use crate::decomp::random::{Bernoulli, Dropout, Normal, Uniform};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Attr, Expr, Values, select};

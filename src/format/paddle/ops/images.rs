@@ -3,11 +3,11 @@
 use itertools::Itertools;
 
 use super::{Rule, Site, one};
-use crate::decomp::conv::{ConvTranspose, Convolution};
-use crate::decomp::layout::{Extend, Extension, depth_to_space, pad_constant};
-use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
-use crate::decomp::resize::{Coordinates, Interpolation, Resize, Rounding};
-use crate::decomp::window::{Padding, Window, spatial};
+use crate::decomp::image::conv::{ConvTranspose, Convolution};
+use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
+use crate::decomp::image::resize::{Coordinates, Interpolation, Resize, Rounding};
+use crate::decomp::image::window::{Padding, Window, spatial};
+use crate::decomp::indexing::layout::{Extend, Extension, depth_to_space, pad_constant};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Composite, Expr, Values};
 use crate::shape::{Dim, Guard, Shape};

@@ -1,7 +1,9 @@
 //! The ops that read or write at positions that a tensor gives.
 
 use super::{Rule, Site, one};
-use crate::decomp::index::{Combine, gather_elements, gather_nd, one_hot, scatter_elements, scatter_nd, take, wrapped};
+use crate::decomp::indexing::index::{
+    Combine, gather_elements, gather_nd, one_hot, scatter_elements, scatter_nd, take, wrapped,
+};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Reduce, Values, select};
 use crate::shape::Axes;

@@ -3,8 +3,8 @@
 use itertools::{Itertools, izip};
 
 use super::{Rule, Site, one};
-use crate::decomp::crop::Crop;
-use crate::decomp::layout::{reshape_to, slice_clamped, split, tile, triangle};
+use crate::decomp::indexing::crop::Crop;
+use crate::decomp::indexing::layout::{reshape_to, slice_clamped, split, tile, triangle};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Values, concat, select, stack};
 use crate::shape::{Axes, Dim, Shape, resolve_axis};

@@ -4,7 +4,7 @@ use super::{Rule, Site, one, widened};
 use crate::decomp::activation::*;
 use crate::decomp::loss::*;
 use crate::decomp::norm::*;
-use crate::decomp::softmax::{LogSoftmax, Softmax};
+use crate::decomp::reduction::softmax::{LogSoftmax, Softmax};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Values, select};
 use crate::shape::{Axes, Dim, Guard, Shape};

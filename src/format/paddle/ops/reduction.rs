@@ -2,8 +2,8 @@
 
 use super::{Rule, Site, one, widened};
 use crate::decomp::norm::LpNorm;
-use crate::decomp::order::{TopK, arg_extreme, cumulative};
-use crate::decomp::softmax::LogSumExp;
+use crate::decomp::reduction::order::{TopK, arg_extreme, cumulative};
+use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Reduce, Scan, Values};
 use crate::shape::{Axes, resolve_axes, resolve_axis};

@@ -1,10 +1,10 @@
 //! Elementwise ops and matrix products.
 
 use super::{Node, Rules, one};
-use crate::decomp::det::Det;
-use crate::decomp::einsum::Einsum;
-use crate::decomp::elementary::{Acos, Acosh, Asin, Asinh, Atan, Atanh, Cosh, Sinh, Tan, ceil, floor_mod, power};
-use crate::decomp::matmul::{Gemm, GroupedMatMul, matmul};
+use crate::decomp::linalg::det::Det;
+use crate::decomp::linalg::einsum::Einsum;
+use crate::decomp::linalg::matmul::{Gemm, GroupedMatMul, matmul};
+use crate::decomp::math::elementary::{Acos, Acosh, Asin, Asinh, Atan, Atanh, Cosh, Sinh, Tan, ceil, floor_mod, power};
 use crate::error::{Result, bail, error};
 use crate::ir::{Expr, Values, select};
 use crate::tensor::DType;

@@ -1,13 +1,13 @@
 //! Convolutions, pools, resizing and sampling.
 
 use super::{Node, Rules, one};
-use crate::decomp::conv::{CausalConv, ConvTranspose, Convolution, fold_columns};
+use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution, fold_columns};
+use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
+use crate::decomp::image::region::{RoiAlign, RoiPool};
+use crate::decomp::image::resize::{Coordinates, Fit, Interpolation, Resize, Rounding};
+use crate::decomp::image::sample::{AffineGrid, DeformConv, GridSample, Outside};
+use crate::decomp::image::window::{Padding, Window, per_axis, spatial};
 use crate::decomp::norm::LpNorm;
-use crate::decomp::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
-use crate::decomp::region::{RoiAlign, RoiPool};
-use crate::decomp::resize::{Coordinates, Fit, Interpolation, Resize, Rounding};
-use crate::decomp::sample::{AffineGrid, DeformConv, GridSample, Outside};
-use crate::decomp::window::{Padding, Window, per_axis, spatial};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Type, Values};
 use crate::shape::{Dim, Shape, resolve_axes};

@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use super::{Node, Rules, one};
-use crate::decomp::elementary::floor_mod;
-use crate::decomp::index::{self, Combine, gather_elements, gather_nd, scatter_nd, take};
+use crate::decomp::indexing::index::{self, Combine, gather_elements, gather_nd, scatter_nd, take};
+use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Values, select, stack};
 use crate::shape::{Dim, Shape, resolve_axis};

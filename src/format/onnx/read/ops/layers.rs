@@ -6,7 +6,7 @@ use crate::decomp::activation::{Celu, Clip, Elu, GeGlu, Gelu, HardSigmoid, HardS
 use crate::decomp::activation::{Selu, Shrink, Sigmoid, Silu, Softplus, Softsign, SwiGlu, ThresholdedRelu};
 use crate::decomp::loss::{CrossEntropy, NllLoss, Reduction};
 use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNormalize, Lrn, MeanVarianceNorm, RmsNorm};
-use crate::decomp::softmax::{Hardmax, LogSoftmax, Softmax};
+use crate::decomp::reduction::softmax::{Hardmax, LogSoftmax, Softmax};
 use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{Composite, Expr, Values, select};
 use crate::tensor::DType;

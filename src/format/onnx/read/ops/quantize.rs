@@ -2,10 +2,12 @@
 
 use super::image::convolution;
 use super::{Node, Rules, one};
-use crate::decomp::conv::add_per_channel;
-use crate::decomp::matmul::matmul;
-use crate::decomp::packed::{Packing, dequantize_gguf};
-use crate::decomp::quantize::{Dequantize, Quantize, exact_for_products, quantize_dynamically, saturated};
+use crate::decomp::image::conv::add_per_channel;
+use crate::decomp::linalg::matmul::matmul;
+use crate::decomp::quantization::packed::{Packing, dequantize_gguf};
+use crate::decomp::quantization::quantize::{
+    Dequantize, Quantize, exact_for_products, quantize_dynamically, saturated,
+};
 use crate::error::{Result, ensure};
 use crate::ir::{Args, Composite, Expr, Values};
 use crate::shape::Shape;

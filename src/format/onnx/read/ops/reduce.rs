@@ -3,8 +3,8 @@
 use super::arithmetic::as_float;
 use super::{Node, Rules, one};
 use crate::decomp::norm::LpNorm;
-use crate::decomp::order::{TopK, arg_extreme, cumulative};
-use crate::decomp::softmax::LogSumExp;
+use crate::decomp::reduction::order::{TopK, arg_extreme, cumulative};
+use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::Result;
 use crate::ir::{Expr, Reduce, Scan, Values};
 use crate::shape::{resolve_axes, resolve_axis};

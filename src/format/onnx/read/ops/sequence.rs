@@ -1,10 +1,10 @@
 //! Attention, recurrent layers and signal processing.
 
 use super::{Node, Rules, one};
-use crate::decomp::attention::{Attention, RotaryEmbedding, Scores, heads_first};
-use crate::decomp::fourier::{Dft, Stft, cosine_window, mel_filters};
-use crate::decomp::linear_attention::LinearAttention;
-use crate::decomp::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
+use crate::decomp::sequence::attention::{Attention, RotaryEmbedding, Scores, heads_first};
+use crate::decomp::sequence::fourier::{Dft, Stft, cosine_window, mel_filters};
+use crate::decomp::sequence::linear_attention::LinearAttention;
+use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::ir::Values;
 use crate::shape::{Dim, Guard, Shape};

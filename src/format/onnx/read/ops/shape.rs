@@ -3,7 +3,7 @@
 use itertools::{Itertools, izip};
 
 use super::{Node, Rules, one};
-use crate::decomp::layout::{self, Extend, Extension, pad_constant, reshape_to, slice_clamped};
+use crate::decomp::indexing::layout::{self, Extend, Extension, pad_constant, reshape_to, slice_clamped};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};

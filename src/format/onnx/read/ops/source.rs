@@ -1,7 +1,7 @@
 //! Ops that make a tensor from nothing or from chance.
 
 use super::{Node, Rules, one};
-use crate::decomp::elementary::ceil;
+use crate::decomp::math::elementary::ceil;
 use crate::decomp::random::{Bernoulli, Dropout, Multinomial, Normal, Uniform};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Type, Values};

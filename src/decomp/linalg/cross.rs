@@ -1,6 +1,6 @@
 //! The cross product. Its default axis may depend on dynamic sizes, and is then chosen by arithmetic on them.
 
-use super::Fused;
+use crate::decomp::Fused;
 use crate::error::{Result, ensure, error};
 use crate::fused::cross as kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, concat};

@@ -1,7 +1,7 @@
 //! Softmax attention with its masks and caches, and rotary position embeddings.
 
-use super::softmax::Softmax;
-use super::{Fused, given};
+use crate::decomp::reduction::softmax::Softmax;
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
 pub use crate::fused::attention::Scores;

@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 
-use super::Fused;
 use super::conv::add_per_channel;
-use super::elementary::floor_mod;
 use super::resize::{Interpolation, neighbours};
 use super::window::{Padding, Window, outputs, spatial};
+use crate::decomp::Fused;
+use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, ensure};
 use crate::fused::sample as kernel;
 pub use crate::fused::sample::Outside;

@@ -1,9 +1,9 @@
 //! Pooling over boxes in an image whose corners are data.
 
-use super::Fused;
-use super::elementary::ceil;
 use super::pool::first_largest;
 use super::sample::{GridSample, Outside, Tap, corners, require_pixels, taps, total};
+use crate::decomp::Fused;
+use crate::decomp::math::elementary::ceil;
 use crate::error::{Result, ensure};
 use crate::fused::sample as kernel;
 use crate::ir::{Args, Composite, Expr, Reduce, Values, select, stack};

@@ -5,8 +5,8 @@
 
 use itertools::Itertools;
 
-use super::Fused;
-use super::elementary::ceil;
+use crate::decomp::Fused;
+use crate::decomp::math::elementary::ceil;
 use crate::error::{Result, ensure, error};
 use crate::fused::resize as kernel;
 pub use crate::fused::resize::{Coordinates, Interpolation, Rounding};

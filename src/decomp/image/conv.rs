@@ -1,8 +1,8 @@
 //! Convolutions as the frameworks state them, on the `conv` primitive.
 
-use super::activation::Silu;
 use super::window::{Padding, Slide, Window, outputs, per_axis, spatial};
-use super::{Fused, given};
+use crate::decomp::activation::Silu;
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::conv as kernel;
 use crate::ir::{Args, Composite, Conv, ConvRole, Expr, Reduce, Type, Values, concat};

@@ -1,6 +1,6 @@
 //! The softmax family. Each row is shifted by its largest element, so no `exp` overflows and -inf gets the weight 0.
 
-use super::{Fused, sorted_axes};
+use crate::decomp::{Fused, sorted_axes};
 use crate::error::Result;
 use crate::fused::softmax as kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, select};
@@ -23,7 +23,7 @@ composite! {
 }
 
 /// The terms that every member of the family is made of. Values and gradients build them alike, so they are merged.
-pub(super) struct Exponentials<'g> {
+pub struct Exponentials<'g> {
     axes: Axes,
     /// What was taken from each row.
     pub shift: Expr<'g>,
@@ -64,7 +64,7 @@ pub fn softmax(x: Expr, axis: usize) -> Expr {
 }
 
 /// `y (g - Σ g y)`.
-pub(super) fn softmax_gradient<'g>(y: Expr<'g>, g: Expr<'g>, axes: &[usize]) -> Expr<'g> {
+pub fn softmax_gradient<'g>(y: Expr<'g>, g: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     y * (g - (g * y).sum(axes).spread(y.shape(), axes))
 }
 

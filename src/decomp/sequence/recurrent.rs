@@ -2,9 +2,11 @@
 
 use itertools::Itertools;
 
-use super::activation::{Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu};
-use super::{Fused, given};
 use crate::composite;
+use crate::decomp::activation::{
+    Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu,
+};
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
 pub use crate::fused::recurrent::{Direction, GateFunction};

@@ -1,6 +1,6 @@
 //! Matrix products, each one `dot`.
 
-use super::{Fused, given};
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::matmul as kernel;
 use crate::ir::{Args, Composite, Expr, Values};

@@ -2,7 +2,7 @@
 
 use itertools::izip;
 
-use super::Fused;
+use crate::decomp::Fused;
 use crate::error::{Result, ensure};
 use crate::fused::crop as kernel;
 use crate::ir::{Args, Composite, Values};

@@ -2,7 +2,7 @@
 
 use std::f64::consts::LN_2;
 
-use super::Fused;
+use crate::decomp::Fused;
 use crate::error::Result;
 use crate::fused::activation::map;
 use crate::ir::{Args, Composite, Expr, Values, select};

@@ -1,7 +1,7 @@
 //! Gathers and scatters as the frameworks state them. A negative index counts from the end, and any index that is
 //! still out of range fails the run.
 
-use super::elementary::floor_mod;
+use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Prim, Reduce, Type, keywords, select};
 use crate::shape::{Axes, Dim, Guard, Shape};

@@ -4,8 +4,8 @@
 
 use std::f64::consts::TAU;
 
-use super::softmax::softmax;
-use super::{Fused, given};
+use crate::decomp::reduction::softmax::softmax;
+use crate::decomp::{Fused, given};
 use crate::error::{Result, bail, ensure};
 use crate::fused::random::Draws;
 use crate::ir::{Args, Composite, Expr, Prim, Scan, Type, Values, select};

@@ -5,9 +5,9 @@
 
 use itertools::Itertools;
 
-use super::Fused;
-use super::norm::LpNorm;
 use super::window::{Padding, Slide, Window, per_axis, spatial};
+use crate::decomp::Fused;
+use crate::decomp::norm::LpNorm;
 use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};

@@ -2,7 +2,7 @@
 
 use itertools::{Itertools, izip};
 
-use super::elementary::floor_mod;
+use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{Args, Composite, Expr, Operand, Values, concat, keywords, select};
 use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};

@@ -2,7 +2,7 @@
 
 use super::attention::{scaled, split_heads};
 use super::recurrent::{stack_steps, unrolled_steps};
-use super::{Fused, given};
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
 use crate::ir::{Args, Composite, Expr, Type, Values};

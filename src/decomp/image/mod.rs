@@ -1,0 +1,8 @@
+//! Sliding windows and resampling over spatial axes.
+
+pub mod conv;
+pub mod pool;
+pub mod region;
+pub mod resize;
+pub mod sample;
+pub mod window;

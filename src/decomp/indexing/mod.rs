@@ -1,0 +1,5 @@
+//! Ops that select or move elements.
+
+pub mod crop;
+pub mod index;
+pub mod layout;

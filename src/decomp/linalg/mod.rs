@@ -1,0 +1,6 @@
+//! Products and other linear algebra.
+
+pub mod cross;
+pub mod det;
+pub mod einsum;
+pub mod matmul;

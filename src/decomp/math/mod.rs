@@ -1,0 +1,3 @@
+//! Elementwise mathematics that is no activation.
+
+pub mod elementary;

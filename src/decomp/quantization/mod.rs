@@ -1,0 +1,4 @@
+//! Floats that are stored as small integers.
+
+pub mod packed;
+pub mod quantize;

@@ -1,0 +1,6 @@
+//! Layers and transforms along an axis of time.
+
+pub mod attention;
+pub mod fourier;
+pub mod linear_attention;
+pub mod recurrent;

@@ -1,0 +1,1 @@
+//! Nothing that a user has stored is lost or mixed up.

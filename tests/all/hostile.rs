@@ -1,0 +1,1 @@
+//! The executor on hostile sizes, offsets and indices.

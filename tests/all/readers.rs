@@ -1,0 +1,1 @@
+//! A reader gives the meaning of its source, or refuses.
