@@ -27,6 +27,7 @@ mod exec;
 mod format;
 mod fused;
 mod ir;
+mod process;
 mod program;
 mod shape;
 mod simplify;

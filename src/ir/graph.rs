@@ -102,6 +102,8 @@ pub struct Graph {
     /// Every [`Symbol::Element`] that a size may hold.
     pub(super) elements: Vec<&'static Symbol>,
     pub(super) metadata: Metadata,
+    /// Whether it was fitted to a target, so that the builder must not join ops into one that the target may lack.
+    pub(super) fitted: bool,
 }
 
 impl Value {

@@ -21,6 +21,7 @@ impl Builder {
         state.graph.guards = graph.guards.clone();
         state.graph.elements = graph.elements.clone();
         state.graph.metadata = graph.metadata.clone();
+        state.graph.fitted = graph.fitted;
         state.graph.nodes.reserve(2 * graph.nodes.len());
         drop(state);
         builder
