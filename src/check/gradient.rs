@@ -2,18 +2,23 @@
 //!
 //! With `L = Σ cotangent · output` and a random direction `v` for one input, `gradient · v` must be `dL/dv`.
 
+use std::cell::LazyCell;
+
+use super::difference::{NOISE_MARGIN, coarsest, noise};
 use super::inputs::draw;
-use super::reference::isolate;
-use super::values::coarsest;
-use super::{CheckOptions, Lowered, Reference};
-use crate::decomp::gradient::StopGradient;
+use super::straight_through::linearised;
+use super::{CheckOptions, Lowered, Reference, Rounding};
+use crate::decomp::gradient::blocks_gradient;
 use crate::error::{Error, Result, ensure};
-use crate::ir::{Graph, Op, Type, Value};
+use crate::ir::{Graph, Op, Run, Type, Value};
 use crate::tensor::{DType, Tensor};
 use crate::vjp::{GradOptions, Selection, differentiate};
 
 /// Rounding costs a difference `1e-16 / STEP`, and curvature `STEP^2`. A kink within the step is rarely met.
 const STEP: f64 = 1e-7;
+
+/// The ratio of a second step to the first, to see how noisy a difference is.
+const OTHER_STEP: f64 = 0.7;
 
 /// What rounding can add to a difference, for each unit of `Σ |cotangent · output|`.
 const NOISE: f64 = 1e-15 / STEP;
@@ -29,6 +34,8 @@ fn tolerance(dtype: DType) -> f64 {
 
 pub struct Check<'a> {
     graph: &'a Graph,
+    /// The function that is measured, and what of it.
+    smooth: Graph,
     selection: Selection,
     lowered: Lowered<'a>,
     tolerance: f64,
@@ -36,9 +43,16 @@ pub struct Check<'a> {
 
 impl<'a> Check<'a> {
     pub fn new(graph: &'a Graph, grad: &GradOptions, options: &'a CheckOptions) -> Result<Self> {
-        let selection = Selection::new(graph, grad)?;
-        let lowered = Lowered::new(&differentiate(graph, &selection)?, options)?;
-        Ok(Self { graph, selection, lowered, tolerance: coarsest(graph, tolerance).into_iter().fold(0.0, f64::max) })
+        let lowered = Lowered::new(&differentiate(graph, &Selection::new(graph, grad)?)?, options)?;
+        let smooth = linearised(graph)?.unwrap_or_else(|| graph.clone());
+        let selection = Selection::new(&smooth, grad)?;
+        Ok(Self {
+            graph,
+            smooth,
+            selection,
+            lowered,
+            tolerance: coarsest(graph, tolerance).into_iter().fold(0.0, f64::max),
+        })
     }
 
     /// The largest error, if all are within tolerance. Otherwise it names the first call whose own gradient is off.
@@ -48,56 +62,44 @@ impl<'a> Check<'a> {
     }
 
     fn compare(&self, inputs: &[Tensor]) -> Result<Option<f64>> {
-        let (graph, Selection { wrt, of }) = (self.graph, &self.selection);
-        let (bindings, mut random) = (graph.bind(inputs)?, fastrand::Rng::with_seed(!self.lowered.options.seed));
+        let Self { smooth: graph, selection: Selection { wrt, of }, lowered, .. } = self;
+        let seed = lowered.options.seed;
+        let bindings = graph.bind(inputs)?;
+        let mut random = fastrand::Rng::with_seed(!seed);
         let mut like =
             |value: Value, dtype| Ok(draw(&mut random, dtype, &bindings.sizes(graph[value].ty.shape)?, -1.0..1.0));
         let cotangents: Vec<_> =
             of.iter().map(|output| like(output.value, graph[output.value].ty.dtype)).collect::<Result<_>>()?;
-        let gradients = self.lowered.run(&[inputs, &cotangents].concat())?.split_off(graph.outputs().len());
+        let given = [inputs, &cotangents].concat();
+        let gradients = lowered.run(&given)?.split_off(graph.outputs().len());
+        let noise = LazyCell::new(|| noise(&lowered.graph, &given, seed).split_off(graph.outputs().len()));
 
-        let mut reference = Reference { seed: self.lowered.options.seed, wide: true, ..Reference::default() };
-        let stops = graph
-            .iter()
-            .filter(|(_, node)| matches!(&node.op, Op::Call(call) if call.op.downcast::<StopGradient>().is_some()));
-        let held: Vec<_> = stops.map(|(value, _)| value).chain(wrt.iter().map(|leaf| leaf.value)).collect();
-        reference.fixed = held.iter().copied().zip(reference.values(graph, inputs, &held)?).collect();
-
-        let outputs: Vec<_> = of.iter().map(|output| output.value).collect();
+        let mut measure = Measure::new(graph, &self.selection, inputs, &cotangents, seed)?;
         let mut largest = 0.0f64;
-        for (leaf, gradient) in wrt.iter().zip(&gradients) {
-            let (base, direction) = (reference.fixed[&leaf.value].clone(), like(leaf.value, DType::F64)?);
-            let mut terms_at = |step: f64| -> Result<Vec<f64>> {
-                let moved = floats(&base).zip(floats(&direction)).map(|(x, v)| x + step * v);
-                reference.fixed.insert(leaf.value, Tensor::new(base.shape(), moved.collect()));
-                let results = reference.values(graph, inputs, &outputs)?;
-                Ok(results
-                    .iter()
-                    .flat_map(floats)
-                    .zip(cotangents.iter().flat_map(floats))
-                    .map(|(y, dy)| y * dy)
-                    .collect())
-            };
-            let (above, below) = (terms_at(STEP)?, terms_at(-STEP)?);
-            reference.fixed.insert(leaf.value, base);
-            // An output that does not move adds nothing, even if it is infinite.
-            let moving = || above.iter().zip(&below).filter(|(above, below)| above != below);
-            let expected = moving().map(|(above, below)| above - below).sum::<f64>() / (2.0 * STEP);
-            let noise = NOISE * moving().map(|(term, _)| term.abs()).sum::<f64>();
-            let found: f64 = floats(gradient).zip(floats(&direction)).map(|(slope, v)| slope * v).sum();
-            let norm = floats(gradient).map(|slope| slope * slope).sum::<f64>().sqrt().max(1.0);
-            let name = &leaf.name;
+        for (at, (leaf, gradient)) in wrt.iter().zip(&gradients).enumerate() {
+            let direction = like(leaf.value, DType::F64)?;
+            let Slope { value: expected, rounding } = measure.slope(leaf.value, &direction, STEP)?;
             if !expected.is_finite() {
                 return Ok(None);
             }
+            let found: f64 = floats(gradient).zip(floats(&direction)).map(|(slope, v)| slope * v).sum();
+            let error = (found - expected).abs();
+            let norm = floats(gradient).map(|slope| slope * slope).sum::<f64>().sqrt();
+            let mut allowed = self.tolerance * norm + rounding;
+            if error > allowed {
+                // Where terms cancel, both slopes are noisier than their size suggests, but no more than at a norm of 1.
+                let of_derived = noise[at] * (gradient.numel() as f64).sqrt();
+                let of_measured = (measure.slope(leaf.value, &direction, STEP * OTHER_STEP)?.value - expected).abs();
+                allowed =
+                    allowed.max((self.tolerance + rounding).min(allowed + NOISE_MARGIN * (of_derived + of_measured)));
+            }
             ensure!(
-                found.is_finite() && (found - expected).abs() <= self.tolerance * norm + noise,
-                "the gradient for {name:?} differs from central differences by {:.3e}\n  along a random direction: \
-                 derived {found:.7e}, measured {expected:.7e}; the tolerance is {:.1e}",
-                (found - expected).abs(),
-                self.tolerance * norm + noise
+                found.is_finite() && error <= allowed,
+                "the gradient for {:?} differs from central differences by {error:.3e}\n  along a random direction: \
+                 derived {found:.7e}, measured {expected:.7e}; the tolerance is {allowed:.1e}",
+                leaf.name
             );
-            largest = largest.max((found - expected).abs() / norm);
+            largest = largest.max(if error == 0.0 { 0.0 } else { error / norm.max(allowed / self.tolerance) });
         }
         Ok(Some(largest))
     }
@@ -105,16 +107,70 @@ impl<'a> Check<'a> {
     /// Checks each call alone, on the operands that it had.
     fn first_wrong_call(&self, inputs: &[Tensor]) -> Option<Error> {
         let (graph, options) = (self.graph, self.lowered.options);
-        let all: Vec<_> = graph.iter().map(|(value, _)| value).collect();
-        let values = Reference { seed: options.seed, ..Reference::default() }.values(graph, inputs, &all).ok()?;
-        let bindings = graph.bind(inputs).ok()?;
-        graph.nodes().iter().find_map(|node| {
-            let Op::Call(call) = &node.op else { return None };
-            let operands: Vec<_> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
-            let alone = isolate(call, &bindings, &operands.iter().map(Type::of).collect::<Vec<_>>()).ok()?;
-            let error = Check::new(&alone, &GradOptions::default(), options).ok()?.compare(&operands).err()?;
-            Some(graph.blame(node.origin, error))
-        })
+        let mut reference = Reference { seed: options.seed, ..Reference::default() };
+        let mut wrong = None;
+        let walked = graph.walk(&Run::new(graph, inputs, options.seed).ok()?, &[], |node, operands| {
+            if wrong.is_none() && matches!(node.op, Op::Call(_)) {
+                let alone = node.alone(&operands.iter().map(Type::of).collect::<Vec<_>>())?;
+                let check = Check::new(&alone, &GradOptions::default(), options).ok();
+                let error = check.and_then(|check| check.compare(operands).err());
+                wrong = error.map(|error| graph.blame(graph[node.value].origin, error));
+            }
+            reference.compute(graph, node, operands)
+        });
+        walked.ok().and(wrong)
+    }
+}
+
+/// Central differences of `L` around one set of inputs.
+struct Measure<'a> {
+    graph: &'a Graph,
+    inputs: &'a [Tensor],
+    outputs: Vec<Value>,
+    cotangents: &'a [Tensor],
+    /// Holds the leaves, and the values that block a gradient, where they are at these inputs.
+    reference: Reference,
+}
+
+struct Slope {
+    value: f64,
+    /// What rounding the outputs can have added to it.
+    rounding: f64,
+}
+
+impl<'a> Measure<'a> {
+    fn new(
+        graph: &'a Graph,
+        selection: &Selection,
+        inputs: &'a [Tensor],
+        cotangents: &'a [Tensor],
+        seed: u64,
+    ) -> Result<Self> {
+        let mut reference = Reference { seed, rounding: Rounding::F64, ..Reference::default() };
+        let stops = graph.iter().filter(|(_, node)| matches!(&node.op, Op::Call(call) if blocks_gradient(&*call.op)));
+        let held: Vec<_> = stops.map(|(value, _)| value).chain(selection.wrt.iter().map(|leaf| leaf.value)).collect();
+        reference.fixed = held.iter().copied().zip(reference.values(graph, inputs, &held)?).collect();
+        let outputs = selection.of.iter().map(|output| output.value).collect();
+        Ok(Self { graph, inputs, outputs, cotangents, reference })
+    }
+
+    fn slope(&mut self, leaf: Value, direction: &Tensor, step: f64) -> Result<Slope> {
+        let base = self.reference.fixed[&leaf].clone();
+        let mut terms_at = |step: f64| -> Result<Vec<f64>> {
+            let moved = floats(&base).zip(floats(direction)).map(|(x, v)| x + step * v);
+            self.reference.fixed.insert(leaf, Tensor::new(base.shape(), moved.collect()));
+            let results = self.reference.values(self.graph, self.inputs, &self.outputs)?;
+            let pairs = results.iter().flat_map(floats).zip(self.cotangents.iter().flat_map(floats));
+            Ok(pairs.map(|(y, dy)| y * dy).collect())
+        };
+        let (above, below) = (terms_at(step)?, terms_at(-step)?);
+        self.reference.fixed.insert(leaf, base);
+        // An output that does not move adds nothing, even if it is infinite.
+        let moving = || above.iter().zip(&below).filter(|(above, below)| above != below);
+        let value = moving().map(|(above, below)| above - below).sum::<f64>() / (2.0 * step);
+        // A slope that is too small to move an output is lost in that output's rounding.
+        let magnitude = moving().map(|(term, _)| term.abs()).sum::<f64>();
+        Ok(Slope { value, rounding: NOISE * magnitude.max(above.iter().map(|term| term.abs()).sum::<f64>().min(1.0)) })
     }
 }
 

@@ -69,7 +69,9 @@ pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>>
         trials.extend(runs);
     }
     match trials.is_empty() {
-        true => Err(refusal.help("give inputs with -i, or sizes with --shape and --dim")),
+        true => Err(refusal
+            .help("give inputs, or fix sizes")
+            .command_help("give inputs with -i, or sizes with --shape and --dim")),
         false => Ok(trials),
     }
 }

@@ -2,9 +2,11 @@
 
 #[cfg(feature = "cli")]
 pub mod conformance;
+mod difference;
 mod gradient;
 mod inputs;
 mod reference;
+mod straight_through;
 mod values;
 
 use std::fmt;
@@ -13,7 +15,7 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
-pub use reference::Reference;
+pub use reference::{Reference, Rounding};
 
 use crate::error::{Result, error};
 use crate::exec::Executable;
@@ -87,9 +89,9 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
         report.trials.push(Trial { sizes, error, gradient_error });
     }
     if gradients.is_some() && report.trials.iter().all(|trial| trial.gradient_error.is_none()) {
-        return Err(
-            error!("the outputs are not finite, so the gradients cannot be checked").help("give other inputs with -i")
-        );
+        return Err(error!("the outputs are not finite, so the gradients cannot be checked")
+            .help("give other inputs")
+            .command_help("give other inputs with -i"));
     }
     let calls = graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
     report.compared = calls.filter(|node| !report.without_kernel.contains(&reference::describe(graph, node))).count();
@@ -98,6 +100,7 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
 
 /// A graph lowered as the options say, ready to run.
 struct Lowered<'a> {
+    graph: Arc<Graph>,
     executable: Executable,
     options: &'a CheckOptions,
 }
@@ -107,7 +110,8 @@ impl<'a> Lowered<'a> {
         let primitives = decomp::decompose(graph, &[])?;
         let lowered = if options.simplify { simplify::simplify(&primitives)? } else { primitives };
         lowered.verify().map_err(|cause| error!("the lowered graph is malformed: {cause}"))?;
-        Ok(Self { executable: Executable::new(Arc::new(lowered)), options })
+        let graph = Arc::new(lowered);
+        Ok(Self { executable: Executable::new(graph.clone()), graph, options })
     }
 
     fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

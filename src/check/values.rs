@@ -1,11 +1,17 @@
 //! Lowered values against fused ones, source node by source node.
 
+use std::cell::LazyCell;
+
 use indexmap::{IndexMap, IndexSet};
 
-use super::{CheckOptions, Lowered, Reference};
-use crate::error::{Result, bail};
+use super::difference::{NOISE_MARGIN, coarsest, distances, largest_distance, noise, scale, tolerance};
+use super::{CheckOptions, Lowered, Reference, Rounding};
+use crate::error::{Error, Result, error};
 use crate::ir::{Graph, Op, Value};
-use crate::tensor::{DType, Scalar, Tensor};
+use crate::tensor::Tensor;
+
+/// Rounding is blamed for a mismatch if the plain evaluator is off by at least this share of what is allowed.
+const ROUNDING_SHARE: f64 = 0.1;
 
 pub struct Check<'a> {
     graph: &'a Graph,
@@ -16,24 +22,6 @@ pub struct Check<'a> {
     plain: Lowered<'a>,
     /// For each value, the error that it may have, as a share of its scale.
     tolerances: Vec<f64>,
-}
-
-/// For each value, the most that a function gives for its own dtype or for that of anything it is computed from.
-pub fn coarsest(graph: &Graph, of: impl Fn(DType) -> f64) -> Vec<f64> {
-    let mut worst: Vec<f64> = Vec::new();
-    for node in graph.nodes() {
-        worst.push(node.args.iter().map(|arg| worst[arg.index()]).fold(of(node.ty.dtype), f64::max));
-    }
-    worst
-}
-
-fn tolerance(dtype: DType) -> f64 {
-    match dtype {
-        DType::BF16 => 2e-2,
-        DType::F16 => 3e-3,
-        DType::F32 => 5e-5,
-        _ => 1e-11,
-    }
 }
 
 impl<'a> Check<'a> {
@@ -48,46 +36,65 @@ impl<'a> Check<'a> {
         graph.outputs().values().for_each(|output| is_result[output.index()] = true);
         let probes: Vec<_> = graph.iter().map(|(value, _)| value).filter(|value| is_result[value.index()]).collect();
         let outputs: IndexMap<_, _> = probes.iter().map(|&probe| (probe.index().to_string(), probe)).collect();
-        let (probed, plain) = (Lowered::new(&graph.with_outputs(outputs), options)?, Lowered::new(graph, options)?);
+        let probed = Lowered::new(&graph.with_outputs(outputs), options)?;
+        let plain = Lowered::new(graph, options)?;
         Ok(Self { graph, probes, probed, plain, tolerances: coarsest(graph, tolerance) })
     }
 
-    /// The largest error, if all are within tolerance.
+    /// The largest error as a share of its tensor's scale, if all are within tolerance.
     pub fn run(&self, inputs: &[Tensor], without_kernel: &mut IndexSet<String>) -> Result<f64> {
-        let mut reference = Reference { seed: self.plain.options.seed, ..Reference::default() };
+        let seed = self.plain.options.seed;
+        let mut reference = Reference { seed, ..Reference::default() };
         let values: Vec<_> = self.probes.iter().chain(self.graph.outputs().values()).copied().collect();
         let fused = reference.values(self.graph, inputs, &values)?;
         without_kernel.extend(reference.without_kernel);
         let lowered = [self.probed.run(inputs)?, self.plain.run(inputs)?].concat();
-        itertools::izip!(values, lowered, fused).try_fold(0.0, |largest: f64, (value, lowered, fused)| {
-            let error = compare(&lowered, &fused, self.tolerances[value.index()]);
-            Ok(largest.max(error.map_err(|cause| self.graph.blame(self.graph[value].origin, cause))?))
-        })
+        let noise = LazyCell::new(|| noise(&self.probed.graph, inputs, seed));
+
+        let mut largest = 0.0f64;
+        for (at, &value) in values.iter().enumerate() {
+            let error = largest_distance(&lowered[at], &fused[at]);
+            let tolerance = self.tolerances[value.index()];
+            let mut allowed = tolerance * scale(&fused[at]);
+            if error > allowed {
+                let noise = noise[self.probes.binary_search(&value).expect("every output is probed")];
+                // A perturbation can also flip a `floor`, so noise counts only as much as a scale of 1 would.
+                allowed = allowed.max(tolerance.min(allowed + NOISE_MARGIN * noise));
+            }
+            if error > allowed {
+                let mut mismatch = mismatch(&lowered[at], &fused[at], allowed);
+                if self.is_rounding(inputs, value, &fused[at], allowed).unwrap_or(false) {
+                    mismatch = mismatch.help("they agree in f64, so the cause is rounding or overflow on these inputs");
+                }
+                return Err(self.graph.blame(self.graph[value].origin, mismatch));
+            }
+            largest = largest.max(error / allowed * tolerance);
+        }
+        Ok(largest)
+    }
+
+    /// Whether the primitives give the right value in f64, and a wrong one in their own dtypes without the executor.
+    fn is_rounding(&self, inputs: &[Tensor], value: Value, fused: &Tensor, allowed: f64) -> Result<bool> {
+        let run = |graph: &Graph, rounding: Rounding| {
+            let outputs =
+                Reference { seed: self.plain.options.seed, rounding, ..Reference::default() }.run(graph, inputs);
+            outputs.map(|mut outputs| outputs.remove(0))
+        };
+        let source = self.graph.with_outputs(IndexMap::from([(String::new(), value)]));
+        let primitives = Lowered::new(&source, self.plain.options)?.graph;
+        let agree = largest_distance(&run(&primitives, Rounding::F64)?, &run(&source, Rounding::F64)?) <= allowed;
+        Ok(agree && largest_distance(&run(&primitives, Rounding::Typed)?, fused) > allowed * ROUNDING_SHARE)
     }
 }
 
-/// The largest error, as a share of the largest finite fused value, or of 1 if that is more.
-fn compare(lowered: &Tensor, fused: &Tensor, tolerance: f64) -> Result<f64> {
-    let magnitudes = fused.scalars().map(|value| value.to_f64().abs()).filter(|value| value.is_finite());
-    let scale = magnitudes.fold(1.0, f64::max);
-    let error = |(a, b): (Scalar, Scalar)| match (a, b) {
-        _ if a == b => 0.0,
-        (Scalar::Float(a), Scalar::Float(b)) if a.is_nan() && b.is_nan() => 0.0,
-        (Scalar::Float(a), Scalar::Float(b)) if a.is_finite() && b.is_finite() => (a - b).abs() / scale,
-        _ => f64::INFINITY,
-    };
-    let errors = || lowered.scalars().zip(fused.scalars()).map(error);
-    let (worst, largest) = errors().enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
-    if largest > tolerance {
-        let (wrong, [a, b]) =
-            (errors().filter(|&error| error > tolerance).count(), [lowered, fused].map(|x| x.get(worst).to_f64()));
-        bail!(
-            "lowered and fused differ by up to {:.3e}, in {wrong} of {} elements\n  element {worst}: lowered {a:.7e}, \
-             fused {b:.7e}; the tolerance is {:.1e}",
-            (a - b).abs(),
-            fused.numel(),
-            tolerance * scale
-        );
-    }
-    Ok(largest)
+fn mismatch(lowered: &Tensor, fused: &Tensor, allowed: f64) -> Error {
+    let (worst, _) = distances(lowered, fused).enumerate().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default();
+    let wrong = distances(lowered, fused).filter(|&error| error > allowed).count();
+    let [a, b] = [lowered, fused].map(|x| x.get(worst).to_f64());
+    error!(
+        "lowered and fused differ by up to {:.3e}, in {wrong} of {} elements\n  element {worst}: lowered {a:.7e}, \
+         fused {b:.7e}; the tolerance is {allowed:.1e}",
+        (a - b).abs(),
+        fused.numel(),
+    )
 }

@@ -11,6 +11,7 @@ pub mod loss;
 pub mod matmul;
 pub mod norm;
 pub mod pool;
+pub mod quantize;
 pub mod random;
 pub mod recurrent;
 pub mod resize;

@@ -12,6 +12,7 @@ use hashbrown::HashTable;
 use rustc_hash::{FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
+use super::graph::LOST_GRADIENT;
 use super::infer::{check_shape, infer};
 use super::sizes::Depends;
 use super::trace::Traces;
@@ -169,6 +170,9 @@ impl Builder {
         let args = Args::new(self, operands);
         args.check_presence(&*op)?;
         if !self.keeps(&*op) {
+            if op.overrides_gradient() && operands.iter().flatten().any(|operand| operand.may_have_gradient()) {
+                self.lose_gradient(&*op);
+            }
             let results = op.decompose(args);
             return self.status().and(results);
         }
@@ -178,6 +182,15 @@ impl Builder {
         let absent = (0..given).filter(|&position| operands[position].is_none()).collect();
         let present: Values = operands.iter().flatten().copied().collect();
         Ok(self.push_call(Arc::new(Call { op, absent, results: types.len() }), &present, &types))
+    }
+
+    /// Records that an op's own gradient is gone, so that the graph is not differentiated without it.
+    pub(crate) fn lose_gradient(&self, op: &dyn Composite) {
+        let State { graph, origin, .. } = &mut *self.state.borrow_mut();
+        if graph.lost_gradient().is_none() {
+            let source = graph.source(*origin).map_or_else(|| op.name().to_owned(), ToString::to_string);
+            graph.metadata.insert(LOST_GRADIENT.into(), source);
+        }
     }
 
     pub(crate) fn push_call<'g>(&'g self, call: Arc<Call>, present: &[Expr<'g>], types: &[Type]) -> Values<'g> {

@@ -75,6 +75,12 @@ pub trait Gradient {
     /// The cotangents of the operands, by position and in their dtypes. `None`, or a short list, stands for zeros.
     /// Those that are not wanted are dropped, so a rule may build them all.
     fn pull_back<'g>(&self, call: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>>;
+
+    /// Whether it differs on purpose from the gradient of the decomposition, as a straight-through estimate does.
+    /// A graph in which such an op was lowered refuses to be differentiated.
+    fn overrides(&self) -> bool {
+        false
+    }
 }
 
 /// What a gradient rule is given.
@@ -143,6 +149,11 @@ impl<'a, 'g> Args<'a, 'g> {
 }
 
 impl dyn Composite {
+    /// Whether its primitives have another gradient than it has.
+    pub fn overrides_gradient(&self) -> bool {
+        self.gradient().is_some_and(Gradient::overrides)
+    }
+
     /// The composite as its own type.
     pub fn downcast<T: Composite>(&self) -> Option<&T> {
         (self as &dyn Any).downcast_ref()

@@ -92,6 +92,9 @@ pub struct Source {
 /// What a model says about itself, such as its class labels. Every pass keeps it.
 pub type Metadata = IndexMap<String, String>;
 
+/// The key of [`Graph::lost_gradient`]. As metadata, it also travels in `.uf` and `.onnx` files.
+pub(super) const LOST_GRADIENT: &str = "unfuse.lost_gradient";
+
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(super) nodes: Vec<Node>,
@@ -125,6 +128,19 @@ impl Type {
     }
 }
 
+impl Op {
+    /// The name of a primitive or a composite; or `input`, `weight` or `result`.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Input => "input",
+            Self::Weight(_) => "weight",
+            Self::Prim(prim) => prim.name(),
+            Self::Call(call) => call.op.name(),
+            Self::Result(_) => "result",
+        }
+    }
+}
+
 impl Node {
     pub fn prim(&self) -> Option<&Prim> {
         match &self.op {
@@ -142,15 +158,9 @@ impl Node {
         }
     }
 
-    /// The name of its primitive or composite.
+    /// The name of its op.
     pub fn op_name(&self) -> &str {
-        match &self.op {
-            Op::Input => "input",
-            Op::Weight(_) => "weight",
-            Op::Prim(prim) => prim.name(),
-            Op::Call(call) => call.op.name(),
-            Op::Result(_) => "result",
-        }
+        self.op.name()
     }
 
     /// How many values it defines, counting a call's further results as the call's.
@@ -222,12 +232,22 @@ impl Graph {
         &self.metadata
     }
 
+    /// The first op that was lowered to primitives with another gradient than its own.
+    pub(crate) fn lost_gradient(&self) -> Option<&str> {
+        self.metadata.get(LOST_GRADIENT).map(String::as_str)
+    }
+
     pub fn sources(&self) -> &[Source] {
         &self.sources
     }
 
     pub fn source(&self, origin: Origin) -> Option<&Source> {
         origin.source.map(|index| &self.sources[index as usize])
+    }
+
+    /// The values that a node defines.
+    pub fn results(&self, value: Value) -> impl Iterator<Item = Value> + use<> {
+        (value.0..).take(self[value].results()).map(Value)
     }
 
     /// The types of all results of a node.

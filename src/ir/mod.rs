@@ -20,6 +20,7 @@ mod sizes;
 mod spelling;
 mod trace;
 mod verify;
+mod walk;
 
 pub(crate) use attr::keywords;
 pub use attr::{Attr, AttrValue};
@@ -31,6 +32,8 @@ pub use expr::{Expr, Operand, concat, select, stack};
 pub use graph::{Call, Graph, Metadata, Node, Op, Origin, Role, Source, Type, Value, Weight};
 pub use manual::{Entry, PRIMITIVES};
 pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
+pub use walk::BoundNode;
+pub(crate) use walk::Run;
 pub(crate) use {
     fold::{does_nothing, joined_move, reshapes_only_ones},
     infer::infer,

@@ -42,6 +42,11 @@ impl Depends {
 }
 
 impl Expr<'_> {
+    /// Whether it is a float that depends on an input or a weight.
+    pub(super) fn may_have_gradient(self) -> bool {
+        self.dtype().is_float() && (self.depends().data || self.depends().trainable)
+    }
+
     /// Its value, if that follows from constants and weights alone.
     ///
     /// The weights that it reads become attributes, and have no gradient: ask only for a value that the op needs fixed.

@@ -84,6 +84,7 @@ const EXAMPLES: &[(&str, &str)] = &[
 const LEFT_ALONE: &[&str] = &[
     "y = mul(a, 0.0)",
     "y = add(a, 0.0)",
+    "p = slice(x, starts=[0, 0, 2], shape=[n, m, 1]) y = mean(p, axes=[2])",
     "y = sub(a, a)",
     "y = div(a, a)",
     "p = log(a) y = exp(p)",
@@ -151,7 +152,7 @@ fn rewrites_keep_special_values_at_every_size() {
             [&source, &simplified].map(|graph| Reference::default().run(graph, &inputs).unwrap().remove(0));
         assert_eq!(Type::of(&before), Type::of(&after));
         for (a, b) in before.to_vec::<f64>().into_iter().zip(after.to_vec::<f64>()) {
-            assert!(a == b || a.is_nan() && b.is_nan(), "{name} at {sizes:?}: {a} became {b}");
+            assert!(a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan(), "{name} at {sizes:?}: {a} became {b}");
         }
     }
 }

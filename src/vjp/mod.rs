@@ -2,6 +2,8 @@
 //!
 //! Calls stay whole in the forward pass, and the backward pass is primitives. A cotangent of zero is never built.
 
+mod activity;
+mod nan_guard;
 mod rules;
 mod selection;
 
@@ -9,23 +11,27 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+pub use activity::is_data;
 pub use selection::{GradOptions, Selection};
 
-use crate::decomp::gradient::StopGradient;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::ir::{
-    Args, Builder, Call, Expr, Graph, Node, Op, Origin, Prim, Pullback, Role, Type, Value, Values, Weight,
+    Args, Builder, Call, Composite, Expr, Graph, Keep, Node, Op, Origin, Prim, Pullback, Role, Value, Values, Weight,
 };
 use crate::values;
 
 /// The graph that also takes a cotangent for each selected output, and also returns the selected gradients.
 pub fn differentiate(graph: &Graph, selection: &Selection) -> Result<Graph> {
+    if let Some(lowered) = graph.lost_gradient() {
+        return Err(error!("it was lowered from {lowered}, whose gradient its primitives do not have")
+            .help("differentiate the source, as often as needed, before you lower it")
+            .command_help("differentiate the source; for a second derivative, save the first with --no-decompose"));
+    }
     let builder = Builder::continuing(graph);
-    let mut tape = Tape { builder: &builder, expansions: FxHashMap::default(), cotangents: Vec::new() };
+    let mut tape = Tape::new(&builder);
     let images = tape.record(graph, selection)?;
     let wrt = || selection.wrt.iter().map(|target| images[target.value.index()]);
-    let active = dependents(&builder.graph(), wrt().map(Expr::value));
-    tape.cotangents.resize(active.len(), None);
+    tape.activate(wrt().map(Expr::value));
 
     builder.set_origin(Origin::default());
     builder.set_keep(Rc::new(|_| false));
@@ -33,7 +39,7 @@ pub fn differentiate(graph: &Graph, selection: &Selection) -> Result<Graph> {
         let output = images[target.value.index()];
         tape.accumulate(output, builder.input(&target.gradient, output.ty()));
     }
-    tape.sweep(&active)?;
+    tape.sweep()?;
 
     builder.set_origin(Origin { source: None, backward: true });
     let outputs = graph.outputs().iter().map(|(name, output)| (name, images[output.index()]));
@@ -41,52 +47,49 @@ pub fn differentiate(graph: &Graph, selection: &Selection) -> Result<Graph> {
     builder.finish(outputs.chain(selection.wrt.iter().map(|target| &target.gradient).zip(gradients)))
 }
 
-/// For each value, whether a change in one of the leaves reaches it through floats.
-fn dependents(graph: &Graph, leaves: impl Iterator<Item = Value>) -> Vec<bool> {
-    let mut reached = vec![false; graph.nodes().len()];
-    leaves.for_each(|leaf| reached[leaf.index()] = true);
-    for (value, node) in graph.iter() {
-        let carries = |arg: &Value| graph[*arg].ty.dtype.is_float() || matches!(node.op, Op::Result(_));
-        reached[value.index()] |= node.args.iter().any(|arg| reached[arg.index()] && carries(arg));
-    }
-    reached
-}
+/// A value, and a contribution to its cotangent.
+type Flow<'g> = (Expr<'g>, Expr<'g>);
 
-/// For each value, whether it reaches one of the outputs through floats.
-fn contributors(graph: &Graph, outputs: impl Iterator<Item = Value>) -> Vec<bool> {
-    let mut reaches = vec![false; graph.nodes().len()];
-    outputs.for_each(|output| reaches[output.index()] = true);
-    for (value, node) in graph.iter().rev() {
-        let stops = matches!(&node.op, Op::Call(call) if call.op.downcast::<StopGradient>().is_some());
-        if reaches[value.index()] && !stops {
-            let carries = |arg: &&Value| graph[**arg].ty.dtype.is_float() || matches!(node.op, Op::Result(_));
-            node.args.iter().filter(carries).for_each(|arg| reaches[arg.index()] = true);
-        }
-    }
-    reaches
-}
-
+/// The forward pass, with a slot in each list for each of its values.
 struct Tape<'g> {
     builder: &'g Builder,
-    /// For the result of a call with no gradient of its own, the same value from its decomposition. Its cotangent
-    /// goes there. Lowering merges the two again.
+    /// For the result of a call whose own gradient is missing or will not do, the same value from its decomposition.
+    /// Its cotangent goes there. Lowering merges the two again.
     expansions: FxHashMap<Value, Expr<'g>>,
+    /// Whether it depends on what the gradient is taken for.
+    active: Vec<bool>,
+    /// Whether a guard against NaN covers it.
+    covered: Vec<bool>,
+    /// That of a quantised integer is a float.
     cotangents: Vec<Option<Expr<'g>>>,
 }
 
 impl<'g> Tape<'g> {
+    fn new(builder: &'g Builder) -> Self {
+        Self { builder, expansions: FxHashMap::default(), active: vec![], covered: vec![], cotangents: vec![] }
+    }
+
     /// Builds the forward pass.
     fn record(&mut self, graph: &Graph, selection: &Selection) -> Result<Vec<Expr<'g>>> {
         let builder = self.builder;
-        let active = dependents(graph, selection.wrt.iter().map(|target| target.value));
-        let needed = contributors(graph, selection.of.iter().map(|target| target.value));
-        builder.set_keep(Rc::new(|op| op.gradient().is_some()));
+        let active = activity::dependents(graph, selection.wrt.iter().map(|target| target.value), |_, _| true);
+        let needed = activity::contributors(graph, selection.of.iter().map(|target| target.value));
+        let covered = nan_guard::covered(graph);
+        let has_a_gradient: Keep = Rc::new(|op| op.gradient().is_some());
+        let overrides: Keep = Rc::new(<dyn Composite>::overrides_gradient);
         builder.replay(graph, &mut |value, node, args| match &node.op {
             Op::Weight(weight) if weight.role != Role::Trainable => Ok(Some(values![match active[value.index()] {
                 true => builder.add_weight(Weight { role: Role::Trainable, ..(**weight).clone() }.into()),
                 false => builder.constant(weight.tensor.clone()),
             }])),
-            Op::Call(call) if call.op.gradient().is_none() && active[value.index()] && needed[value.index()] => {
+            Op::Call(call) if needed[value.index()] && graph.results(value).any(|result| active[result.index()]) => {
+                // A composite's own gradient knows nothing of a guard, and the primitives' gradients do.
+                let may_be_nan = covered[value.index()] && !nan_guard::needs_only_a_clear_result(node);
+                let keep = if may_be_nan { &overrides } else { &has_a_gradient };
+                if keep(&*call.op) {
+                    return Ok(None);
+                }
+                builder.set_keep(keep.clone());
                 let expansion = builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()));
                 let expansion = expansion.map_err(|cause| cause.context("its gradient needs its decomposition"))?;
                 let results = builder.push_call(call.clone(), args, &graph.result_types(value));
@@ -97,66 +100,103 @@ impl<'g> Tape<'g> {
         })
     }
 
-    fn sweep(&mut self, active: &[bool]) -> Result<()> {
+    fn activate(&mut self, leaves: impl Iterator<Item = Value>) {
+        let graph = self.builder.graph();
+        let is_quantised = |result: Value, active: &[bool]| match self.expansions.get(&result) {
+            Some(expansion) => active[expansion.value().index()],
+            None => matches!(&graph[result].op, Op::Call(call) if call.op.gradient().is_some()),
+        };
+        self.active = activity::dependents(&graph, leaves, is_quantised);
+        self.covered = vec![false; self.active.len()];
+        self.cotangents = vec![None; self.active.len()];
+    }
+
+    fn is_active(&self, x: Expr) -> bool {
+        self.active[x.value().index()]
+    }
+
+    fn sweep(&mut self) -> Result<()> {
         let builder = self.builder;
-        for value in (0..active.len()).rev().filter(|&index| active[index]).map(|index| Value(index as u32)) {
-            let results = value.index()..value.index() + builder.graph()[value].results();
-            if self.cotangents[results.clone()].iter().all(Option::is_none) {
+        for value in (0..self.active.len() as u32).rev().map(Value) {
+            let slots = value.index()..value.index() + builder.graph()[value].results();
+            if self.cotangents[slots.clone()].iter().all(Option::is_none) {
                 continue;
             }
-            let Node { op, args, origin, .. } = builder.graph()[value].clone();
-            builder.set_origin(Origin { backward: true, ..origin });
-            let args: Values = args.iter().map(|&arg| Expr::new(builder, arg)).collect();
-            let wanted = |arg: Expr| active[arg.value().index()] && arg.dtype().is_float();
-            let results: Values = results.map(|index| Expr::new(builder, Value(index as u32))).collect();
-            let pulled = match &op {
-                Op::Prim(prim) => self.through_primitive(prim, &args, results[0], wanted),
-                Op::Call(call) => self.through_call(call, &args, &results)?,
+            let node = builder.graph()[value].clone();
+            builder.set_origin(Origin { backward: true, ..node.origin });
+            let args: Values = node.args.iter().map(|&arg| Expr::new(builder, arg)).collect();
+            let results: Values = slots.clone().map(|index| Expr::new(builder, Value(index as u32))).collect();
+            let flows = match &node.op {
+                Op::Prim(prim) => self.through_primitive(prim, &args, results[0]),
+                Op::Call(call) => self.through_call(&node, call, &args, &results),
                 Op::Input | Op::Weight(_) | Op::Result(_) => continue,
             };
-            pulled.into_iter().filter(|&(to, _)| wanted(to)).for_each(|(to, cotangent)| self.accumulate(to, cotangent));
+            let covers = self.covered[slots].contains(&true) && nan_guard::reaches_operands(&node);
+            let guarded = nan_guard::guarded_operand(&builder.graph(), &node);
+            for (to, cotangent) in flows.map_err(|error| builder.blame(error))? {
+                if self.is_active(to) {
+                    self.covered[to.value().index()] |= covers || guarded == Some(to.value());
+                    self.accumulate(to, cotangent);
+                }
+            }
             builder.status()?;
         }
         Ok(())
     }
 
-    fn through_primitive(
-        &self,
-        prim: &Prim,
-        x: &[Expr<'g>],
-        y: Expr<'g>,
-        wanted: impl Fn(Expr) -> bool,
-    ) -> Vec<Flow<'g>> {
-        let Some(dy) = self.cotangents[y.value().index()] else { return Vec::new() };
+    fn through_primitive(&self, prim: &Prim, x: &[Expr<'g>], y: Expr<'g>) -> Result<Vec<Flow<'g>>> {
+        let Some(dy) = self.cotangents[y.value().index()].filter(|_| self.is_active(y)) else { return Ok(Vec::new()) };
         if let Prim::Concat { axis } = *prim {
-            return x.iter().copied().zip(rules::split(dy, x, axis)).collect();
+            return Ok(x.iter().copied().zip(rules::split(dy, x, axis)).collect());
         }
-        (0..x.len())
-            .filter(|&i| wanted(x[i]))
-            .filter_map(|i| Some((x[i], rules::pull_back(prim, i, x, y, dy)?)))
-            .collect()
+        let wanted = (0..x.len()).filter(|&i| self.is_active(x[i]) && is_data(prim, i));
+        let is_quantised = wanted.clone().any(|i| x[i].dtype().is_integer());
+        ensure!(
+            !is_quantised || rules::holds_for_integers(prim),
+            "{} of quantised integers has no gradient",
+            prim.name()
+        );
+        let real = |(i, &x): (usize, &Expr<'g>)| if is_quantised && is_data(prim, i) { as_real(x, dy) } else { x };
+        let reals: Values = x.iter().enumerate().map(real).collect();
+        let covered = self.covered[y.value().index()];
+        let flow = |i: usize| {
+            let dx = rules::pull_back(prim, i, &reals, as_real(y, dy), dy)?;
+            Some((x[i], if covered { nan_guard::passed_on(prim, dy, dx) } else { dx }))
+        };
+        Ok(wanted.filter_map(flow).collect())
     }
 
-    fn through_call(&self, call: &Call, args: &[Expr<'g>], results: &[Expr<'g>]) -> Result<Vec<Flow<'g>>> {
-        let cotangents = &self.cotangents[results[0].value().index()..][..results.len()];
-        let Some(rule) = call.op.gradient() else {
-            let flows = results.iter().zip(cotangents).filter_map(|(result, &cotangent)| Some((result, cotangent?)));
-            let expanded = flows.map(|(result, cotangent)| Some((*self.expansions.get(&result.value())?, cotangent)));
-            return expanded.collect::<Option<_>>().ok_or_else(|| error!("{} has no gradient", call.op.name()));
-        };
+    fn through_call(&self, node: &Node, call: &Call, args: &[Expr<'g>], results: &[Expr<'g>]) -> Result<Vec<Flow<'g>>> {
+        let first = results[0].value();
+        let cotangents = &self.cotangents[first.index()..][..results.len()];
+        if self.expansions.contains_key(&first) {
+            let expanded = results.iter().map(|result| self.expansions[&result.value()]);
+            return Ok(expanded.zip(cotangents).filter_map(|(to, &cotangent)| Some((to, cotangent?))).collect());
+        }
+        if !results.iter().any(|&result| self.is_active(result)) {
+            return Ok(Vec::new());
+        }
+        let rule = call.op.gradient().ok_or_else(|| error!("{} has no gradient", call.op.name()))?;
+        let dy = *cotangents.iter().flatten().next().expect("a result has a cotangent");
+        let is_quantised = args.iter().any(|&arg| self.is_active(arg) && arg.dtype().is_integer());
+        let reals = call.spread(args.iter().map(|&arg| if is_quantised { as_real(arg, dy) } else { arg }));
+        let clears = self.covered[first.index()] && nan_guard::needs_only_a_clear_result(node);
+        let results: Values = results.iter().map(|&y| if clears { nan_guard::cleared(y) } else { y }).collect();
+        let pulled = rule.pull_back(Pullback { args: Args::new(self.builder, &reals), results: &results, cotangents });
         let operands = call.spread(args.iter().copied());
-        let pulled = rule.pull_back(Pullback { args: Args::new(self.builder, &operands), results, cotangents });
-        Ok(operands.iter().zip(pulled).filter_map(|(&operand, cotangent)| operand.zip(cotangent)).collect())
+        Ok(operands.into_iter().zip(pulled).filter_map(|(operand, cotangent)| operand.zip(cotangent)).collect())
     }
 
     fn accumulate(&mut self, to: Expr<'g>, cotangent: Expr<'g>) {
-        // Sizes that a guard makes equal may be spelt differently in the two.
-        let Type { dtype, shape } = to.ty();
-        let cotangent = cotangent.cast(dtype).reshape(shape);
         let total = &mut self.cotangents[to.value().index()];
+        let dtype = if to.dtype().is_float() { to.dtype() } else { total.unwrap_or(cotangent).dtype().widened() };
+        // Sizes that a guard makes equal may be spelt differently in the two.
+        let cotangent = cotangent.cast(dtype).reshape(to.shape());
         *total = Some(total.map_or(cotangent, |total| total + cotangent));
     }
 }
 
-/// A value, and a contribution to its cotangent.
-type Flow<'g> = (Expr<'g>, Expr<'g>);
+/// Integers as floats that go with a cotangent.
+fn as_real<'g>(x: Expr<'g>, cotangent: Expr<'g>) -> Expr<'g> {
+    if x.dtype().is_integer() { x.cast(cotangent.dtype().widened()) } else { x }
+}

@@ -52,6 +52,11 @@ pub fn pull_back<'g>(prim: &Prim, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Exp
     })
 }
 
+/// Whether a primitive does to integers what it does to the same numbers as floats, so that its rule holds for them.
+pub fn holds_for_integers(prim: &Prim) -> bool {
+    prim.accepts(DType::F64) && !matches!(prim, Prim::Bitcast(_) | Prim::Binary(Binary::Div | Binary::Pow))
+}
+
 /// The cotangents of all operands of a concat.
 pub fn split<'g>(dy: Expr<'g>, parts: &[Expr<'g>], axis: usize) -> Vec<Expr<'g>> {
     let mut end = Dim::ZERO;

@@ -120,3 +120,28 @@ fn a_check_that_can_measure_nothing_fails() {
     assert!(error("fn main(x: f32[3]) { y = add(x, nan) return y }").contains("the outputs are not finite"));
     assert!(error("fn main(x: f32[n]) { require 2 * n == 7  return x }").contains("no small sizes satisfy"));
 }
+
+#[test]
+fn errors_count_against_the_size_of_the_true_values() {
+    for (fault, grad) in [("value", None), ("gradient", Some(GradOptions::default()))] {
+        let program = Program::build(|graph| {
+            let x = graph.input("x", Type::new(DType::F32, [3])) * 1e-2;
+            Ok(vec![("y", x.call(Faulty { fault: fault.into() }))])
+        });
+        let error = program.unwrap().check(&CheckOptions { grad, ..CheckOptions::default() }).unwrap_err();
+        assert!(error.to_string().contains("differ"), "{error}");
+    }
+}
+
+#[test]
+fn terms_that_cancel_raise_no_false_alarm() {
+    let program = parse("fn main(x: f32[5, 7]) { p = layer_norm(x) y = mean(p, axes=[1]) return y }");
+    program.check(&CheckOptions { grad: Some(GradOptions::default()), ..CheckOptions::default() }).unwrap();
+}
+
+#[test]
+fn overflow_is_told_from_a_wrong_rule() {
+    let program = parse("fn main(x: f32[4]) { p = mul(x, 1e20) y = layer_norm(p) return y }");
+    assert!(program.check(&CheckOptions::default()).unwrap_err().to_string().contains("they agree in f64"));
+    assert!(!check("value").unwrap_err().to_string().contains("they agree in f64"));
+}

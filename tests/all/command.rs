@@ -30,15 +30,15 @@ impl Workspace {
         Self(folder)
     }
 
-    fn path(&self, name: impl AsRef<Path>) -> std::path::PathBuf {
+    pub fn path(&self, name: impl AsRef<Path>) -> std::path::PathBuf {
         self.0.path().join(name)
     }
 
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
-    fn command(&self, arguments: &str) -> Command {
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_lower"));
         command.current_dir(self.0.path()).args(arguments.split_whitespace());
         command
@@ -179,14 +179,15 @@ fn bad_input_exits_with_1_and_leaves_the_output_alone() {
         "examples/classifier.uf -o nowhere/out.uf",
         "examples/classifier.uf -o out.mlir",
     ];
+    let outputs = ["out.uf", "out.mlir", "out.safetensors"];
+    let with_output =
+        |arguments: &str| format!("{arguments} -o {}", outputs[if arguments.starts_with("run") { 2 } else { 0 }]);
     let mut shown = String::new();
-    for arguments in
-        failures.map(|arguments| format!("{arguments} -o out.uf")).into_iter().chain(unwritable.map(String::from))
-    {
-        ["out.uf", "out.mlir"].iter().for_each(|name| workspace.write(name, "as it was"));
+    for arguments in failures.map(with_output).into_iter().chain(unwritable.map(String::from)) {
+        outputs.iter().for_each(|name| workspace.write(name, "as it was"));
         let Outcome { status, stdout, stderr } = workspace.run(&arguments);
         assert_eq!((status, stdout.as_str()), (1, ""), "{arguments}");
-        assert!(["out.uf", "out.mlir"].iter().all(|name| std::fs::read(workspace.path(name)).unwrap() == b"as it was"));
+        assert!(outputs.iter().all(|name| std::fs::read(workspace.path(name)).unwrap() == b"as it was"));
         shown += &format!("$ lower {arguments}\n{stderr}\n");
     }
     snapshot("command", "errors", &shown);

@@ -1,13 +1,17 @@
-//! Damaged files give a result or an error, never a panic: in the readers, and in all that follows them.
+//! Damaged files give a result or an error, never a panic or a wrong number: in the readers, and in all that follows them.
 
 use std::path::Path;
 
 use fastrand::Rng;
-use unfuse::{CheckOptions, GradOptions, Program, Result};
+use unfuse::build::{Expr, concat, select};
+use unfuse::{CheckOptions, DType, GradOptions, Program, Result, Tensor, Type};
 
 use crate::common::seeds;
 
 const NUMBERS: [&str; 10] = ["0", "1", "-1", "2", "-7", "33", "65536", "2147483648", "9223372036854775807", "1e400"];
+
+/// What `check` says of a fault that is ours, whatever the file.
+const MISMATCHES: [&str; 3] = ["lowered and fused differ", "the fused kernel gives", "is malformed"];
 
 fn damage(original: &[u8], random: &mut Rng) -> Vec<u8> {
     let mut bytes = original.to_vec();
@@ -61,6 +65,10 @@ fn fuzz(files: &[&str], count: u64) {
             std::panic::catch_unwind(|| exercise(&model)).unwrap_or_else(|_| panic!("{}, seed {seed}", files[0]));
         if let Err(error) = outcome {
             assert!(error.to_string().starts_with(folder.path().to_str().unwrap()), "it names no file: {error}");
+            // A damaged constant can take a sound program beyond the range of f32.
+            let is_rounding = error.to_string().contains("they agree in f64");
+            let is_ours = !is_rounding && MISMATCHES.iter().any(|mismatch| error.to_string().contains(mismatch));
+            assert!(!is_ours, "{}, seed {seed}: {error}", files[0]);
             refused += 1;
         }
     }
@@ -87,4 +95,48 @@ fn text() {
     fuzz(&["examples/classifier.uf"], 100);
     fuzz(&[text, weights], 100);
     fuzz(&[weights, text], 15);
+}
+
+/// One step that keeps small integers exact, and has rewrites that could change the sign of a zero.
+fn signed_step<'g>(random: &mut Rng, a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
+    let (shape, axis) = (a.shape(), random.usize(..2));
+    let (front, back) = (a.narrow(axis, 0, 1), b.narrow(axis, 1, 1));
+    match random.u8(..14) {
+        0 | 1 => -a,
+        2 => a + b,
+        3 => a - b,
+        4 => a * b,
+        5 => a * random.choice([-1.0, 1.0, 2.0, 0.0, -0.0]).unwrap(),
+        6 => a + random.choice([0.0, -0.0]).unwrap(),
+        7 => a.sum(&[axis]).spread(shape, &[axis]),
+        8 => front.mean(&[axis]).spread(shape, &[axis]),
+        9 => front.pad_axis(axis, 0, 1, 0.0) + back.pad_axis(axis, 1, 0, 0.0),
+        10 => concat(&[back, front], axis).transpose(&[1, 0]),
+        11 => front.dot(back, [&[], &[]], [&[axis], &[axis]]),
+        12 => a.dot(b, [&[], &[]], [&[1], &[0]]).sign(),
+        _ => select(a.lt(b), a.abs(), b),
+    }
+}
+
+/// Each result is a reciprocal, so a zero of the wrong sign is an infinity of the wrong sign.
+#[test]
+#[ignore = "the executor sums -0 to -0"]
+fn signs_of_zeros() {
+    for seed in seeds(300) {
+        let mut random = Rng::with_seed(seed);
+        let built = Program::build(|graph| {
+            let mut values = Vec::from(["a", "b"].map(|name| graph.input(name, Type::new(DType::F32, [2, 2]))));
+            for _ in 0..random.usize(1..6) {
+                let other = *random.choice(&values).unwrap();
+                values.push(signed_step(&mut random, values[values.len() - 1], other));
+            }
+            Ok(vec![("y", 1.0 / values[values.len() - 1])])
+        });
+        let mut draw =
+            || Tensor::new(&[2, 2], (0..4).map(|_| random.choice([0f32, -0.0, -0.0, 1.0, -1.0]).unwrap()).collect());
+        let inputs = Some(["a", "b"].into_iter().map(|name| (name.to_owned(), draw())).collect());
+        let program = built.unwrap();
+        let checked = program.check(&CheckOptions { inputs, ..CheckOptions::default() });
+        checked.unwrap_or_else(|error| panic!("seed {seed}: {error}\n{program}"));
+    }
 }

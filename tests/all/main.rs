@@ -5,6 +5,7 @@ mod checking;
 mod command;
 mod common;
 mod exports;
+#[cfg(feature = "cli")]
 mod files;
 mod fuzz;
 mod gradients;
@@ -21,5 +22,6 @@ mod pictures;
 mod random_graphs;
 mod readers;
 mod registry;
+mod right_gradients;
 mod right_numbers;
 mod text;

@@ -1,4 +1,4 @@
-//! The composite that only a gradient can see.
+//! The composites that only a gradient can see. Both lower to nothing.
 
 use crate::error::Result;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};
@@ -6,30 +6,49 @@ use crate::tensor::Tensor;
 use crate::{composite, values};
 
 composite! {
-    /// `x`, with a gradient of zero. It lowers to nothing, so differentiate before lowering.
+    /// `x`, with a gradient of zero. A graph in which it was lowered refuses a gradient, so differentiate first.
     pub struct StopGradient: "stop_gradient"("x") {}
+
+    /// `x`, where the results do not depend on it, such as a scale that is divided out again. No gradient is built
+    /// for it, since that would only cancel.
+    pub struct Invariant: "invariant"("x") {}
 }
 
-impl Composite for StopGradient {
-    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        Ok(values![args.get(0)])
-    }
+macro_rules! identities {
+    ($($Op:ident overrides: $overrides:literal),*) => {$(
+        impl Composite for $Op {
+            fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+                Ok(values![args.get(0)])
+            }
 
-    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {
-        Some(Ok(args.iter().flatten().cloned().collect()))
-    }
+            fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {
+                Some(Ok(args.iter().flatten().cloned().collect()))
+            }
 
-    fn gradient(&self) -> Option<&dyn Gradient> {
-        Some(self)
-    }
+            fn gradient(&self) -> Option<&dyn Gradient> {
+                Some(self)
+            }
 
-    fn samples(&self) -> &[&str] {
-        &["f32[2, 3]", "f32[n]"]
-    }
+            fn samples(&self) -> &[&str] {
+                &["f32[2, 3]", "f32[n]"]
+            }
+        }
+
+        impl Gradient for $Op {
+            fn pull_back<'g>(&self, _: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
+                vec![None]
+            }
+
+            fn overrides(&self) -> bool {
+                $overrides
+            }
+        }
+    )*};
 }
 
-impl Gradient for StopGradient {
-    fn pull_back<'g>(&self, _: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        vec![None]
-    }
+identities!(StopGradient overrides: true, Invariant overrides: false);
+
+/// Whether no gradient passes through an op.
+pub fn blocks_gradient(op: &dyn Composite) -> bool {
+    op.downcast::<StopGradient>().is_some() || op.downcast::<Invariant>().is_some()
 }

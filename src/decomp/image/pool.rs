@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::window::{Padding, Slide, Window, per_axis, spatial};
 use crate::decomp::Fused;
-use crate::decomp::norm::LpNorm;
+use crate::decomp::norm::{LpNorm, magnitude_to, power};
 use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};
@@ -110,6 +110,20 @@ pub fn first_largest(x: Expr, axis: usize) -> Expr {
     x.take_along(x.argmax(axis).unsqueeze(&[axis]), axis).squeeze(&[axis])
 }
 
+/// The first largest of the taps. Padding ties with -inf, so the padding before the input yields to whatever follows.
+fn largest_tap<'g>(taps: impl Iterator<Item = Expr<'g>>, axis: usize, slide: &Slide) -> Option<Expr<'g>> {
+    let larger = |(earlier, best): (usize, Expr<'g>), (k, tap): (usize, Expr<'g>)| {
+        let mut stays = tap.le(best) | best.is_nan();
+        let padding_left = slide.low - earlier * slide.dilation;
+        if best.dtype().is_float() && !padding_left.surely_at_most(0) {
+            let is_real = best.builder().iota(slide.output).ge(padding_left.div_ceil(slide.stride));
+            stays = stays & is_real.broadcast_in(best.shape(), &[axis]);
+        }
+        (k, select(stays, best, tap))
+    };
+    taps.enumerate().reduce(larger).map(|(_, largest)| largest)
+}
+
 /// For each row of `taps[O, K]`, the position along the axis of the first largest element that the row names.
 fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Result<Expr<'g>> {
     let best = x.gather(taps, axis, 0).argmax(axis + 1);
@@ -135,8 +149,7 @@ impl Composite for MaxPool {
             let reaches = Guard::AtMost(slide.low.maximum(slide.high), slide.extent() - 1);
             builder.require(reaches, || "the padding must be smaller than the kernel".into())?;
             let taps = unrolled(padded(y, axis, slide, self.ceil, y.dtype().lowest()), axis, slide);
-            let larger = |best: Expr<'g>, tap: Expr<'g>| select(tap.le(best) | best.is_nan(), best, tap);
-            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| taps.reduce(larger)) {
+            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| largest_tap(taps, axis, slide)) {
                 y = largest;
                 continue;
             }
@@ -224,10 +237,8 @@ impl Composite for LpPool {
             };
             return Ok(values![(2..).zip(&slides).fold(x.widened(), along).cast_like(x)]);
         }
-        let sums = window_sums(x.widened().abs().pow(self.p), &slides, self.ceil);
-        // The root has no slope at 0, where the gradient of a norm is taken to be 0.
-        let zero = sums.eq(0.0);
-        Ok(values![select(zero, 0.0, select(zero, 1.0, sums).pow(1.0 / self.p)).cast_like(x)])
+        let sums = window_sums(magnitude_to(x.widened(), self.p), &slides, self.ceil);
+        Ok(values![if self.p == 1.0 { sums } else { power(sums, self.p.recip()) }.cast_like(x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

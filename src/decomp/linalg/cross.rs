@@ -49,7 +49,7 @@ impl Cross {
 }
 
 /// `a × b` in a layout, with the type of `like`.
-fn cross<'g>(a: Expr<'g>, b: Expr<'g>, (shape, axis): (Shape, usize), like: Expr<'g>) -> Expr<'g> {
+pub(super) fn cross<'g>(a: Expr<'g>, b: Expr<'g>, (shape, axis): (Shape, usize), like: Expr<'g>) -> Expr<'g> {
     let [a, b] = [a, b].map(|vectors| [0, 1, 2].map(|i| vectors.widened().reshape(shape).narrow(axis, i, 1)));
     let components = [(1, 2), (2, 0), (0, 1)].map(|(i, j)| a[i] * b[j] - a[j] * b[i]);
     concat(&components, axis).reshape(like.shape()).cast_like(like)

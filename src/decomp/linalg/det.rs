@@ -1,12 +1,19 @@
 //! The determinant, by Gaussian elimination.
 
+use std::f64::consts::LOG2_E;
+
+use super::cross::cross;
 use crate::error::{Result, ensure, error};
-use crate::ir::{Args, Composite, Expr, Type, Values, select};
+use crate::ir::{Args, Composite, Expr, Reduce, Scan, Type, Values, select, stack};
 use crate::shape::{Guard, Shape};
+use crate::tensor::DType;
 use crate::{composite, values};
 
 /// The largest matrix whose elimination is unrolled.
 const MAX_ORDER: i64 = 1024;
+
+/// The order of the last block, which is expanded by cofactors where it is singular.
+const EXPANDED_ORDER: i64 = 3;
 
 composite! {
     /// The determinant of each matrix in the last two axes, whose size must be known when it is lowered.
@@ -19,6 +26,64 @@ fn bring_first<'g>(matrices: Expr<'g>, chosen: Expr<'g>, axis: usize) -> (Expr<'
     let (position, line) = (chosen.builder().positions(lines, 1), chosen.spread(lines, &[1]));
     let swapped = select(position.eq(0), line, select(position.eq(line), 0, position));
     (matrices.gather(swapped, axis, 1), chosen.ne(0))
+}
+
+/// Factors of the determinant of each matrix, as `[matrices, order]`.
+///
+/// With the largest of all elements as the pivot, a pivot of 0 leaves only zeros, and elimination has nothing to divide
+/// by. The last block is then expanded by cofactors, which keeps the derivatives of a singular matrix.
+fn pivots(mut rest: Expr, order: i64) -> Result<Expr> {
+    let mut pivots = Vec::new();
+    let mut last_block = rest;
+    for size in (1..=order).rev() {
+        if size == EXPANDED_ORDER {
+            last_block = rest;
+        }
+        let largest = rest.abs().flatten_around(1).argmax(1);
+        let (swapped, odd_rows) = bring_first(rest, largest / size, 1);
+        let (swapped, odd_columns) = bring_first(swapped, largest % size, 2);
+        let (top, below) = (swapped.narrow(1, 0, 1), swapped.narrow(1, 1, size - 1));
+        let pivot = top.narrow(2, 0, 1);
+        pivots.push(select(odd_rows ^ odd_columns, -pivot.flatten(), pivot.flatten()));
+        let factors = below.narrow(2, 0, 1) / select(pivot.eq(0.0), 1.0, pivot);
+        rest = below.narrow(2, 1, size - 1) - factors * top.narrow(2, 1, size - 1);
+        rest.builder().status()?;
+    }
+    let stalled = pivots[pivots.len() - 2].eq(0.0);
+    let expanded = by_cofactors(select(stalled.unsqueeze(&[1, 2]), last_block, 0.0));
+    for (from_end, pivot) in pivots.iter_mut().rev().take(EXPANDED_ORDER as usize).enumerate() {
+        *pivot = if from_end == 0 { select(stalled, expanded, *pivot) } else { select(stalled, 1.0, *pivot) };
+    }
+    Ok(stack(&pivots, 1))
+}
+
+/// The determinants of matrices of order 2 or 3, without a division.
+fn by_cofactors(m: Expr) -> Expr {
+    let row = |i: i64| m.at(1, i);
+    match m.dim(1) == 2 {
+        true => row(0).at(1, 0) * row(1).at(1, 1) - row(0).at(1, 1) * row(1).at(1, 0),
+        false => (row(0) * cross(row(1), row(2), (row(0).shape(), 1), row(0))).sum(&[1]),
+    }
+}
+
+/// The product of each row. Powers of two are taken out first, so that it overflows only if the result does.
+fn product_in_range(factors: Expr) -> Expr {
+    let magnitudes = factors.abs();
+    let logs = select(magnitudes.gt(0.0) & magnitudes.lt(f64::INFINITY), magnitudes, 1.0).log() * LOG2_E;
+    // Rounding the running sums, and not each term, keeps every running product near 1.
+    let running = logs.scan(Scan::Sum, 1).round();
+    let exponents = running - running.pad_axis(1, 1, 0, 0.0).narrow(1, 0, factors.dim(1));
+    // Twice the largest exponent is still beyond every float, and each half of it is finite.
+    let widest = 2 * if factors.dtype() == DType::F64 { f64::MAX_EXP - 1 } else { f32::MAX_EXP - 1 };
+    let total = exponents.sum(&[1]).minimum(widest).maximum(-widest);
+    times_two_to(times_two_to(factors, -exponents).reduce(Reduce::Prod, &[1]), total)
+}
+
+/// `x 2^exponent`, in two halves, since the power alone may be out of range.
+fn times_two_to<'g>(x: Expr<'g>, exponent: Expr<'g>) -> Expr<'g> {
+    let half = (exponent * 0.5).floor();
+    let two = exponent.full_like(2.0);
+    x * two.pow(half) * two.pow(exponent - half)
 }
 
 impl Composite for Det {
@@ -34,21 +99,12 @@ impl Composite for Det {
         let (x, result) = (args.get(0), self.infer(args)?[0]);
         let order = x.dim(x.rank() - 1).require_known("the order of a matrix")?;
         ensure!(order <= MAX_ORDER, "a matrix of order {order} is over the limit of {MAX_ORDER}");
-        let mut rest = x.widened().reshape([result.shape.numel(), order.into(), order.into()]);
-        let mut det = args.builder().full(Type::new(rest.dtype(), [result.shape.numel()]), 1.0);
-        for size in (1..=order).rev() {
-            // With the largest of all elements as the pivot, a pivot of 0 leaves only zeros, so the gradient is right
-            // for a singular matrix too.
-            let largest = rest.abs().flatten_around(1).argmax(1);
-            let (swapped, odd_rows) = bring_first(rest, largest / size, 1);
-            let (swapped, odd_columns) = bring_first(swapped, largest % size, 2);
-            let (top, below) = (swapped.narrow(1, 0, 1), swapped.narrow(1, 1, size - 1));
-            let pivot = top.narrow(2, 0, 1);
-            det = select(odd_rows ^ odd_columns, -det, det) * pivot.flatten();
-            let factors = below.narrow(2, 0, 1) / select(pivot.eq(0.0), 1.0, pivot);
-            rest = below.narrow(2, 1, size - 1) - factors * top.narrow(2, 1, size - 1);
-            args.builder().status()?;
-        }
+        let matrices = x.widened().reshape([result.shape.numel(), order.into(), order.into()]);
+        let det = match order {
+            0 => args.builder().full(Type::new(matrices.dtype(), result.shape), 1.0),
+            1 => matrices,
+            _ => product_in_range(pivots(matrices, order)?),
+        };
         Ok(values![det.reshape(result.shape).cast_like(x)])
     }
 

@@ -1,5 +1,6 @@
 //! The p-norms. Where a norm is 0 its gradient is 0, as in PyTorch.
 
+use crate::decomp::gradient::Invariant;
 use crate::decomp::{Fused, sorted_axes};
 use crate::error::{Result, ensure};
 use crate::fused::norm as kernel;
@@ -17,10 +18,20 @@ composite! {
 }
 
 /// `x^exponent` for `x >= 0`, with a slope of 0 at 0, where it would be infinite.
-pub(super) fn power(x: Expr, exponent: f64) -> Expr {
+pub fn power(x: Expr, exponent: f64) -> Expr {
     let zero = x.eq(0.0);
     let masked = select(zero, 1.0, x);
     select(zero, 0f64.powf(exponent), if exponent == 0.5 { masked.sqrt() } else { masked.pow(exponent) })
+}
+
+/// `|x|^p`. An even power is smooth at 0, and `abs` would lose its derivatives there.
+pub fn magnitude_to(x: Expr, p: f64) -> Expr {
+    match p {
+        1.0 => x.abs(),
+        2.0 => x.square(),
+        _ if p > 0.0 && p % 2.0 == 0.0 => x.pow(p),
+        _ => power(x.abs(), p),
+    }
 }
 
 fn norm<'g>(x: Expr<'g>, p: f64, axes: &[usize]) -> Result<Expr<'g>> {
@@ -34,10 +45,9 @@ fn norm<'g>(x: Expr<'g>, p: f64, axes: &[usize]) -> Result<Expr<'g>> {
         _ => {
             // A power overflows or underflows long before the norm does, so each row is first scaled to 1.
             let unit = norm(x, f64::INFINITY.copysign(p), axes)?;
-            let unit =
-                select(unit.gt(0.0) & unit.lt(f64::INFINITY), unit, 1.0).call(crate::decomp::gradient::StopGradient {});
+            let unit = select(unit.gt(0.0) & unit.lt(f64::INFINITY), unit, 1.0).call(Invariant {});
             let scaled = x / unit.spread(x.shape(), axes);
-            unit * power(if p == 2.0 { scaled.square() } else { power(scaled.abs(), p) }.sum(axes), p.recip())
+            unit * power(magnitude_to(scaled, p).sum(axes), p.recip())
         }
     })
 }

@@ -14,7 +14,7 @@ pub use batch::BatchNorm;
 pub use group::GroupNorm;
 pub use instance::InstanceNorm;
 pub use layer::{LayerNorm, MeanVarianceNorm, RmsNorm};
-pub use lp::{LpNorm, LpNormalize};
+pub use lp::{LpNorm, LpNormalize, magnitude_to, power};
 pub use lrn::Lrn;
 
 use super::given;

@@ -1,5 +1,7 @@
 //! Linear quantisation: a float is `scale * (integer - zero)`.
 
+pub use super::round::saturated;
+use crate::decomp::gradient::StopGradient;
 use crate::error::{Result, ensure};
 use crate::ir::{Args, Composite, Expr, Values, select};
 use crate::shape::{Dim, Shape, resolve_axis};
@@ -33,13 +35,6 @@ fn laid_over(parameter: Expr, shape: Shape, axis: i64, block: usize) -> Result<E
     let repeated = parameter.assume_shape(shape.with(axis, blocks));
     let repeated = repeated.spread(shape.splice(axis..axis + 1, &[blocks, block.into()]), &[axis + 1]);
     Ok(repeated.reshape(shape.with(axis, blocks * block)).narrow(axis, 0, shape[axis]))
-}
-
-/// `round(x) + zero`, saturated to an integer type. NaN counts as the lowest value.
-pub fn saturated<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, dtype: DType) -> Expr<'g> {
-    let rounded = x.widened().round();
-    let shifted = zero.map_or(rounded, |zero| rounded + zero.cast_like(rounded));
-    select(shifted.gt(dtype.lowest()), shifted.minimum(dtype.highest()), dtype.lowest()).cast(dtype)
 }
 
 impl Composite for Quantize {
@@ -79,9 +74,11 @@ impl Composite for Dequantize {
     }
 }
 
-/// x as u8 over its own range, widened to hold 0, with the scale and the zero point.
+/// x as u8 over its own range, widened to hold 0, with the scale and the zero point. As in PyTorch, the range is
+/// a constant to the gradient.
 pub fn quantize_dynamically(x: Expr) -> [Expr; 3] {
-    let [low, high] = [-x, x].map(|x| x.max(&x.axes()).maximum(0.0));
+    let observed = x.call(StopGradient {});
+    let [low, high] = [-observed, observed].map(|x| x.max(&x.axes()).maximum(0.0));
     let scale = select((high + low).eq(0.0), 1.0, (high + low) / 255.0);
     let zero = saturated(low / scale, None, DType::U8);
     [saturated(x / scale, Some(zero), DType::U8), scale, zero]

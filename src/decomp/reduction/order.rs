@@ -1,7 +1,7 @@
 //! Extremes, sorting and running totals along one axis.
 
 use crate::error::Result;
-use crate::ir::{Args, Composite, Expr, Scan, Values};
+use crate::ir::{Args, Composite, Expr, Reduce, Scan, Values};
 use crate::shape::{Dim, resolve_axis};
 use crate::{composite, values};
 
@@ -44,12 +44,17 @@ pub fn arg_extreme(x: Expr, axis: usize, largest: bool, last: bool) -> Expr {
     if last { -key.reverse(&[axis]).argmax(axis) + (x.dim(axis) - 1) } else { key.argmax(axis) }
 }
 
-/// The running sum or product, from the end for `reverse`, and without the element itself for `exclusive`.
+/// A running total, from the end for `reverse`, and without the element itself for `exclusive`.
 pub fn cumulative(x: Expr, op: Scan, axis: usize, exclusive: bool, reverse: bool) -> Expr {
     let flipped: &[usize] = if reverse { &[axis] } else { &[] };
     let mut terms = x.widened().reverse(flipped);
     if exclusive {
-        terms = terms.pad_axis(axis, 1, 0, i64::from(op == Scan::Prod)).narrow(axis, 0, x.dim(axis));
+        let over_nothing = match op {
+            Scan::Sum | Scan::Linear => Reduce::Sum.identity(terms.dtype()),
+            Scan::Prod => Reduce::Prod.identity(terms.dtype()),
+            Scan::Max | Scan::LogSumExp => Reduce::Max.identity(terms.dtype()),
+        };
+        terms = terms.pad_axis(axis, 1, 0, over_nothing).narrow(axis, 0, x.dim(axis));
     }
     terms.scan(op, axis).reverse(flipped).cast_like(x)
 }

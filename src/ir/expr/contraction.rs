@@ -68,7 +68,7 @@ impl Expr<'_> {
         let (mut split, mut summed) = (Vec::new(), Axes::new());
         for (axis, &size) in self.shape().iter().enumerate() {
             let source = axes.iter().position(|&kept| kept == axis).and_then(|position| shape.get(position));
-            if source != Some(&size) {
+            if source != Some(&size) && size != 1 {
                 summed.push(split.len());
             }
             match source {

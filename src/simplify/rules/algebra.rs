@@ -90,7 +90,7 @@ pub fn absorb_negation(e: &mut Rewriter, m: &Match) -> Option<Id> {
     }
 }
 
-/// `-a * b` → `-(a * b)`, `-a / b` → `-(a / b)`, `sum(-x)` → `-sum(x)`, for floats
+/// `-a * b` → `-(a * b)`, `-a / b` → `-(a / b)`, `sum(-x)` → `0 - sum(x)`, for floats
 pub fn lift_negation(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let linear = matches!(m.prim, Prim::Binary(Binary::Mul | Binary::Div) | Prim::Reduce { op: Reduce::Sum, .. });
     if !linear || !m.ty.dtype.is_float() || m.args.iter().any(|arg| arg.splat.is_some()) {
@@ -99,7 +99,12 @@ pub fn lift_negation(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let negations = m.args.iter().filter(|arg| arg.unary(Unary::Neg).is_some()).count();
     let plain = m.args.iter().map(|arg| arg.unary(Unary::Neg).unwrap_or(arg.id));
     let result = (negations > 0).then(|| e.make(m.prim.clone(), &plain.collect::<Vec<_>>()))??;
-    if negations == 1 { negate(e, result) } else { Some(result) }
+    match m.prim {
+        // Terms that cancel give 0 with either sign, and never -0.
+        Prim::Reduce { .. } => e.full(m.ty, 0.0).and_then(|zero| binary(e, Binary::Sub, zero, result)),
+        _ if negations == 1 => negate(e, result),
+        _ => Some(result),
+    }
 }
 
 /// `x ^ 2` → `x * x`, `x ^ -1` → `1 / x`

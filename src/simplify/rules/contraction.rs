@@ -6,7 +6,7 @@ use egg::Id;
 
 use super::layout::groups;
 use super::{Match, Rewriter, reorder, sorted};
-use crate::ir::{Dot, Prim, reshapes_only_ones};
+use crate::ir::{Dot, Prim, Reduce, reshapes_only_ones};
 use crate::shape::{Axes, MAX_RANK, other_axes};
 
 /// A label for each axis of a dot's result: batch axes by their position, and free ones by their side and axis.
@@ -80,10 +80,10 @@ fn reduce_like(e: &mut Rewriter, prim: &Prim, x: Id, axes: Axes) -> Option<Id> {
 
 /// A reduction over axes of size 1 → a reshape
 pub fn reduce_ones(e: &mut Rewriter, m: &Match) -> Option<Id> {
-    reduced_axes(m.prim)?
-        .iter()
-        .all(|&axis| m.args[0].ty.shape[axis] == 1)
-        .then(|| e.reshape(m.args[0].id, m.ty.shape))?
+    let is_trivial = reduced_axes(m.prim)?.iter().all(|&axis| m.args[0].ty.shape[axis] == 1);
+    // A sum starts from 0, which turns -0 into 0.
+    let adds = m.ty.dtype.is_float() && matches!(m.prim, Prim::Reduce { op: Reduce::Sum, .. } | Prim::Mean { .. });
+    (is_trivial && !adds).then(|| e.reshape(m.args[0].id, m.ty.shape))?
 }
 
 /// `reduce(transpose(x))` → `transpose(reduce(x))`

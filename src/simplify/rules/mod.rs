@@ -1,4 +1,4 @@
-//! The rewrites. Each holds for NaN, the infinities, empty tensors and sizes of 1, and has a test on them.
+//! The rewrites. Each holds for NaN, the infinities, the sign of a zero, empty tensors and sizes of 1, and has a test on them.
 //!
 //! They all point one way, so that they end: broadcasts, transposes, reshapes and negations move toward the outputs,
 //! where they meet their like or a `dot`. Operands are never regrouped, and never swapped.

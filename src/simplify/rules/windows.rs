@@ -127,10 +127,16 @@ pub fn pad_of_pad(e: &mut Rewriter, m: &Match) -> Option<Id> {
     e.make(Prim::Pad { low, high }, &[inner.x, inner.value])
 }
 
-/// `pad(a, 0) + pad(b, 0)` → `pad(concat(a, b), 0)`, where b starts just where a ends. The gradient of a split is this.
+/// `pad(a, 0) + pad(b, 0)` → `pad(concat(a, b), 0) + 0`, where b starts just where a ends. The gradient of a split is
+/// this. The last addition turns -0 into 0, as the first did.
 pub fn sum_of_pads(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let Prim::Binary(Binary::Add) = m.prim else { return None };
-    let zero_padded = |arg: &Class| arg.padded().filter(|padded| e.class(padded.value).is(0.0));
+    let zero_padded = |arg: &Class| {
+        let before_addition = |prim: &Prim, x: &[Id]| {
+            (matches!(prim, Prim::Binary(Binary::Add)) && e.class(x[1]).is(0.0)).then(|| e.class(x[0]).padded())?
+        };
+        arg.padded().or_else(|| arg.find(before_addition)).filter(|padded| e.class(padded.value).is(0.0))
+    };
     let (a, b) = (zero_padded(&m.args[0])?, zero_padded(&m.args[1])?);
     let axis = (0..a.low.len())
         .filter(|&axis| (a.low[axis], a.high[axis]) != (b.low[axis], b.high[axis]))
@@ -139,7 +145,9 @@ pub fn sum_of_pads(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let (first, second) =
         [(a, b), (b, a)].into_iter().find(|(a, b)| a.low[axis] + e.shape(a.x)[axis] == b.low[axis])?;
     let both = e.make(Prim::Concat { axis }, &[first.x, second.x])?;
-    e.make(Prim::Pad { low: first.low, high: second.high }, &[both, first.value])
+    let padded = e.make(Prim::Pad { low: first.low, high: second.high }, &[both, first.value])?;
+    let zero = e.full(m.ty, 0.0)?;
+    e.make(Prim::Binary(Binary::Add), &[padded, zero])
 }
 
 /// A concat of neighbouring slices of one tensor → one slice

@@ -2,7 +2,7 @@
 
 use super::{Call, Standard, attribute};
 use crate::decomp::activation::{Clip, GeGlu, Gelu, LogSigmoid, Relu6};
-use crate::decomp::gradient::StopGradient;
+use crate::decomp::gradient::blocks_gradient;
 use crate::decomp::loss::{CrossEntropy, CrossEntropyWithSoftmax, NllLoss, Reduction};
 use crate::decomp::norm::{
     BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNorm, LpNormalize, MeanVarianceNorm, RmsNorm,
@@ -72,7 +72,10 @@ fn activation<'g>(call: Call<'_, 'g>) -> Option<Result<Values<'g>>> {
         call.finish(call.op("Gelu", 21).text("approximate", approximation(gelu.tanh)))
     } else if let Some(geglu) = call.op.downcast::<GeGlu>() {
         call.finish(call.op("GeGLU", 29).text("approximate", approximation(geglu.tanh)))
-    } else if call.op.downcast::<StopGradient>().is_some() {
+    } else if blocks_gradient(call.op) {
+        if call.op.overrides_gradient() {
+            call.args.builder().lose_gradient(call.op);
+        }
         call.finish(call.op("Identity", 21))
     } else if call.op.downcast::<Relu6>().is_some() {
         let bound = |value: i32| call.args.builder().scalar(call.x().dtype(), value);

@@ -8,6 +8,7 @@ use crate::decomp::quantization::packed::{Packing, dequantize_gguf};
 use crate::decomp::quantization::quantize::{
     Dequantize, Quantize, exact_for_products, quantize_dynamically, saturated,
 };
+use crate::decomp::quantization::round::as_integers;
 use crate::error::{Result, ensure};
 use crate::ir::{Args, Composite, Expr, Values};
 use crate::shape::Shape;
@@ -63,7 +64,7 @@ fn integer_conv<'g>(n: &Node<'_, '_, 'g>, x: [usize; 2], w: [usize; 2]) -> Resul
     let (x, w) = (centred(n, x, 0)?, centred(n, w, n.input(w[0])?.rank().saturating_sub(1))?);
     let exact = exact_for_products(w.shape().without(&[0]).numel());
     let y = convolution(n)?.decompose(Args::new(n.builder, &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
-    n.builder.status().map(|()| y.cast(DType::I32))
+    n.builder.status().map(|()| as_integers(y, DType::I32))
 }
 
 /// Turns integer sums into the quantised result, given the two operands' scales.
