@@ -46,6 +46,13 @@ fn dtype_of(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {
     DType::ALL.into_iter().filter(|dtype| dtype.size() == descriptor.itemsize()).find(fits)
 }
 
+/// Whether an array's memory is its elements, in row-major order and as wide as those of this dtype.
+fn is_dense(array: &Bound<PyUntypedArray>, dtype: DType) -> bool {
+    let given = array.dtype();
+    let is_native = given.is_native_byteorder() != Some(false);
+    array.is_c_contiguous() && array.is_aligned() && is_native && given.itemsize() == dtype.size()
+}
+
 /// The memory of a contiguous array, and the reference that keeps it there.
 struct Borrowed {
     address: usize,
@@ -55,25 +62,37 @@ struct Borrowed {
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: NumPy neither frees nor moves the `len` bytes of an array that is referred to. As with its own
-        // functions that release the GIL, the caller must not write to an input from another thread meanwhile.
+        // SAFETY: NumPy neither frees nor moves the `len` bytes of an array that is referred to. Another thread may
+        // write them, so they go only to the executor, which takes any bytes and reads an index once.
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
     }
 }
 
-/// Reads anything that `numpy.asarray` takes.
+/// A copy of anything that `numpy.asarray` takes.
 pub fn to_tensor(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
-    let array = match value.cast::<PyUntypedArray>() {
+    let borrowed = borrow(name, value)?;
+    Tensor::from_bytes(borrowed.dtype(), borrowed.shape(), borrowed.bytes().to_vec()).map_err(raise)
+}
+
+/// The same without a copy, if it is a contiguous array. Its elements may change, so it is only for running on.
+pub fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
+    let py = value.py();
+    let mut array = match value.cast::<PyUntypedArray>() {
         Ok(array) => array.clone(),
-        Err(_) => value.py().import("numpy")?.call_method1("asarray", (value,))?.cast_into()?,
+        Err(_) => py.import("numpy")?.call_method1("asarray", (value,))?.cast_into()?,
     };
     let given = array.dtype();
     let dtype = dtype_of(&given)
         .ok_or_else(|| PyTypeError::new_err(format!("input {name:?} has the dtype {given}, which is not supported")))?;
-    let array = match array.is_c_contiguous() && array.is_aligned() && given.is_native_byteorder() != Some(false) {
-        true => array,
-        false => array.call_method1("astype", (descriptor(value.py(), dtype)?, "C"))?.cast_into()?,
-    };
+    if !is_dense(&array, dtype) {
+        // A subclass may have an `astype` of its own.
+        let arguments = (&array, descriptor(py, dtype)?, "C");
+        array = py.get_type::<PyUntypedArray>().call_method1("astype", arguments)?.cast_into()?;
+    }
+    // No Python code runs from here on, so nothing can change what is checked.
+    if !is_dense(&array, dtype) {
+        return Err(PyTypeError::new_err(format!("input {name:?} cannot be made a contiguous array")));
+    }
     // SAFETY: the pointer is to the array object, which is alive.
     let address = unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.expose_provenance();
     let bytes = match array.len() * dtype.size() {

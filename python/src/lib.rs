@@ -2,6 +2,7 @@
 
 mod arrays;
 mod program;
+mod signals;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -27,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use super::Error;
     #[pymodule_export]
-    use super::program::{Program, load, parse};
+    use super::program::{Program, load, parse, unpickle};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple};
 use unfuse::build::Dim;
-use unfuse::{CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensors, Type};
+use unfuse::{CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensor, Tensors, Type};
 
-use crate::arrays::{name_of, to_array, to_copy, to_tensor};
+use crate::arrays::{borrow, name_of, to_array, to_copy, to_tensor};
 use crate::released;
+use crate::signals::Signals;
 
 /// A notebook draws a program of up to this many operations, and shows a larger one as text.
 const MAX_DRAWN: usize = 300;
@@ -37,10 +38,10 @@ fn sizes(dims: Dims, shapes: Shapes) -> Sizes {
     shapes.into_iter().flatten().fold(sizes, |sizes, (name, shape)| sizes.shape(name, &shape))
 }
 
-fn tensors(named: &Bound<PyMapping>) -> PyResult<Tensors> {
+fn tensors(named: &Bound<PyMapping>, read: fn(&str, &Bound<PyAny>) -> PyResult<Tensor>) -> PyResult<Tensors> {
     let tensor = |item: Bound<PyAny>| {
         let (name, value): (String, Bound<PyAny>) = item.extract()?;
-        to_tensor(&name, &value).map(|tensor| (name, tensor))
+        read(&name, &value).map(|tensor| (name, tensor))
     };
     named.items()?.iter().map(tensor).collect()
 }
@@ -58,12 +59,23 @@ fn signature<'py>(py: Python<'py>, values: Vec<(&str, Type)>) -> PyResult<Bound<
     Ok(named)
 }
 
+fn shared(bytes: &Bound<PyBytes>) -> bytes::Bytes {
+    bytes::Bytes::from_owner(pyo3::pybacked::PyBackedBytes::from(bytes.clone()))
+}
+
+/// Reads what `Program.__reduce__` gave. Pickles name this function.
+#[pyfunction]
+pub fn unpickle(py: Python, state: &Bound<PyBytes>) -> PyResult<Program> {
+    let state = shared(state);
+    Program::made(py, || unfuse::Program::from_bytes(state))
+}
+
 /// Reads a file, or the bytes of an ONNX model.
 #[pyfunction]
 pub fn load(py: Python, source: &Bound<PyAny>, keep: Vec<String>, dims: Dims, shapes: Shapes) -> PyResult<Program> {
     let options = ReadOptions { sizes: sizes(dims, shapes), keep };
     if let Ok(model) = source.cast::<PyBytes>() {
-        let model = bytes::Bytes::from_owner(pyo3::pybacked::PyBackedBytes::from(model.clone()));
+        let model = shared(model);
         return Program::made(py, || unfuse::Program::from_onnx(model, &options));
     }
     let path: PathBuf = source.extract()?;
@@ -129,11 +141,17 @@ impl Program {
         seed: Option<u64>,
         threads: Option<usize>,
     ) -> PyResult<Bound<'py, PyDict>> {
-        let (py, inputs) = (inputs.py(), tensors(inputs)?);
+        let py = inputs.py();
+        let inputs = tensors(inputs, borrow)?;
         let options = RunOptions { seed, threads, fused: false };
-        let outputs = released(py, || self.program.call(&self.program.arrange(&inputs)?, options))?;
+        let signals = Signals::default();
+        let outputs = released(py, || {
+            self.program.call_interruptible(&self.program.arrange(&inputs)?, options, &|| signals.have_raised())
+        });
+        let outputs = signals.into_result().and(outputs)?;
         // The executor gives each result fresh memory, which only equal outputs share.
-        let (arrays, mut seen) = (PyDict::new(py), HashSet::with_capacity(outputs.len()));
+        let arrays = PyDict::new(py);
+        let mut seen = HashSet::with_capacity(outputs.len());
         for (name, output) in self.output_names.iter().zip(outputs) {
             let is_first = seen.insert(output.bytes().as_ptr());
             arrays.set_item(name, if is_first { to_array(py, output, true)? } else { to_copy(py, output)? })?;
@@ -144,7 +162,8 @@ impl Program {
     /// Compares its lowering with the fused kernels, and returns a report. A difference raises `Error`.
     #[pyo3(signature = (inputs = None, *, grad = false, seed = 0))]
     fn check(&self, py: Python, inputs: Option<&Bound<PyMapping>>, grad: bool, seed: u64) -> PyResult<String> {
-        let (inputs, grad) = (inputs.map(tensors).transpose()?, grad.then(GradOptions::default));
+        let inputs = inputs.map(|inputs| tensors(inputs, to_tensor)).transpose()?;
+        let grad = grad.then(GradOptions::default);
         let options = CheckOptions { inputs, grad, seed, ..CheckOptions::default() };
         released(py, || Ok(self.program.check(&options)?.to_string()))
     }
@@ -162,6 +181,21 @@ impl Program {
     /// How many operations of each kind it has, most first.
     fn op_counts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         pyo3::types::IntoPyDict::into_py_dict(self.program.op_counts(), py)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (Bound<'py, PyBytes>,))> {
+        let state = released(py, || self.program.to_bytes())?;
+        Ok((py.import("unfuse._native")?.getattr("unpickle")?, (PyBytes::new(py, &state),)))
+    }
+
+    /// It never changes, so it is its own copy.
+    fn __copy__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (_memo, /))]
+    fn __deepcopy__(this: Py<Self>, _memo: &Bound<PyAny>) -> Py<Self> {
+        this
     }
 
     fn __str__(&self, py: Python) -> String {

@@ -1,10 +1,10 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, TypeAlias, final
 
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["VERSION", "Error", "Program", "load", "main", "parse"]
+__all__ = ["VERSION", "Error", "Program", "load", "main", "parse", "unpickle"]
 
 _Signature: TypeAlias = dict[str, tuple[str, tuple[int | str, ...]]]
 
@@ -50,7 +50,10 @@ class Program:
     def run(
         self, inputs: Mapping[str, ArrayLike], *, seed: int | None = None, threads: int | None = None
     ) -> dict[str, NDArray[Any]]:
-        """Run it without the GIL. Contiguous inputs are not copied, and the plan for each set of sizes is kept."""
+        """Run it without the GIL. Contiguous inputs are not copied, and the plan for each set of sizes is kept.
+
+        Signal handlers run meanwhile, and an exception of theirs, such as `KeyboardInterrupt`, stops the run.
+        """
 
     def check(self, inputs: Mapping[str, ArrayLike] | None = None, *, grad: bool = False, seed: int = 0) -> str:
         """Compare its lowering with the fused kernels, on these or on random inputs, and return a report.
@@ -67,6 +70,9 @@ class Program:
     def op_counts(self) -> dict[str, int]:
         """How many operations of each kind it has, most first."""
 
+    def __reduce__(self) -> tuple[Callable[[bytes], Program], tuple[bytes]]: ...
+    def __copy__(self) -> Program: ...
+    def __deepcopy__(self, memo: object, /) -> Program: ...
     def _repr_svg_(self) -> str | None: ...
 
 def load(
@@ -78,4 +84,5 @@ def load(
 def parse(text: str) -> Program:
     """Read the text form."""
 
+def unpickle(state: bytes) -> Program: ...
 def main(args: Sequence[str]) -> int: ...

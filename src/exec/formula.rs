@@ -4,9 +4,9 @@
 
 use smallvec::SmallVec;
 
+use super::buffer::View;
 use super::layout::{Layout, Movement, Sizes, common_shape};
 use super::row::{Elementwise, Kind};
-use super::step::View;
 use crate::ir::{Binary, Unary};
 use crate::tensor::{DType, Scalar};
 

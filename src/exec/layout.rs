@@ -81,6 +81,12 @@ impl Layout {
         Self::new(0, [Run { size: count, stride: 1 }])
     }
 
+    /// Each layout at every position of the one before it.
+    pub fn nested<'a>(layouts: impl IntoIterator<Item = &'a Self> + Clone) -> Self {
+        let offset = layouts.clone().into_iter().map(|layout| layout.offset).sum();
+        Self::new(offset, layouts.into_iter().flat_map(|layout| layout.runs.iter().copied()))
+    }
+
     /// A shape stored without gaps, with its axes in this order. An axis that is not listed repeats.
     pub fn packed(shape: &[usize], order: &[usize]) -> Self {
         let mut runs: Runs = shape.iter().map(|&size| Run { size, stride: 0 }).collect();
@@ -126,11 +132,26 @@ impl Layout {
         position + index as isize * outermost.stride
     }
 
-    /// The positions of all elements.
-    pub fn positions(&self) -> Vec<isize> {
-        self.runs.iter().fold(vec![self.offset], |outer, &Run { size, stride }| {
-            outer.into_iter().flat_map(|start| (0..size as isize).map(move |index| start + index * stride)).collect()
-        })
+    /// Appends the positions of all elements to an empty vector.
+    pub fn list_positions(&self, positions: &mut Vec<isize>) {
+        positions.push(self.offset);
+        for run in self.runs.iter().rev() {
+            let inner = positions.len();
+            for earlier in 0..inner * (run.size - 1) {
+                positions.push(positions[earlier] + run.stride);
+            }
+        }
+    }
+
+    /// Whether every position is one of a buffer of this length. It holds for any numbers, since nothing overflows.
+    pub fn lies_within(&self, len: usize) -> bool {
+        if self.runs.iter().any(|run| run.size == 0) {
+            return true;
+        }
+        let reaches = self.runs.iter().map(|run| (run.size as i128 - 1) * run.stride as i128);
+        let low = reaches.clone().map(|reach| reach.min(0)).fold(self.offset as i128, i128::saturating_add);
+        let high = reaches.map(|reach| reach.max(0)).fold(self.offset as i128, i128::saturating_add);
+        low >= 0 && high < len as i128
     }
 
     /// The runs of each axis of a shape, unless a run straddles two axes unevenly.

@@ -4,6 +4,9 @@ use bytemuck::Pod;
 
 use crate::tensor::Element;
 
+/// An f32 total that is rounded more often than this in a row loses too much, and is split or kept in f64.
+pub const MAX_ROUNDINGS: usize = 1024;
+
 pub trait Number: Element + Pod + PartialOrd {
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use super::buffer::{Buffer, BufferId, Home};
 use super::memory::LINE;
 use super::schedule::Stage;
-use super::step::{Buffer, BufferId, Home};
 
 /// Only the largest outputs are hosts, and none below this size.
 const MAX_HOSTS: usize = 64;

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::Backend;
+use super::buffer::{Buffer, Home};
+use super::context::Settings;
 use super::plan::Plan;
-use super::step::{Buffer, Home, Step};
+use super::step::Step;
 use super::translate::{Output, Translation};
 use crate::error::Result;
 use crate::ir::Graph;
@@ -45,7 +47,7 @@ pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend
     }
     let ids: Vec<_> = outputs.iter().map(|output| output.buffer).collect();
     let plan = Plan::new(Translation { buffers: own_buffers, steps: fixed, outputs }, backend)?;
-    for (id, tensor) in ids.into_iter().zip(plan.run(graph, &[], 0, threads, &Arc::default())?) {
+    for (id, tensor) in ids.into_iter().zip(plan.run(graph, &[], Settings::on_threads(threads), &Arc::default())?) {
         buffers[id].home = Home::Constant(tensor);
     }
     Ok(())

@@ -1,63 +1,12 @@
-//! What a graph becomes once its sizes are known: buffers, and the steps that fill them.
+//! What a graph becomes once its sizes are known: steps that fill buffers.
 //!
 //! All writers of a buffer come before all of its readers.
 
-use std::sync::Arc;
-
+use super::buffer::{BufferId, View};
 use super::formula::{TermId, Terms};
-use super::layout::{Layout, Movement, Sizes, common_shape};
-use super::memory::Block;
+use super::layout::{Sizes, common_shape};
 use super::routine::Routine;
 use crate::ir::{Origin, Reduce};
-use crate::tensor::{DType, Tensor};
-
-/// The position of a buffer.
-pub type BufferId = usize;
-
-#[derive(Clone)]
-pub struct Buffer {
-    pub dtype: DType,
-    pub len: usize,
-    pub home: Home,
-}
-
-/// Whose memory a buffer is.
-#[derive(Clone)]
-pub enum Home {
-    /// The caller's input at this position.
-    Input(usize),
-    Constant(Tensor),
-    /// Weights that were rearranged while planning.
-    Packed(Arc<Block>),
-    /// A part of the run's arena, for as long as it is needed.
-    Temporary,
-    /// A block that the caller gets.
-    Output,
-}
-
-impl Buffer {
-    pub fn bytes(&self) -> usize {
-        self.len * self.dtype.size()
-    }
-}
-
-/// Elements of a buffer, read as any dtype of its width.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct View {
-    pub buffer: BufferId,
-    pub dtype: DType,
-    pub layout: Layout,
-}
-
-impl View {
-    pub fn with(&self, layout: Layout) -> Self {
-        Self { layout, ..*self }
-    }
-
-    pub fn moved(&self, shape: &[usize], movement: &Movement) -> Option<Self> {
-        Some(self.with(self.layout.moved(shape, movement)?))
-    }
-}
 
 pub enum Step {
     Pass(Pass),
@@ -76,15 +25,14 @@ pub struct Pass {
 pub struct Write {
     pub term: TermId,
     pub view: View,
-    /// How the terms that meet in one element combine. The view of a fold covers its whole buffer.
+    /// How the terms that meet in one element combine. The view of a fold covers its whole buffer. Its
+    /// dtype is the term's, but that a sum of f32 may go to f64.
     pub fold: Option<Reduce>,
 }
 
 /// Work that is not a row program.
 pub struct Call {
     pub routine: Box<dyn Routine>,
-    pub reads: Vec<BufferId>,
-    pub writes: BufferId,
     pub origin: Origin,
 }
 
@@ -115,7 +63,7 @@ impl Pass {
 
 impl Call {
     pub fn buffers(&self) -> impl Iterator<Item = BufferId> {
-        self.reads.iter().copied().chain([self.writes])
+        self.routine.reads().into_iter().chain([self.routine.writes()]).map(|view| view.buffer)
     }
 }
 
@@ -132,7 +80,7 @@ impl Step {
     pub fn result(&self) -> BufferId {
         match self {
             Self::Pass(pass) => pass.writes[0].view.buffer,
-            Self::Call(call) => call.writes,
+            Self::Call(call) => call.routine.writes().buffer,
         }
     }
 }

@@ -6,27 +6,47 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use crate::process::{StandardFloatMode, fork};
+
 const WATCH: Duration = Duration::from_micros(300);
 
-/// The most threads that ever work on a job.
-pub static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+/// The worker that the calling thread is.
+pub const CALLER: usize = 0;
 
-/// Held by whoever is posting a job.
-static HELPERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
-static JOB: AtomicPtr<Job<'static>> = AtomicPtr::new(std::ptr::null_mut());
-static JOBS_POSTED: AtomicUsize = AtomicUsize::new(0);
-/// The helpers that may have read `JOB`.
-static VISITORS: AtomicUsize = AtomicUsize::new(0);
-
-/// Takes the number of a task and that of the worker, which no other running task has. It is below both `CORES`
+/// Takes the number of a task and that of the worker, which no other running task has. It is below both `cores()`
 /// and the number of tasks.
-type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
+pub type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// The most threads that ever work on a job. It never changes, since plans keep room for so many.
+pub fn cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *fork::get_or_init(&CORES, || thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// The threads that a caller gets who asks for so many, or for no number.
+pub fn available(asked: Option<usize>) -> usize {
+    asked.unwrap_or(usize::MAX).clamp(1, cores())
+}
+
+/// The helpers of one process.
+#[derive(Default)]
+struct Team {
+    lineage: u64,
+    /// Held by whoever is posting a job.
+    helpers: Mutex<Vec<Thread>>,
+    job: AtomicPtr<Job<'static>>,
+    jobs_posted: AtomicUsize,
+    /// The helpers that may have read `job`.
+    visitors: AtomicUsize,
+    /// A forked child has none of its parent's threads, so it starts a team of its own.
+    successor: OnceLock<Box<Team>>,
+}
 
 struct Job<'a> {
     task: Task<'a>,
@@ -56,41 +76,69 @@ impl Job<'_> {
 
 /// Runs each task once, on at most `threads` threads. While another caller has the helpers, this one works alone.
 pub fn for_each(tasks: usize, threads: usize, task: Task) {
-    let workers = threads.min(tasks).min(*CORES);
-    let Some(mut helpers) = (workers > 1).then(|| HELPERS.try_lock().ok()).flatten() else {
-        return (0..tasks).for_each(|number| task(number, 0));
-    };
-    while helpers.len() + 1 < workers {
-        let worker = helpers.len() + 1;
-        let Ok(helper) = thread::Builder::new().name(format!("unfuse-{worker}")).spawn(move || help(worker)) else {
-            break;
-        };
-        helpers.push(helper.thread().clone());
+    let workers = threads.min(tasks).min(cores());
+    if workers > 1
+        && let team = Team::current()
+        && let Ok(mut helpers) = team.helpers.try_lock()
+    {
+        team.recruit(&mut helpers, workers);
+        let share =
+            |worker: usize| Share { next: (tasks * worker / workers).into(), end: tasks * (worker + 1) / workers };
+        let job = Job { task, shares: (0..workers).map(share).collect(), panicked: false.into() };
+        team.work_on(&job, &helpers);
+        drop(helpers);
+        assert!(!job.panicked.load(Relaxed), "a task of the executor panicked");
+    } else {
+        (0..tasks).for_each(|number| task(number, CALLER));
     }
-    let share = |worker: usize| Share { next: (tasks * worker / workers).into(), end: tasks * (worker + 1) / workers };
-    let job = Job { task, shares: (0..workers).map(share).collect(), panicked: false.into() };
-    JOB.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
-    JOBS_POSTED.fetch_add(1, SeqCst);
-    helpers.iter().take(workers - 1).for_each(Thread::unpark);
-    job.work(0);
-    JOB.store(std::ptr::null_mut(), SeqCst);
-    wait_until(|| VISITORS.load(SeqCst) == 0, thread::yield_now);
-    drop(helpers);
-    assert!(!job.panicked.load(Relaxed), "a task of the executor panicked");
 }
 
-fn help(worker: usize) {
-    let mut seen = 0;
-    loop {
-        wait_until(|| JOBS_POSTED.load(SeqCst) != seen, thread::park);
-        seen = JOBS_POSTED.load(SeqCst);
-        VISITORS.fetch_add(1, SeqCst);
-        // SAFETY: the caller keeps its job alive until it has withdrawn it and has then seen no visitor. This thread
-        // became a visitor before it read the pointer, so either it reads null or the caller waits for it.
-        if let Some(job) = unsafe { JOB.load(SeqCst).as_ref() }.filter(|job| worker < job.shares.len()) {
-            job.work(worker);
+impl Team {
+    fn current() -> &'static Self {
+        static FIRST: OnceLock<Box<Team>> = OnceLock::new();
+        let mut slot = &FIRST;
+        loop {
+            let team = fork::get_or_init(slot, || Box::new(Self { lineage: fork::lineage(), ..Self::default() }));
+            if team.lineage == fork::lineage() {
+                return team;
+            }
+            slot = &team.successor;
         }
-        VISITORS.fetch_sub(1, SeqCst);
+    }
+
+    /// Starts helpers until there are so many workers, or the system refuses.
+    fn recruit(&'static self, helpers: &mut Vec<Thread>, workers: usize) {
+        for worker in helpers.len() + 1..workers {
+            let builder = thread::Builder::new().name(format!("unfuse-{worker}"));
+            let Ok(helper) = builder.spawn(move || self.help(worker)) else { break };
+            helpers.push(helper.thread().clone());
+        }
+    }
+
+    fn work_on(&self, job: &Job, helpers: &[Thread]) {
+        self.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        self.jobs_posted.fetch_add(1, SeqCst);
+        helpers.iter().take(job.shares.len() - 1).for_each(Thread::unpark);
+        job.work(CALLER);
+        self.job.store(std::ptr::null_mut(), SeqCst);
+        // If a task forked, this may be the child, where the visitors do not exist.
+        wait_until(|| self.visitors.load(SeqCst) == 0 || self.lineage != fork::lineage(), thread::yield_now);
+    }
+
+    fn help(&self, worker: usize) {
+        let _mode = StandardFloatMode::enter();
+        let mut seen = 0;
+        loop {
+            wait_until(|| self.jobs_posted.load(SeqCst) != seen, thread::park);
+            seen = self.jobs_posted.load(SeqCst);
+            self.visitors.fetch_add(1, SeqCst);
+            // SAFETY: the caller keeps its job alive until it has withdrawn it and has then seen no visitor. This thread
+            // became a visitor before it read the pointer, so either it reads null or the caller waits for it.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }.filter(|job| worker < job.shares.len()) {
+                job.work(worker);
+            }
+            self.visitors.fetch_sub(1, SeqCst);
+        }
     }
 }
 

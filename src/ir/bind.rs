@@ -1,10 +1,10 @@
-//! Giving symbols their values: from the user's `--shape` and `--dim`, and from the tensors of a run.
+//! Giving symbols their values: from the sizes that a user fixes, and from the tensors of a run.
 
 use indexmap::IndexMap;
 
-use super::{Graph, Type};
+use super::{Graph, Origin, Type};
 use crate::error::{Result, ensure, error};
-use crate::shape::{Atom, Bindings, Dim, Shape, Symbol};
+use crate::shape::{Atom, Bindings, Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::tensor::{Element, Tensor, Tensors};
 
 /// Sizes to fix while lowering.
@@ -43,20 +43,20 @@ impl Sizes {
     /// The values that these sizes give to the symbols of a model with these inputs.
     pub(crate) fn resolve(&self, inputs: &[(&str, Type)]) -> Result<Bindings> {
         let mut bindings = Bindings::default();
-        let symbols = || inputs.iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
+        let mut symbols = IndexMap::new();
+        for symbol in inputs.iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols()) {
+            symbols.entry(symbol.name()).or_insert(symbol);
+        }
         for (name, &size) in &self.dims {
-            let symbol = symbols().find(|symbol| symbol.name() == name).ok_or_else(|| {
-                let known: indexmap::IndexSet<_> = symbols().map(Symbol::name).collect();
-                error!("no input has a size named {name:?}").suggest(name, known)
-            })?;
+            let unknown = || error!("no input has a size named {name:?}").suggest(name, symbols.keys().copied());
+            let symbol = symbols.get(name.as_str()).ok_or_else(unknown)?;
             bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
         }
-        let is_input = |name: &str| inputs.iter().any(|input| input.0 == name);
+        let types: IndexMap<&str, Type> = inputs.iter().copied().collect();
         let mut fixed = Vec::new();
-        for (name, sizes) in self.shapes.iter().filter(|(name, _)| !self.lenient || is_input(name)) {
-            let (_, ty) = inputs.iter().find(|(input, _)| input == name).ok_or_else(|| {
-                error!("there is no input named {name:?}").suggest(name, inputs.iter().map(|input| input.0))
-            })?;
+        for (name, sizes) in self.shapes.iter().filter(|(name, _)| !self.lenient || types.contains_key(name.as_str())) {
+            let unknown = || error!("there is no input named {name:?}").suggest(name, types.keys().copied());
+            let ty = types.get(name.as_str()).ok_or_else(unknown)?;
             bind_axes(ty.shape, sizes, &mut bindings);
             fixed.push((name, ty.shape, sizes));
         }
@@ -78,9 +78,9 @@ impl Graph {
         if extra().next().is_some()
             && let Some((_, weight)) = self.weights().find(|(_, weight)| tensors.contains_key(&weight.name))
         {
-            return Err(
-                error!("{:?} is a weight, not an input", weight.name).help("--weights makes the weights inputs")
-            );
+            return Err(error!("{:?} is a weight, not an input", weight.name)
+                .help("split_weights makes the weights inputs")
+                .command_help("--weights makes the weights inputs"));
         }
         let find = |(name, &input): (&String, &super::Value)| {
             let missing = || error!("the input {name:?}, {}, is not given", self[input].ty).suggest(name, extra());
@@ -96,6 +96,13 @@ impl Graph {
         let mut bindings = Bindings::default();
         for ((name, ty), tensor) in inputs() {
             ensure!(tensor.dtype() == ty.dtype, "input {name:?} must be {ty}, but it is {}", Type::of(tensor));
+            // An empty tensor may have any other sizes, and what was proved of sizes takes them to be within the limit.
+            let is_within_limit = tensor.shape().iter().all(|&size| size as u64 <= MAX_SIZE as u64);
+            ensure!(
+                is_within_limit,
+                "input {name:?} has the shape {:?}, which is over the limit of 2^40",
+                tensor.shape()
+            );
             bind_axes(ty.shape, tensor.shape(), &mut bindings);
         }
         for &symbol in &self.elements {
@@ -107,13 +114,23 @@ impl Graph {
             }
         }
         inputs().try_for_each(|((name, ty), tensor)| check_axes(name, ty.shape, tensor.shape(), &bindings))?;
-        for (guard, origin) in self.guards() {
+        self.check_guards(self.guards(), &bindings)?;
+        Ok(bindings)
+    }
+
+    /// Fails, naming its source node, at the first of these guards that does not hold.
+    pub(crate) fn check_guards(
+        &self,
+        guards: impl Iterator<Item = (Guard, Origin)>,
+        bindings: &Bindings,
+    ) -> Result<()> {
+        for (guard, origin) in guards {
             if guard.map(|dim| bindings.apply(dim)).holds() != Some(true) {
                 let cause = error!("the inputs' sizes must satisfy {guard}, but they give {bindings}");
                 return Err(self.blame(origin, cause));
             }
         }
-        Ok(bindings)
+        Ok(())
     }
 
     /// The elements of integer inputs that sizes are read from.

@@ -4,21 +4,39 @@
 //! - each primitive has the type that inference gives it, and each weight that of its data;
 //! - the inputs are named, in order, and no weight shares a name with an input or another weight;
 //! - every symbol can be bound from the inputs.
+//!
+//! A rewrite may leave a primitive that needs a guard which only follows from the graph's own: one reshape for two
+//! needs `a == c`, where the graph has `a == b` and `b == c`. That cannot be decided here, so a run checks those too.
 
-use rustc_hash::FxHashSet;
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashSet};
+use smallvec::SmallVec;
 
-use super::{Graph, Node, Op, Type, Value, infer};
+use super::{Graph, Node, Op, Origin, Type, Value, infer};
 use crate::error::{Result, ensure};
-use crate::shape::{Atom, Dim, Shape, Symbol};
+use crate::shape::{Atom, Dim, Guard, Shape, Symbol};
 
 impl Graph {
     /// Checks the graph's invariants, and names the node that breaks one.
     pub fn verify(&self) -> Result<()> {
+        self.verify_and_find_guards().map(drop)
+    }
+
+    /// Verifies the graph, and gives the guards that its primitives need beyond those that it has.
+    pub(crate) fn verify_and_find_guards(&self) -> Result<Vec<(Guard, Origin)>> {
         let unnamed = self.iter().filter(|(_, node)| matches!(node.op, Op::Input)).map(|(value, _)| value);
         ensure!(unnamed.eq(self.inputs.values().copied()), "the inputs' names do not follow the input nodes");
-        self.iter()
-            .try_for_each(|(value, node)| self.verify_node(value, node).map_err(|e| self.blame(node.origin, e)))?;
-        self.verify_names()
+        ensure!(self.outputs.values().all(|output| output.index() < self.nodes.len()), "an output has no node");
+        let mut missing = IndexMap::<_, _, FxBuildHasher>::default();
+        let mut needed = Vec::new();
+        for (value, node) in self.iter() {
+            self.verify_node(value, node, &mut needed).map_err(|error| self.blame(node.origin, error))?;
+            for guard in needed.drain(..).filter(|guard| !self.guards.contains_key(guard)) {
+                missing.entry(guard).or_insert(node.origin);
+            }
+        }
+        self.verify_names()?;
+        Ok(missing.into_iter().collect())
     }
 
     /// The part of [`Self::verify`] that the builder cannot see to, since it needs the whole graph.
@@ -50,13 +68,13 @@ impl Graph {
             .try_for_each(|(guard, at)| guard.sides().into_iter().try_for_each(check).map_err(|e| self.blame(at, e)))
     }
 
-    fn verify_node(&self, value: Value, node: &Node) -> Result<()> {
+    fn verify_node(&self, value: Value, node: &Node, guards: &mut Vec<Guard>) -> Result<()> {
         ensure!(node.args.iter().all(|&arg| arg < value), "an operand comes after its user");
         let expected = match &node.op {
             Op::Input | Op::Call(_) => node.ty,
             Op::Weight(weight) => Type::of(&weight.tensor),
             Op::Prim(prim) => {
-                infer(prim, &node.args.iter().map(|&arg| self[arg].ty).collect::<Vec<_>>(), &mut Vec::new())?
+                infer(prim, &node.args.iter().map(|&arg| self[arg].ty).collect::<SmallVec<[_; 4]>>(), guards)?
             }
             Op::Result(position) => {
                 let call = node.args[0];

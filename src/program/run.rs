@@ -1,12 +1,13 @@
 //! Running a program. It is lowered at its first run, and planned once for each set of sizes.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Program;
 use crate::check::Reference;
 use crate::error::Result;
-use crate::exec::Executable;
+use crate::exec::{Executable, ShouldStop};
 use crate::ir::{Graph, Op};
+use crate::process::{StandardFloatMode, fork};
 use crate::shape::Bindings;
 use crate::tensor::{Tensor, Tensors};
 use crate::{decomp, simplify};
@@ -52,16 +53,43 @@ impl Program {
 
     /// Runs it on inputs in the order of [`Self::inputs`], and returns those of [`Self::outputs`].
     pub fn call(&self, inputs: &[Tensor], options: RunOptions) -> Result<Vec<Tensor>> {
-        let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
+        self.call_interruptible(inputs, options, &|| false)
+    }
+
+    /// As [`Self::call`], but fails with "the run was interrupted" once `should_stop` says so.
+    ///
+    /// The calling thread asks before each of its tasks, which may be every microsecond. It does not ask while it
+    /// lowers and plans, or on the fused kernels. The program can be run again afterwards.
+    ///
+    /// ```
+    /// use std::time::{Duration, Instant};
+    /// use unfuse::{Program, RunOptions, Tensor};
+    ///
+    /// let program = Program::parse("fn main(x: f32[]) { y = exp(x) return y }")?;
+    /// let deadline = Instant::now() + Duration::from_secs(3600);
+    /// program.call_interruptible(&[Tensor::scalar(0f32)], RunOptions::default(), &|| Instant::now() > deadline)?;
+    /// # Ok::<(), unfuse::Error>(())
+    /// ```
+    pub fn call_interruptible(
+        &self,
+        inputs: &[Tensor],
+        options: RunOptions,
+        should_stop: ShouldStop,
+    ) -> Result<Vec<Tensor>> {
+        let _mode = StandardFloatMode::enter();
+        // Forked children all inherit the generator's state.
+        let seed = options.seed.unwrap_or_else(|| fastrand::u64(..) ^ fork::lineage());
         match options.fused {
             true => Reference { seed, ..Reference::default() }.run(&self.graph, inputs),
-            false => self.with_executable(inputs, |executable| executable.run(inputs, seed, options.threads)),
+            false => self
+                .with_executable(inputs, |executable| executable.run_until(inputs, seed, options.threads, should_stop)),
         }
         .map_err(|error| self.blame(error))
     }
 
     /// Does ahead of time all that a first run on inputs like these would do before it computes.
     pub fn prepare(&self, inputs: &[Tensor], options: RunOptions) -> Result<()> {
+        let _mode = StandardFloatMode::enter();
         self.with_executable(inputs, |executable| executable.prepare(inputs, options.threads))
             .map_err(|error| self.blame(error))
     }
@@ -72,7 +100,7 @@ impl Program {
     }
 
     fn with_executable<T>(&self, inputs: &[Tensor], action: impl FnOnce(&Executable) -> Result<T>) -> Result<T> {
-        match self.runner.general.get_or_init(|| compile(self.graph.clone())) {
+        match fork::get_or_init(&self.runner.general, || compile(self.graph.clone())) {
             Ok(executable) => action(executable),
             Err(error) if error.needed_symbols().is_empty() => Err(error.clone()),
             Err(_) => action(&*self.unrolled(self.graph.bind(inputs)?)?),
@@ -80,13 +108,14 @@ impl Program {
     }
 
     fn unrolled(&self, bindings: Bindings) -> Result<Arc<Executable>> {
-        let mut last = self.runner.unrolled.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, executable)) = last.as_ref().filter(|(sizes, _)| *sizes == bindings) {
-            return Ok(executable.clone());
-        }
-        let executable = Arc::new(compile(Arc::new(self.graph.specialize(&bindings)?))?);
-        *last = Some((bindings, executable.clone()));
-        Ok(executable)
+        fork::with_lock(&self.runner.unrolled, |last| {
+            if let Some((_, executable)) = last.as_ref().filter(|(sizes, _)| *sizes == bindings) {
+                return Ok(executable.clone());
+            }
+            let executable = Arc::new(compile(Arc::new(self.graph.specialize(&bindings)?))?);
+            *last = Some((bindings, executable.clone()));
+            Ok(executable)
+        })
     }
 }
 

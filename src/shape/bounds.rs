@@ -1,4 +1,6 @@
 //! What can be proved about sizes without knowing their symbols.
+//!
+//! A proof holds for all values of the symbols at which the sizes do not overflow. Of one that has, nothing is known.
 
 use super::{Atom, Dim, MAX_SIZE, Symbol, Term};
 
@@ -26,9 +28,15 @@ impl Bounds {
         Self(a.min(b).min(c).min(d), a.max(b).max(c).max(d))
     }
 
+    fn hull(self, other: Self) -> Self {
+        Self(self.0.min(other.0), self.1.max(other.1))
+    }
+
     fn of_atom(atom: &Atom) -> Self {
         match *atom {
-            Atom::Symbol(Symbol::Size(_)) | Atom::Broadcast(_) => Self(0, MAX_SIZE.into()),
+            Atom::Symbol(Symbol::Size(_)) => Self(0, MAX_SIZE.into()),
+            // It equals one of its parts, and a part may be any integer.
+            Atom::Broadcast(ref parts) => parts.iter().map(|part| part.bounds()).fold(Self(1, 1), Self::hull),
             Atom::Symbol(Symbol::Element(..)) | Atom::Overflow => Self::ANY,
             Atom::Min(a, b) => Self(a.bounds().0.min(b.bounds().0), a.bounds().1.min(b.bounds().1)),
             Atom::Max(a, b) => Self(a.bounds().0.max(b.bounds().0), a.bounds().1.max(b.bounds().1)),
@@ -48,12 +56,18 @@ impl Dim {
     /// Whether `self <= other` for every value of the symbols. `false` means no, or unknown.
     pub fn surely_at_most(self, other: impl Into<Self>) -> bool {
         let other = other.into();
+        if self.overflowed() || other.overflowed() {
+            return false;
+        }
         self.bounds().1 <= other.bounds().0 || (other - self).surely_not_negative(PROOF_DEPTH)
     }
 
     /// Whether the two are equal: yes, no, or unknown.
     pub fn equals(self, other: impl Into<Self>) -> Option<bool> {
         let other = other.into();
+        if self.overflowed() || other.overflowed() {
+            return None;
+        }
         if self == other {
             return Some(true);
         }

@@ -1,5 +1,6 @@
 //! A size as a canonical polynomial over atoms: equal polynomials are the same value.
 
+use std::hash::Hash;
 use std::ops::{Add, Div, Mul, Neg, Rem, Sub};
 
 use internment::Intern;
@@ -8,6 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::bounds::Bounds;
 use crate::error::{Error, Result};
+use crate::process::fork;
 
 /// The most atoms that one size may spell out. It bounds every walk over a size, in time and in depth.
 const MAX_WEIGHT: usize = 600;
@@ -179,7 +181,7 @@ impl Dim {
     /// The size that two sizes broadcast to, given that they do.
     pub fn broadcast(self, other: Self) -> Self {
         match (self, other) {
-            _ if self == other => self,
+            _ if self == other || self.overflowed() => self,
             (Self::ONE, size) | (size, Self::ONE) => size,
             (size @ Self::Known(_), _) | (_, size @ Self::Known(_)) => size,
             _ if self.is_cut_from(other) => other,
@@ -229,8 +231,8 @@ impl Dim {
     }
 
     fn overflow() -> Self {
-        let terms = vec![Term { factors: smallvec![Intern::new(Atom::Overflow)], coefficient: 1 }];
-        Self::Symbolic(Intern::new(Poly { terms, weight: MAX_WEIGHT + 1, bounds: Bounds::ANY }))
+        let terms = vec![Term { factors: smallvec![intern(Atom::Overflow)], coefficient: 1 }];
+        Self::Symbolic(intern(Poly { terms, weight: MAX_WEIGHT + 1, bounds: Bounds::ANY }))
     }
 
     pub(super) fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
@@ -248,7 +250,7 @@ impl Dim {
         let weight = merged.iter().flat_map(|term| &term.factors).map(|atom| atom.weight()).sum();
         match weight {
             0 => Self::Known(merged.first().map_or(0, |term| term.coefficient)),
-            1..=MAX_WEIGHT => Self::Symbolic(Intern::new(Poly { bounds: Bounds::of(&merged), terms: merged, weight })),
+            1..=MAX_WEIGHT => Self::Symbolic(intern(Poly { bounds: Bounds::of(&merged), terms: merged, weight })),
             _ => Self::overflow(),
         }
     }
@@ -296,6 +298,11 @@ impl Dim {
         }
         Atom::Div(self, divisor).into()
     }
+}
+
+fn intern<T: Eq + Hash + Send + Sync>(value: T) -> Intern<T> {
+    let _fork = fork::postpone();
+    Intern::new(value)
 }
 
 fn sorted(a: Dim, b: Dim) -> (Dim, Dim) {
@@ -451,7 +458,7 @@ impl From<Intern<Atom>> for Dim {
 
 impl From<Atom> for Dim {
     fn from(atom: Atom) -> Self {
-        Intern::new(atom).into()
+        intern(atom).into()
     }
 }
 

@@ -2,25 +2,33 @@
 //!
 //! Sizes and shapes are interned: they are `Copy`, and compare in constant time.
 
+mod bindings;
 mod bounds;
 mod dim;
 mod display;
 mod fraction;
 mod guard;
+#[cfg(test)]
+mod tests;
 
+use std::cell::Cell;
 use std::fmt;
+use std::hash::BuildHasher;
 use std::ops::Deref;
 
 use internment::Intern;
 use itertools::Itertools;
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
+pub use bindings::Bindings;
 pub use dim::{Atom, Dim, Poly, Symbol, Term};
 pub use display::Name;
 pub use fraction::simplest_fraction;
-pub use guard::{Bindings, Guard};
+pub use guard::Guard;
 
 use crate::error::{Result, bail, ensure};
+use crate::process::fork;
 
 /// The largest size of an axis, and the most elements of a tensor.
 pub const MAX_SIZE: i64 = 1 << 40;
@@ -39,6 +47,23 @@ impl Shape {
     /// The shape with no axes.
     pub fn scalar() -> Self {
         Self::from(&[] as &[Dim])
+    }
+
+    /// Most shapes were made a moment ago, and those are found without the lock of the process's table.
+    fn intern(dims: &[Dim]) -> Self {
+        const SLOTS: usize = 256;
+        thread_local! {
+            static RECENT: [Cell<Option<Shape>>; SLOTS] = const { [const { Cell::new(None) }; SLOTS] };
+        }
+        RECENT.with(|recent| {
+            let slot = &recent[FxBuildHasher.hash_one(dims) as usize % SLOTS];
+            slot.get().filter(|shape| shape.dims() == dims).unwrap_or_else(|| {
+                let _fork = fork::postpone();
+                let shape = Self(Intern::from(dims));
+                slot.set(Some(shape));
+                shape
+            })
+        })
     }
 
     /// The sizes, for as long as the caller likes.
@@ -154,7 +179,7 @@ impl Deref for Shape {
 impl<D: Into<Dim>> FromIterator<D> for Shape {
     fn from_iter<I: IntoIterator<Item = D>>(dims: I) -> Self {
         let dims: SmallVec<[Dim; 8]> = dims.into_iter().map(Into::into).collect();
-        Self(Intern::from(&dims[..]))
+        Self::intern(&dims)
     }
 }
 

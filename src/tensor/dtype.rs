@@ -126,8 +126,30 @@ impl Scalar {
     }
 }
 
-/// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Into<Scalar> + Send + Sync {
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that a tensor can hold. There is one for each [`DType`], and no other can be added:
+///
+/// ```compile_fail,E0277
+/// # use unfuse::{DType, Element, Scalar};
+/// #[derive(Clone, Copy)]
+/// struct Byte(u8);
+/// # unsafe impl bytemuck::Zeroable for Byte {}
+/// # unsafe impl bytemuck::Pod for Byte {}
+/// # impl From<Byte> for Scalar {
+/// #     fn from(byte: Byte) -> Self { byte.0.into() }
+/// # }
+///
+/// impl Element for Byte {
+///     const DTYPE: DType = DType::F64;
+///     fn from_scalar(_: Scalar) -> Self { Self(0) }
+/// }
+/// ```
+pub trait Element:
+    sealed::Sealed + bytemuck::NoUninit + bytemuck::CheckedBitPattern + Into<Scalar> + Send + Sync
+{
     /// Its element type.
     const DTYPE: DType;
 
@@ -137,6 +159,8 @@ pub trait Element: bytemuck::NoUninit + bytemuck::CheckedBitPattern + Into<Scala
 
 macro_rules! elements {
     ($($T:ty, $dtype:ident: $kind:ident, $from:expr;)*) => {$(
+        impl sealed::Sealed for $T {}
+
         impl Element for $T {
             const DTYPE: DType = DType::$dtype;
 

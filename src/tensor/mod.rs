@@ -16,6 +16,7 @@ pub use dtype::{DType, Element, Scalar};
 pub use random::Stream;
 
 use crate::error::{Result, ensure};
+use crate::process;
 use crate::shape::MAX_SIZE;
 
 /// A dense array of any [`DType`]. Cloning shares the data. Two tensors are equal when their bits are.
@@ -46,13 +47,17 @@ impl<T: Element> AsRef<[u8]> for Elements<T> {
     }
 }
 
+fn checked_numel(shape: &[usize]) -> Option<usize> {
+    shape.iter().try_fold(1usize, |numel, &size| numel.checked_mul(size))
+}
+
 impl Tensor {
     /// A tensor of these elements, in row-major order.
     ///
     /// # Panics
     /// If their number is not the product of the shape.
     pub fn new<T: Element>(shape: &[usize], elements: Vec<T>) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), elements.len(), "the elements must fill the shape {shape:?}");
+        assert_eq!(checked_numel(shape), Some(elements.len()), "the elements must fill the shape {shape:?}");
         Self::wrap(T::DTYPE, shape, Bytes::from_owner(Elements(elements)))
     }
 
@@ -98,10 +103,7 @@ impl Tensor {
     /// Refuses a tensor that the system has no memory for, before anything tries to make it.
     pub(crate) fn check_room(dtype: DType, shape: &[usize]) -> Result<()> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
-        ensure!(
-            bytes < 1 << 20 || memmap2::MmapMut::map_anon(bytes).is_ok(),
-            "there is not enough memory for {dtype}{shape:?}"
-        );
+        ensure!(process::can_allocate(bytes), "there is not enough memory for {dtype}{shape:?}");
         Ok(())
     }
 
@@ -140,7 +142,7 @@ impl Tensor {
         if bytes.as_ptr().addr().is_multiple_of(self.dtype().size()) {
             return bytes;
         }
-        let words = self.0.aligned.get_or_init(|| bytemuck::pod_collect_to_vec(bytes));
+        let words = process::fork::get_or_init(&self.0.aligned, || bytemuck::pod_collect_to_vec(bytes));
         &bytemuck::cast_slice(words)[..bytes.len()]
     }
 
@@ -169,6 +171,16 @@ impl Tensor {
         (0..self.numel()).map(|index| self.get(index))
     }
 
+    /// Whether it holds neither an infinity nor a NaN.
+    pub(crate) fn is_finite(&self) -> bool {
+        fn all_finite<T: Element>(bytes: &[u8]) -> bool {
+            let elements = bytes.chunks_exact(size_of::<T>()).map(bytemuck::checked::pod_read_unaligned::<T>);
+            // Unlike a search, this is vectorised.
+            elements.fold(true, |finite, element| finite & element.into().to_f64().is_finite())
+        }
+        with_element!(self.dtype(), T => !T::DTYPE.is_float() || all_finite::<T>(self.bytes()))
+    }
+
     /// The elements, each cast to `T`.
     pub fn to_vec<T: Element>(&self) -> Vec<T> {
         self.scalars().map(T::from_scalar).collect()
@@ -186,7 +198,7 @@ impl Tensor {
 
     /// The same data in another shape. Panics if the number of elements differs.
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        assert_eq!(shape.iter().product::<usize>(), self.numel(), "a reshape keeps the number of elements");
+        assert_eq!(checked_numel(shape), Some(self.numel()), "a reshape keeps the number of elements");
         Self::wrap(self.dtype(), shape, self.bytes().clone())
     }
 }

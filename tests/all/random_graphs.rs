@@ -88,17 +88,18 @@ fn inputs(program: &Program, sizes: [usize; 2], special: bool, random: &mut Rng)
     program.specialize(&fixed(sizes)).unwrap().inputs().into_iter().map(draw).collect()
 }
 
-/// Changes the program and its gradient at each size, and compares both on the plain evaluator.
-fn keeps_results(count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
+/// Changes the program and its gradient at each size, and compares it with the original on the plain evaluator. The
+/// changed one runs there too if `fused`, and else on the executor.
+fn keeps_results_on(fused: bool, count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
     for seed in seeds(count) {
         let (forward, random) = (program(seed), &mut Rng::with_seed(seed));
         for source in [forward.grad(&GradOptions::default()).unwrap(), forward] {
             for sizes in SIZES {
                 let (changed, inputs) = (change(&source, sizes), inputs(&source, sizes, seed % 2 == 0, random));
                 let run =
-                    |program: &Program| program.run_with(&inputs, RunOptions { fused: true, ..RunOptions::default() });
-                let (expected, found) =
-                    (run(&source).unwrap(), run(&changed).unwrap_or_else(|error| panic!("seed {seed}: {error}")));
+                    |program: &Program, fused| program.run_with(&inputs, RunOptions { fused, ..RunOptions::default() });
+                let expected = run(&source, true).unwrap();
+                let found = run(&changed, fused).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
                 for ((name, expected), found) in expected.iter().zip(found.values()) {
                     let close = |(a, b): (f64, f64)| {
                         a == b || a.is_nan() && b.is_nan() || (a - b).abs() < 1e-9 * a.abs().min(b.abs()).max(1.0)
@@ -113,6 +114,16 @@ fn keeps_results(count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
             }
         }
     }
+}
+
+fn keeps_results(count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
+    keeps_results_on(true, count, change);
+}
+
+/// The executor also checks the guards that simplifying has left implied.
+#[test]
+fn the_executor_equals_the_evaluator() {
+    keeps_results_on(false, 40, |program, _| program.lower().unwrap());
 }
 
 #[test]

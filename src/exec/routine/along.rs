@@ -9,12 +9,17 @@ use pulp::Arch;
 
 use super::{Context, Elements, Routine, pieces};
 use crate::error::Result;
+use crate::exec::buffer::{BufferId, View};
+use crate::exec::layout::{Layout, Run};
 use crate::exec::number::Number;
-use crate::exec::step::{BufferId, View};
+use crate::exec::row::Kind;
+use crate::exec::{memory, threads};
 use crate::ir::{Scan, eval};
 use crate::tensor::{DType, Element};
 
 const STRIP: usize = 256;
+/// Sorting an element costs about this many simple operations.
+const SORT_EFFORT: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum AlongOp {
@@ -33,24 +38,60 @@ pub struct Along {
 }
 
 impl Routine for Along {
+    fn reads(&self) -> Vec<View> {
+        let size = self.sizes.iter().product();
+        let whole = |view: &View| View {
+            buffer: view.buffer,
+            dtype: self.operands[0].dtype,
+            layout: Layout::new(view.layout.offset, [Run { size, stride: 1 }]),
+        };
+        self.operands.iter().map(whole).collect()
+    }
+
+    fn writes(&self) -> View {
+        let [outer, len, inner] = self.sizes;
+        match self.op {
+            AlongOp::ArgMax => View::dense(self.result, DType::I64, outer * inner),
+            AlongOp::ArgSort(_) => View::dense(self.result, DType::I64, outer * len * inner),
+            AlongOp::Scan(_) => View::dense(self.result, self.operands[0].dtype, outer * len * inner),
+        }
+    }
+
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let work = match self.operands[0].dtype {
-            DType::F32 => Self::strip::<f32, f64>,
-            DType::F64 => Self::strip::<f64, f64>,
-            _ => Self::strip::<i64, i64>,
+        let work = match Kind::stored_as(self.operands[0].dtype) {
+            Kind::F32 => Self::strip::<f32, f64>,
+            Kind::F64 => Self::strip::<f64, f64>,
+            Kind::Int => Self::strip::<i64, i64>,
         };
         let [outer, len, inner] = self.sizes;
-        let (strips, effort) = (inner.div_ceil(STRIP), if let AlongOp::ArgSort(_) = self.op { 16 } else { 1 });
-        context.for_ranges(outer * strips, len * inner.min(STRIP) * effort, &|range| {
+        assert!(len > 0, "an empty axis needs no routine");
+        let strips = inner.div_ceil(STRIP);
+        let effort = if let AlongOp::ArgSort(_) = self.op { SORT_EFFORT } else { 1 };
+        context.try_for_ranges(outer * strips, len * inner.min(STRIP) * effort, &|range| {
             for (block, strips) in pieces(range, strips) {
-                // SAFETY: the caller's, and each strip of each block has its own part of the result.
-                strips.for_each(|strip| unsafe {
-                    work(self, context, block, strip * STRIP..inner.min((strip + 1) * STRIP))
-                });
+                for strip in strips {
+                    // SAFETY: the caller's, and each strip of each block has its own part of the result.
+                    unsafe { work(self, context, block, strip * STRIP..inner.min((strip + 1) * STRIP))? };
+                }
             }
-        });
-        Ok(())
+            Ok(())
+        })
     }
+
+    fn scratch_bytes(&self) -> usize {
+        let [outer, len, inner] = self.sizes;
+        let AlongOp::ArgSort([first, end]) = self.op else { return 0 };
+        let sorting_at_once = threads::cores().min(outer * inner.div_ceil(STRIP));
+        sorting_at_once * most_candidates(end.min(len - first)).min(len) * size_of::<Candidate>()
+    }
+}
+
+/// The sort key of an element, and its row.
+type Candidate = (i64, i64);
+
+/// A sort gathers so many candidates for the `needed` first ranks, before it drops all but the best.
+fn most_candidates(needed: usize) -> usize {
+    2 * needed + 8
 }
 
 /// Neighbouring columns of `len` elements each.
@@ -64,7 +105,15 @@ struct Strip {
 
 impl Along {
     /// A scan keeps its running totals as `Total`.
-    unsafe fn strip<T: Number, Total: Number>(&self, context: &Context, block: usize, columns: Range<usize>) {
+    ///
+    /// # Safety
+    /// As for `Routine::run`. `T` is the operands' dtype, and no other task has these columns of this block.
+    unsafe fn strip<T: Number, Total: Number>(
+        &self,
+        context: &Context,
+        block: usize,
+        columns: Range<usize>,
+    ) -> Result<()> {
         let [_, len, inner] = self.sizes;
         let (strip, start) = (Strip { len, width: columns.len(), pitch: inner }, block * len * inner + columns.start);
         let operand = |view: &View| context.elements::<T>(view.buffer).offset(view.layout.offset).skip(start);
@@ -77,7 +126,7 @@ impl Along {
                     #[inline(always)]
                     || strip.argmax(x, indices.skip(block * inner + columns.start)),
                 ),
-                AlongOp::ArgSort([first, end]) => strip.argsort(x, indices.skip(start), first..end),
+                AlongOp::ArgSort([first, end]) => strip.argsort(x, indices.skip(start), first..end)?,
                 AlongOp::Scan(Scan::Sum) => strip.scan(x, y, |total: Total, _| total, Total::plus),
                 AlongOp::Scan(Scan::Prod) => strip.scan(x, y, |total: Total, _| total, Total::times),
                 AlongOp::Scan(Scan::Max) => strip.scan(x, y, |total: Total, _| total, Total::larger),
@@ -90,6 +139,7 @@ impl Along {
                 }
             }
         }
+        Ok(())
     }
 }
 
@@ -104,9 +154,11 @@ fn exceeds<T: Number>(a: T, b: T) -> bool {
     (a > b) | (a.is_nan() & !b.is_nan())
 }
 
-/// Each method needs the strip to be within its operand and its result.
 impl Strip {
     /// `y[i] = combine(carry(y[i - 1], i), x[i])`.
+    ///
+    /// # Safety
+    /// The strip is not empty. It is readable from `x`, and from `y` it is this task's to write.
     unsafe fn scan<T: Number, Total: Number>(
         self,
         x: Elements<T>,
@@ -132,6 +184,8 @@ impl Strip {
         }
     }
 
+    /// # Safety
+    /// The strip is not empty, and is readable from `x`. One row of it from `result` is this task's to write.
     #[inline(always)]
     unsafe fn argmax<T: Number>(self, x: Elements<T>, result: Elements<i64>) {
         let Self { len, width, pitch } = self;
@@ -155,10 +209,13 @@ impl Strip {
     }
 
     /// Works from the end that is nearer to the ranks, and drops what cannot be among them as it goes.
-    unsafe fn argsort<T: Number>(self, x: Elements<T>, result: Elements<i64>, ranks: Range<usize>) {
+    ///
+    /// # Safety
+    /// The strip is readable from `x`, and from `result` it is this task's to write.
+    unsafe fn argsort<T: Number>(self, x: Elements<T>, result: Elements<i64>, ranks: Range<usize>) -> Result<()> {
         let descends = self.len - ranks.start < ranks.end;
         let (needed, flip) = if descends { (self.len - ranks.start, !0) } else { (ranks.end, 0) };
-        let mut entries: Vec<(i64, i64)> = Vec::with_capacity(self.len.min(2 * needed + 8));
+        let mut entries = memory::reserve::<Candidate>(most_candidates(needed).min(self.len))?;
         for column in 0..self.width {
             // SAFETY: every position is within the strip.
             let (value_at, mut bar) = (|row: usize| unsafe { x.get(row * self.pitch + column) }, None);
@@ -168,7 +225,7 @@ impl Strip {
                     continue;
                 }
                 entries.push((sort_key(value) ^ flip, row as i64 ^ flip));
-                if entries.len() == 2 * needed + 8 {
+                if entries.len() == most_candidates(needed) {
                     let (_, &mut (_, last), _) = entries.select_nth_unstable(needed - 1);
                     bar = Some(value_at((last ^ flip) as usize));
                     entries.truncate(needed);
@@ -181,10 +238,14 @@ impl Strip {
                 unsafe { result.set(rank * self.pitch + column, row ^ flip) };
             }
         }
+        Ok(())
     }
 }
 
 /// Finds the largest of `len` elements, and then its place: both loops are vectorised.
+///
+/// # Safety
+/// So many elements are readable, and that is at least one.
 #[inline(always)]
 unsafe fn first_largest<T: Number>(x: Elements<T>, len: usize) -> usize {
     // SAFETY: the caller's, for whole vectors below `len` and for single elements.

@@ -6,7 +6,8 @@ use pulp::Arch;
 
 use super::{Context, Elements, Routine};
 use crate::error::Result;
-use crate::exec::step::BufferId;
+use crate::exec::buffer::{BufferId, View};
+use crate::exec::row::Kind;
 use crate::tensor::{DType, Stream};
 
 pub struct Generate {
@@ -18,28 +19,43 @@ pub struct Generate {
     pub arch: Arch,
 }
 
+/// # Safety
+/// This range of the result is this task's to write.
+#[inline(always)]
+unsafe fn fill<T: Copy>(result: Elements<T>, range: Range<usize>, element: impl Fn(u64) -> T) {
+    for index in range {
+        // SAFETY: the caller's.
+        unsafe { result.set(index, element(index as u64)) };
+    }
+}
+
 impl Routine for Generate {
+    fn reads(&self) -> Vec<View> {
+        Vec::new()
+    }
+
+    fn writes(&self) -> View {
+        View::dense(self.result, self.dtype, self.count)
+    }
+
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        #[inline(always)]
-        unsafe fn fill<T: Copy>(result: Elements<T>, range: Range<usize>, element: impl Fn(u64) -> T) {
-            for index in range {
-                // SAFETY: the ranges are disjoint parts of the result.
-                unsafe { result.set(index, element(index as u64)) };
-            }
-        }
-        let stream = self.random.map(|(stream, seed)| Stream::new(seed.unwrap_or(context.seed), stream));
+        let stream = self.random.map(|(stream, seed)| Stream::new(seed.unwrap_or(context.settings.seed), stream));
+        let kind = Kind::stored_as(self.dtype);
         context.for_ranges(self.count, 1, &|range| {
             self.arch.dispatch(
-                // SAFETY: the result has `count` elements of the dtype.
+                // SAFETY: the ranges are disjoint parts of the result, and each arm writes elements of its kind.
                 #[inline(always)]
                 || unsafe {
-                    match (stream, self.dtype) {
-                        (None, _) => fill(context.elements(self.result), range, |index| index),
-                        (Some(stream), DType::F32) => {
+                    match (stream, kind) {
+                        (None, Kind::Int) => fill(context.elements(self.result), range, |index| index),
+                        (Some(stream), Kind::F32) => {
                             fill(context.elements(self.result), range, |i| stream.uniform(i, DType::F32) as f32)
                         }
-                        (Some(stream), _) => {
+                        (Some(stream), Kind::F64) => {
                             fill(context.elements(self.result), range, |i| stream.uniform(i, DType::F64))
+                        }
+                        (None, Kind::F32 | Kind::F64) | (Some(_), Kind::Int) => {
+                            unreachable!("iota gives integers, and random floats")
                         }
                     }
                 },

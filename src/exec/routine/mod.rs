@@ -1,46 +1,54 @@
 //! The steps that are not row programs. Each one's tasks write disjoint elements.
 
 mod along;
+mod gather;
 mod generate;
-mod index;
+mod indices;
 mod multiply;
 mod pack;
+mod scatter;
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 pub use self::along::{Along, AlongOp};
+pub use self::gather::Gather;
 pub use self::generate::Generate;
-pub use self::index::{Gather, Indices, Scatter};
+pub use self::indices::{CheckIndices, Indices};
 pub use self::multiply::Multiply;
 pub use self::pack::{Pack, Panels};
-use super::step::BufferId;
-use super::threads;
-use crate::error::Result;
+pub use self::scatter::Scatter;
+use super::buffer::{BufferId, View};
+use super::context::Context;
+use crate::error::{Error, Result};
 
 /// A task should be worth about this many simple operations on an element, or more.
 const TASK_COST: usize = 1 << 14;
 const MAX_TASKS: usize = 256;
 
+/// Running a routine touches no element of a buffer but those that it declares, whatever the buffers hold, and even if
+/// what it reads changes meanwhile.
 pub trait Routine: Send + Sync {
+    fn reads(&self) -> Vec<View>;
+
+    /// It may read these elements too.
+    fn writes(&self) -> View;
+
     /// # Safety
-    /// The context has the start of every buffer that the routine was made for, and nobody else writes those.
+    /// From the context's starts, the views of `reads` and `writes` are initialised memory. Those of `writes` are
+    /// aligned, overlap none of `reads`, and are used by nobody else.
     unsafe fn run(&self, context: &Context) -> Result<()>;
 
     /// Whether it runs in every call, even if all that it reads is constant.
     fn repeats(&self) -> bool {
         false
     }
-}
 
-/// What one run gives to its steps.
-pub struct Context<'a> {
-    pub starts: &'a [*mut u8],
-    pub seed: u64,
-    pub threads: usize,
+    /// About the most that it allocates while it runs.
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
 }
-
-// SAFETY: these are addresses only. Whoever writes through one argues that no other task touches that element.
-unsafe impl Sync for Context<'_> {}
 
 impl Context<'_> {
     fn elements<T>(&self, buffer: BufferId) -> Elements<T> {
@@ -50,7 +58,25 @@ impl Context<'_> {
     /// Shares out ranges of items that cost so much each. No result may depend on where they are cut.
     fn for_ranges(&self, items: usize, cost: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
         let tasks = (items.saturating_mul(cost) / TASK_COST).clamp(1, MAX_TASKS).min(items);
-        threads::for_each(tasks, self.threads, &|task, _| work(items * task / tasks..items * (task + 1) / tasks));
+        self.for_each_task(tasks, &|task, _| work(items * task / tasks..items * (task + 1) / tasks));
+    }
+
+    /// The same for work that can fail. The error is that of the first range that has one.
+    fn try_for_ranges(
+        &self,
+        items: usize,
+        cost: usize,
+        work: &(dyn Fn(Range<usize>) -> Result<()> + Sync),
+    ) -> Result<()> {
+        let failures = Mutex::new(Vec::<(usize, Error)>::new());
+        self.for_ranges(items, cost, &|range| {
+            let start = range.start;
+            if let Err(error) = work(range) {
+                failures.lock().unwrap_or_else(PoisonError::into_inner).push((start, error));
+            }
+        });
+        let failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner);
+        failures.into_iter().min_by_key(|&(start, _)| start).map_or(Ok(()), |(_, error)| Err(error))
     }
 }
 

@@ -6,19 +6,23 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use itertools::{Itertools, iproduct};
 use pulp::{Arch, Simd, WithSimd};
 
 use super::{Context, Elements, Panels, Routine};
 use crate::error::Result;
-use crate::exec::layout::Layout;
-use crate::exec::step::BufferId;
-use crate::exec::{memory, threads};
-use crate::tensor::DType;
+use crate::exec::buffer::{BufferId, View};
+use crate::exec::layout::{Layout, Run};
+use crate::exec::memory;
+use crate::exec::row::Kind;
+use crate::tensor::Element;
 
 const TILE_ROWS: usize = 6;
 /// A task's rows of `a`, to this depth, stay in the second cache beside a panel.
 const MAX_ROWS: usize = 32 * TILE_ROWS;
 const MAX_DEPTH: usize = 512;
+/// The sums of so many blocks of depths are added in `c`. A deeper product adds such totals in f64.
+const MAX_BLOCKS: usize = 256;
 /// The multiplications that are worth a task.
 const TASK_PRODUCTS: usize = 1 << 19;
 
@@ -47,16 +51,34 @@ pub fn vector_shape(arch: Arch) -> (usize, usize) {
 }
 
 impl Routine for Multiply {
+    fn reads(&self) -> Vec<View> {
+        let Self { buffers: [a, b, _], batches, rows, depths, panels, .. } = self;
+        let (&first, &last) = depths.iter().minmax().into_option().expect("a product has a depth");
+        let depth_ends =
+            Layout::new(first, [Run { size: 2, stride: last - first }, Run { size: panels.run, stride: 1 }]);
+        let a =
+            View { buffer: *a, dtype: panels.dtype(), layout: Layout::nested([&batches[0], &rows[0], &depth_ends]) };
+        vec![a, View::dense(*b, panels.dtype(), batches[0].count() * panels.count() * depths.len() * panels.width)]
+    }
+
+    fn writes(&self) -> View {
+        let counts = |side: usize| [self.batches[side].count(), self.rows[side].count()];
+        assert_eq!(counts(0), counts(1), "`a` and `c` have the same batches and rows");
+        let columns = Layout::dense(self.panels.columns() / self.panels.run);
+        let layout = Layout::nested([&self.batches[1], &self.rows[1], &columns]);
+        View { buffer: self.buffers[2], dtype: self.panels.dtype(), layout }
+    }
+
     unsafe fn run(&self, context: &Context) -> Result<()> {
         let (batches, rows, panels) = (self.batches[0].count(), self.rows[0].count(), self.panels.count());
         let tiles = rows.div_ceil(TILE_ROWS);
         // Each element's sum has one order however the work is cut, so the cuts may follow the threads.
         let products = (batches * rows * self.depths.len()).saturating_mul(panels * self.panels.width);
-        let wanted = (products / TASK_PRODUCTS).clamp(1, 16 * context.threads);
+        let wanted = (products / TASK_PRODUCTS).clamp(1, 16 * context.threads());
         let mut row_blocks = rows.div_ceil(MAX_ROWS);
         let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels);
         row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(4)));
-        threads::for_each(batches * row_blocks * panel_blocks, context.threads, &|task, _| {
+        context.for_each_task(batches * row_blocks * panel_blocks, &|task, _| {
             let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
             let tiles = part(tiles, task / panel_blocks % row_blocks, row_blocks);
             self.arch.dispatch(Task {
@@ -87,12 +109,18 @@ impl WithSimd for Task<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         // SAFETY: `T` is the dtype of all three buffers.
         unsafe {
-            if self.multiply.panels.dtype() == DType::F32 { self.run::<S, f32>(simd) } else { self.run::<S, f64>(simd) }
+            match Kind::stored_as(self.multiply.panels.dtype()) {
+                Kind::F32 => self.run::<S, f32>(simd),
+                Kind::F64 => self.run::<S, f64>(simd),
+                Kind::Int => unreachable!("only floats are multiplied as matrices"),
+            }
         }
     }
 }
 
 impl Task<'_> {
+    /// # Safety
+    /// `T` is the dtype of the panels.
     #[inline(always)]
     unsafe fn run<S: Simd, T: Lane<S>>(&self, simd: S) {
         let Multiply { buffers, batches, rows, depths, panels, .. } = self.multiply;
@@ -109,7 +137,10 @@ impl Task<'_> {
         let (width, block) = (panels.width, depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH)));
         let panel_at =
             |panel: usize, k: usize| b.skip(((self.batch * panels.count() + panel) * depths.len() + k) * width);
-        for (k, depths) in (0..).step_by(block).zip(depths.chunks(block)) {
+        let blocks = depths.len().div_ceil(block);
+        let mut wide_totals = Vec::new();
+        for (number, depths) in depths.chunks(block).enumerate() {
+            let k = number * block;
             for panel in self.panels.clone() {
                 let next = if panel + 1 < self.panels.end {
                     panel_at(panel + 1, k)
@@ -131,7 +162,7 @@ impl Task<'_> {
                         c: c.map(|row: Elements<T>| row.skip(panel * width / panels.run)),
                         rows: TILE_ROWS.min(self.rows.len() - position * TILE_ROWS),
                         columns: width.min(panels.columns() - panel * width),
-                        adds: k > 0,
+                        adds: number % MAX_BLOCKS > 0,
                     };
                     // SAFETY: the offsets are those of views of `a` and `c`, and the panel has these rows.
                     unsafe {
@@ -142,6 +173,29 @@ impl Task<'_> {
                         }
                     }
                 }
+            }
+            if blocks > MAX_BLOCKS && (number + 1 == blocks || (number + 1) % MAX_BLOCKS == 0) {
+                // SAFETY: these are the task's rows.
+                unsafe { self.carry(&c_rows[..self.rows.len()], &mut wide_totals) };
+            }
+        }
+    }
+
+    /// Adds the task's block of `c` to totals that start out empty, and rounds those back into it.
+    ///
+    /// # Safety
+    /// `c_rows` are the starts of the task's rows of `c`.
+    #[cold]
+    unsafe fn carry<T: Element>(&self, c_rows: &[Elements<T>], totals: &mut Vec<f64>) {
+        let panels = &self.multiply.panels;
+        let column = |panel: usize| (panel * panels.width).min(panels.columns()) / panels.run;
+        let columns = column(self.panels.start)..column(self.panels.end);
+        totals.resize(c_rows.len() * columns.len(), 0.0);
+        for ((row, column), total) in iproduct!(c_rows, columns).zip(totals) {
+            // SAFETY: these are the columns of the task's panels.
+            unsafe {
+                *total += row.get(column).into().to_f64();
+                row.set(column, T::from_scalar((*total).into()));
             }
         }
     }
@@ -161,6 +215,8 @@ struct Tile<'a, T> {
 }
 
 impl<T: Copy> Tile<'_, T> {
+    /// # Safety
+    /// As for `sum`, with so many vectors.
     #[inline(always)]
     unsafe fn run<S: Simd, const DEEP: bool>(self, simd: S, vectors: usize)
     where
@@ -170,14 +226,19 @@ impl<T: Copy> Tile<'_, T> {
         unsafe {
             match vectors {
                 1 => self.sum::<S, DEEP, 1>(simd),
+                2 => self.sum::<S, DEEP, 2>(simd),
                 3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 3>(simd),
                 4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 4>(simd),
-                _ => self.sum::<S, DEEP, 2>(simd),
+                _ => unreachable!("the panels were made for this instruction set"),
             }
         }
     }
 
     /// If it is `DEEP`, vectors run along the depths, and the lanes of each add up to one element of `c`.
+    ///
+    /// # Safety
+    /// Each row of `a` is readable at each depth: a whole vector if it is `DEEP`, else an element. `b` has `VECTORS`
+    /// vectors for each depth. The first `rows` rows of `c` are this task's to write, over what `columns` lanes give.
     #[inline(always)]
     unsafe fn sum<S: Simd, const DEEP: bool, const VECTORS: usize>(self, simd: S)
     where
@@ -226,7 +287,7 @@ impl<T: Copy> Tile<'_, T> {
 }
 
 /// A float, with its vector in an instruction set.
-trait Lane<S: Simd>: Pod + std::ops::Add<Output = Self> {
+trait Lane<S: Simd>: Element + Pod + std::ops::Add<Output = Self> {
     type Vector: Pod;
 
     fn splat(self, simd: S) -> Self::Vector;

@@ -5,8 +5,9 @@ use pulp::Arch;
 
 use super::{Context, Routine, pieces};
 use crate::error::Result;
+use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Movement};
-use crate::exec::step::BufferId;
+use crate::exec::memory;
 use crate::tensor::DType;
 
 /// Rows are copied this many at a time, so that a transposed source is read in whole cache lines.
@@ -55,8 +56,15 @@ impl Panels {
     }
 
     /// For each row of a panel, the offset in a left operand whose depths have this layout.
-    pub fn offsets(&self, depths: &Layout) -> Vec<isize> {
-        depths.positions().into_iter().step_by(self.run).collect()
+    pub fn offsets(&self, depths: &Layout) -> Result<Vec<isize>> {
+        memory::check_room(depths.count() * size_of::<isize>())?;
+        let mut positions = memory::reserve(depths.count())?;
+        depths.list_positions(&mut positions);
+        let rows = positions.len() / self.run;
+        (0..rows).for_each(|row| positions[row] = positions[row * self.run]);
+        positions.truncate(rows);
+        positions.shrink_to_fit();
+        Ok(positions)
     }
 
     pub fn depth(&self) -> usize {
@@ -87,6 +95,8 @@ pub struct Pack {
 }
 
 impl Pack {
+    /// # Safety
+    /// As for `Routine::run`. `S` is the source's dtype, and `T` that of the panels.
     unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, widen: impl Fn(S) -> T + Sync) {
         let [batches, depths, columns] = &self.panels.source;
         let (depth, count, width) = (self.panels.depth(), self.panels.count(), self.panels.width);
@@ -116,6 +126,14 @@ impl Pack {
 }
 
 impl Routine for Pack {
+    fn reads(&self) -> Vec<View> {
+        vec![View { buffer: self.source, dtype: self.panels.source_dtype, layout: Layout::nested(&self.panels.source) }]
+    }
+
+    fn writes(&self) -> View {
+        View::dense(self.result, self.panels.dtype(), self.panels.len())
+    }
+
     unsafe fn run(&self, context: &Context) -> Result<()> {
         // SAFETY: the caller's, and each arm has the types of the source and the panels.
         unsafe {
@@ -123,7 +141,18 @@ impl Routine for Pack {
                 DType::F16 => self.copy(context, f16::to_f32),
                 DType::BF16 => self.copy(context, bf16::to_f32),
                 DType::F32 => self.copy(context, |x: f32| x),
-                _ => self.copy(context, |x: f64| x),
+                DType::F64 => self.copy(context, |x: f64| x),
+                DType::Bool
+                | DType::I8
+                | DType::I16
+                | DType::I32
+                | DType::I64
+                | DType::U8
+                | DType::U16
+                | DType::U32
+                | DType::U64 => {
+                    unreachable!("only floats are multiplied as matrices")
+                }
             }
         }
         Ok(())

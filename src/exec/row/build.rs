@@ -118,8 +118,7 @@ impl Builder {
     /// The value of a float that is a literal.
     pub(super) fn literal(&self, value: Id) -> Option<f64> {
         match self.insts[value] {
-            Inst { op: Op::Constant(bits), kind: Kind::F32, .. } => Some(f32::from_bits(bits as u32).into()),
-            Inst { op: Op::Constant(bits), kind: Kind::F64, .. } => Some(f64::from_bits(bits)),
+            Inst { op: Op::Constant(bits), kind, .. } => kind.float(bits),
             _ => None,
         }
     }

@@ -39,12 +39,27 @@ impl Kind {
         }
     }
 
+    /// The kind whose own dtype this is. Code that reads elements by their kind panics on any other.
+    pub fn stored_as(dtype: DType) -> Self {
+        assert_eq!(Self::of(dtype).dtype(), dtype, "the elements were cast to their kind's own dtype");
+        Self::of(dtype)
+    }
+
     /// The element type that is held as it is stored.
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,
             Self::F64 => DType::F64,
             Self::Int => DType::I64,
+        }
+    }
+
+    /// The float that has these bits.
+    pub fn float(self, bits: u64) -> Option<f64> {
+        match self {
+            Self::F32 => Some(f32::from_bits(bits as u32).into()),
+            Self::F64 => Some(f64::from_bits(bits)),
+            Self::Int => None,
         }
     }
 
@@ -83,7 +98,8 @@ pub enum Op {
     Constant(u64),
     Load(Access),
     Store(Access),
-    /// Combines the argument into memory, which many lanes or lines may share. Its dtype is the kind's own.
+    /// Combines the argument into memory, which many lanes or lines may share. Its dtype is the kind's own, but
+    /// that a sum of `F32` whose lanes share an element may go to f64. Equal numbers then add up without rounding.
     Fold(Reduce, Access),
     /// A hint. The memory need not exist.
     Prefetch(Access),

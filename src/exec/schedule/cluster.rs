@@ -10,7 +10,8 @@ use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::rows::count_rows;
-use crate::exec::step::{Buffer, Pass, Step};
+use crate::exec::buffer::Buffer;
+use crate::exec::step::{Pass, Step};
 
 /// These bound the time of planning.
 const MAX_PASSES: usize = 48;

@@ -1,7 +1,8 @@
 //! Joins the passes of a group that can be one loop. What one stores and the next loads then stays in a register.
 
+use crate::exec::buffer::BufferId;
 use crate::exec::layout::common_shape;
-use crate::exec::step::{BufferId, Pass, Write};
+use crate::exec::step::{Pass, Write};
 
 /// These keep a program within the registers.
 const MAX_TERMS: usize = 96;

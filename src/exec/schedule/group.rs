@@ -10,13 +10,14 @@ use super::nest::{Nest, Place, Position};
 use super::prefetch;
 use super::rows::{READS_PER_TOTAL, count_rows, footprint};
 use super::{Scheduler, Stage};
+use crate::exec::buffer::{Buffer, BufferId, Home, View};
+use crate::exec::context::Context;
 use crate::exec::formula::Terms;
 use crate::exec::layout::{Layout, Run};
 use crate::exec::memory::LINE;
-use crate::exec::routine::Context;
 use crate::exec::row::{self, Kind, Tiles};
-use crate::exec::step::{Buffer, BufferId, Home, Pass, View, Write};
-use crate::exec::threads::{self, CORES};
+use crate::exec::step::{Pass, Write};
+use crate::exec::threads;
 
 /// A block of rows should touch about this much.
 const BLOCK_BYTES: usize = 64 << 10;
@@ -161,7 +162,7 @@ impl Scheduler<'_> {
         let buffer = &mut self.buffers[id];
         let row_bytes = buffer.bytes() / tiling.rows;
         let block_bytes = (row_bytes * tiling.block_rows).next_multiple_of(2 * LINE);
-        buffer.len = block_bytes * tiling.tasks().min(*CORES) / buffer.dtype.size();
+        buffer.len = block_bytes * tiling.tasks().min(threads::cores()) / buffer.dtype.size();
         Place { per_worker: block_bytes, per_row: -(row_bytes as isize), ..Place::whole(id) }
     }
 }
@@ -192,7 +193,7 @@ impl Group {
     /// As for `Routine::run`.
     pub unsafe fn run(&self, context: &Context) {
         let Tiling { rows, task_rows, block_rows } = self.tiling;
-        threads::for_each(self.tiling.tasks(), context.threads, &|task, worker| {
+        context.for_each_task(self.tiling.tasks(), &|task, worker| {
             let (start, end) = (task * task_rows, rows.min((task + 1) * task_rows));
             TILES.with_borrow_mut(|tiles| {
                 for row in (start..end).step_by(block_rows) {
@@ -215,6 +216,8 @@ impl Group {
 }
 
 impl Total {
+    /// # Safety
+    /// The context has the starts of the plan's buffers, and these rows are this thread's to compute.
     unsafe fn reset(&self, position: &Position, rows: Range<usize>) {
         let (start, skipped, len) = (self.place.start(position), rows.start * self.len, rows.len() * self.len);
         // SAFETY: these rows of the buffer are the caller's, and temporaries and outputs are aligned.
@@ -222,7 +225,9 @@ impl Total {
             match self.kind {
                 Kind::F32 => std::slice::from_raw_parts_mut(start.cast::<u32>().wrapping_add(skipped), len)
                     .fill(self.identity as u32),
-                _ => std::slice::from_raw_parts_mut(start.cast::<u64>().wrapping_add(skipped), len).fill(self.identity),
+                Kind::F64 | Kind::Int => {
+                    std::slice::from_raw_parts_mut(start.cast::<u64>().wrapping_add(skipped), len).fill(self.identity)
+                }
             }
         }
     }

@@ -16,8 +16,9 @@ use rustc_hash::FxHashMap;
 
 use self::group::Group;
 use super::Backend;
+use super::buffer::{Buffer, BufferId, Home};
 use super::row::{Kernel, Program};
-use super::step::{Buffer, BufferId, Call, Home, Step};
+use super::step::{Call, Step};
 
 pub enum Stage {
     Group(Group),
@@ -30,6 +31,14 @@ impl Stage {
         match self {
             Self::Group(group) => group.buffers().collect(),
             Self::Call(call) => call.buffers().collect(),
+        }
+    }
+
+    /// What it allocates while it runs.
+    pub fn scratch_bytes(&self) -> usize {
+        match self {
+            Self::Group(_) => 0,
+            Self::Call(call) => call.routine.scratch_bytes(),
         }
     }
 }

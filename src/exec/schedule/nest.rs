@@ -7,11 +7,12 @@ use smallvec::SmallVec;
 
 use super::Scheduler;
 use super::prefetch::Prefetch;
+use crate::exec::buffer::{BufferId, View};
+use crate::exec::context::Context;
 use crate::exec::formula::Term;
 use crate::exec::layout::{Layout, Sizes, Strides};
-use crate::exec::routine::Context;
 use crate::exec::row::{Access, Builder, Kernel, Kind, Op, Operand, Program, Tiles};
-use crate::exec::step::{BufferId, Pass, View};
+use crate::exec::step::Pass;
 use crate::tensor::DType;
 
 /// Views of one buffer that start this near each other share a pointer.
@@ -103,7 +104,15 @@ impl Nest {
             values.push(value);
             for write in pass.writes.iter().filter(|write| write.term == id) {
                 let access = operands.access(&write.view);
-                builder.push(write.fold.map_or(Op::Store(access), |op| Op::Fold(op, access)), kind, &[value]);
+                let op = write.fold.map_or(Op::Store(access), |op| Op::Fold(op, access));
+                let stored_kind = Kind::of(access.dtype);
+                // Only lanes that share a total are added before they are widened.
+                if stored_kind != kind && !operands.lanes_share(access) {
+                    let widened = builder.push(Op::Convert, stored_kind, &[value]);
+                    builder.push(op, stored_kind, &[widened]);
+                } else {
+                    builder.push(op, kind, &[value]);
+                }
             }
         }
         let (pointers, [lines, lanes]) = (operands.pointers, [2, 1].map(|back| shape.len() - back));
@@ -163,6 +172,10 @@ impl Operands<'_> {
         let place = place.copied().unwrap_or(Place::whole(view.buffer));
         let size = view.dtype.size();
         self.share(place, view.layout.offset * size as isize, &view.layout, size, view.dtype)
+    }
+
+    fn lanes_share(&self, access: Access) -> bool {
+        self.pointers[access.operand].strides.last() == Some(&0)
     }
 
     fn ahead(&mut self, prefetch: &Prefetch, count: usize) -> Access {

@@ -6,8 +6,9 @@ use itertools::Itertools;
 
 use super::group::Tiling;
 use super::nest::Place;
+use crate::exec::buffer::{Buffer, BufferId};
 use crate::exec::layout::Layout;
-use crate::exec::step::{Buffer, BufferId, Pass};
+use crate::exec::step::Pass;
 
 /// What a group moves below this is in the second cache already.
 const NEAR_BYTES: usize = 1 << 20;

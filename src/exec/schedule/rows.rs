@@ -3,8 +3,9 @@
 //! Row `i` of a pass is the `i`-th equal part of its loop. Whatever one pass of the group writes and another touches
 //! must have row `i` in the `i`-th equal part of its buffer. Then a row needs nothing from any other.
 
+use crate::exec::buffer::{Buffer, BufferId, View};
 use crate::exec::layout::gcd;
-use crate::exec::step::{Buffer, BufferId, Pass, View};
+use crate::exec::step::Pass;
 
 /// Rows up to this size are fine however few they are.
 const SMALL_ROW_BYTES: usize = 96 << 10;

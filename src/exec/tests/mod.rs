@@ -1,7 +1,9 @@
 //! Compares every back end and vector width of this machine with the plain evaluator.
 
+mod accuracy;
 mod elementwise;
 mod graphs;
+mod padding;
 
 use std::sync::Arc;
 
@@ -9,7 +11,8 @@ use fastrand::Rng;
 use pulp::Arch;
 
 use super::{Backend, Executable};
-use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Reduce, Type, Value, eval};
+use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Type, Unary, Value, eval};
+use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
 const SEED: u64 = 7;
@@ -118,24 +121,6 @@ fn noise(rng: &mut Rng, shape: &[usize]) -> Tensor {
 }
 
 #[test]
-fn long_sums_are_accurate_along_any_axis() {
-    for (shape, axis) in [([1, 1_000_003, 1], 1), ([1, 200_003, 3], 1), ([3, 40_000, 17], 1), ([20_001, 1, 70], 0)] {
-        let x = Tensor::new(&shape, vec![0.1f32; shape.iter().product()]);
-        let case = Case::of(&[x], |x| vec![x[0].mean(&[axis])]);
-        for mean in case.run(backends()[0])[0].as_slice::<f32>() {
-            assert!((mean - 0.1).abs() < 1e-6, "the mean over axis {axis} of {shape:?} is {mean}");
-        }
-    }
-}
-
-#[test]
-fn many_updates_of_one_element_are_summed_accurately() {
-    let inputs = [Tensor::new(&[2], vec![0f32; 2]), Tensor::new(&[100_000], vec![1i64; 100_000])];
-    let case = Case::of(&inputs, |x| vec![x[0].scatter(x[1], x[1].cast(DType::F32) * 0.1, 0, 0, Some(Reduce::Sum))]);
-    case.check_on(&backends()[..1], 1.0);
-}
-
-#[test]
 fn totals_over_many_tasks_are_the_same_on_any_threads() {
     let rng = &mut Rng::with_seed(SEED);
     let case = Case::of(&[noise(rng, &[1001, 333]), noise(rng, &[333, 70])], |x| {
@@ -199,4 +184,26 @@ fn callers_may_share_an_executable() {
             scope.spawn(|| (0..10).for_each(|_| assert_eq!(run(), alone)));
         }
     });
+}
+
+#[test]
+fn a_node_of_the_wrong_type_is_refused() {
+    let builder = Builder::new();
+    let x = builder.input("x", Type::new(DType::F32, [2]));
+    let y = builder.apply_typed(Prim::Unary(Unary::Neg), &[x], Type::new(DType::F32, [1000]));
+    let error = Executable::new(Case::new(&builder, vec![], &[y]).graph)
+        .run(&[Tensor::new(&[2], vec![0f32; 2])], SEED, None)
+        .unwrap_err();
+    assert_eq!(error.to_string(), "a value is typed f32[1000] but is f32[2]");
+}
+
+#[test]
+fn a_guard_that_the_graph_lacks_is_checked() {
+    let builder = Builder::new();
+    let x = builder.input("x", Type::new(DType::F32, [Dim::named("n")]));
+    let y = builder.apply_typed(Prim::Reshape([2, 3].into()), &[x], Type::new(DType::F32, [2, 3]));
+    let executable = Executable::new(Case::new(&builder, vec![], &[y]).graph);
+    let run = |n| executable.run(&[Tensor::new(&[n], vec![1f32; n])], SEED, Some(1));
+    assert_eq!(run(6).unwrap()[0].shape(), [2, 3]);
+    assert_eq!(run(5).unwrap_err().to_string(), "the inputs' sizes must satisfy n == 6, but they give n = 5");
 }

@@ -3,23 +3,17 @@
 //! Both operands are moved to one index space: the result's axes, then the summed ones. If each is reused often enough
 //! there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any other.
 
-use std::sync::{Arc, Weak};
-
-use rustc_hash::FxHashMap;
-
 use super::store::runs_on;
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
+use crate::exec::buffer::{BufferId, Home, View};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Run, Sizes, Walk};
-use crate::exec::memory::{self, Block};
-use crate::exec::routine::{Context, Multiply, Pack, Panels, Routine};
-use crate::exec::step::{BufferId, Home, View};
+use crate::exec::memory;
+use crate::exec::routine::{Multiply, Pack, Panels};
+use crate::exec::row::Elementwise;
 use crate::ir::{Binary, Dot, Reduce};
 use crate::tensor::{DType, Scalar};
-
-/// Weights in the matrix routine's form, by their address and the form. All plans of a graph share them.
-pub type PackedWeights = FxHashMap<(usize, Panels), Weak<Block>>;
 
 /// With this many rows, packing takes a small part of a product's time.
 const ROWS_THAT_HIDE_PACKING: usize = 512;
@@ -47,9 +41,8 @@ impl Translator<'_> {
 
     /// Multiplies two operands that are not empty, and sums over the last `summed` axes.
     pub(super) fn contract(&mut self, mut factors: [Factor; 2], summed: usize) -> Result<Formula> {
-        let shape: Sizes = factors[0].1.axes.iter().map(|walk| walk.size).collect();
-        let products = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
-        ensure!(products as u64 <= 1 << 52, "it takes more than 2^52 multiplications");
+        let shape = index_space(&factors[0].1)?;
+        let products: usize = shape.iter().product();
         let kept = shape.len() - summed;
         let depth: usize = shape[kept..].iter().product();
         // How often each element of an operand is used.
@@ -95,6 +88,22 @@ impl Translator<'_> {
         Ok(Formula::load(self.multiply(a, b, &results)?).cast(dtype))
     }
 
+    /// The same without the products where `mask`, which moves as the first operand does, is false. It is slow.
+    pub(super) fn contract_where(&mut self, mask: &mut Lazy, factors: [Factor; 2], summed: usize) -> Result<Formula> {
+        let [(a, to_a), (b, to_b)] = factors;
+        let shape = index_space(&to_a)?;
+        let dtype = a.formula.dtype();
+        let [mask, a, b] = [(mask, &to_a), (a, &to_a), (b, &to_b)].map(|(x, movement)| {
+            self.store_row_major(&mut x.formula);
+            self.moved(x, movement)
+        });
+        let products = a.cast(dtype.widened()).binary(Binary::Mul, b.cast(dtype.widened()));
+        let zeros = Formula::constant(Scalar::Int(0), products.dtype(), products.count);
+        let kept = Formula::apply(Elementwise::Select, products.dtype(), mask, &[products, zeros]);
+        let axes: Sizes = (shape.len() - summed..shape.len()).collect();
+        Ok(self.reduce(Reduce::Sum, kept, &shape, &axes).cast(dtype))
+    }
+
     fn is_weight(&self, formula: &Formula) -> bool {
         formula.as_view().is_some_and(|view| matches!(self.buffers[view.buffer].home, Home::Constant(_)))
     }
@@ -130,16 +139,15 @@ impl Translator<'_> {
         let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
         let (result, stored_runs) = (self.temporary(dtype, results.distinct()), runs_on(&stored, &shape));
-        memory::check_room(depths.count() * size_of::<isize>())?;
         let multiply = Multiply {
             buffers: [left, packed, result.buffer],
             batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
             rows: [on(&a_runs, &rows), on(&stored_runs, &rows)],
-            depths: panels.offsets(&depths),
+            depths: panels.offsets(&depths)?,
             panels,
             arch: self.arch,
         };
-        self.call(multiply, &[left, packed], result.buffer);
+        self.call(multiply);
         let kept = (0..shape.len()).filter(|axis| !depth.contains(axis));
         Ok(result.with(Layout::new(0, kept.map(|axis| stored_runs[axis]))))
     }
@@ -155,30 +163,27 @@ impl Translator<'_> {
         let (dtype, panels, len) = (panels.dtype(), panels.clone(), panels.len());
         memory::check_room(len.saturating_mul(dtype.size()))?;
         let weight = match &self.buffers[source].home {
-            Home::Constant(weight) => Some(weight.bytes().as_ptr()),
+            Home::Constant(weight) => Some(weight.clone()),
             _ => None,
         };
         // A gradient needs each weight in a second form, which would be a third copy of the model.
         let is_second = weight.is_some() && self.packed.entry(source).or_insert_with(|| panels.clone()) != &panels;
         let is_fleeting = is_second && rows >= ROWS_THAT_HIDE_PACKING;
-        let Some(start) = weight.filter(|_| !is_fleeting) else {
+        let Some(weight) = weight.filter(|_| !is_fleeting) else {
             let result = self.temporary(dtype, len).buffer;
-            self.call(Pack { panels, source, result, is_fleeting }, &[source], result);
+            self.call(Pack { panels, source, result, is_fleeting });
             return Ok(result);
         };
-        let known = self.weights.entry((start.addr(), panels.clone())).or_default();
-        let block = match known.upgrade() {
-            Some(block) => block,
-            None => {
-                let mut block = Block::new(len * dtype.size())?;
-                let context =
-                    Context { starts: &[start.cast_mut(), block.as_mut_ptr()], seed: 0, threads: self.threads };
-                // SAFETY: the panels were made from a view of this weight, and the block has room for them.
-                unsafe { Pack { panels, source: 0, result: 1, is_fleeting }.run(&context)? };
-                Arc::new(block)
-            }
-        };
-        *known = Arc::downgrade(&block);
+        let block = self.weights.packed(&weight, panels, self.threads)?;
         Ok(self.buffer(dtype, len, Home::Packed(block)).buffer)
     }
+}
+
+/// The sizes of the axes that an operand is moved to.
+fn index_space(movement: &Movement) -> Result<Sizes> {
+    const MAX_PRODUCTS: u64 = 1 << 52;
+    let shape: Sizes = movement.axes.iter().map(|walk| walk.size).collect();
+    let products = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));
+    ensure!(products <= MAX_PRODUCTS, "it takes more than 2^52 multiplications");
+    Ok(shape)
 }

@@ -4,17 +4,22 @@
 
 use itertools::Itertools;
 
+use super::padding::Image;
 use super::store::axis_order;
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Sizes, Walk, gcd};
+use crate::exec::memory;
 use crate::ir::{Conv, ConvRole};
 use crate::shape::MAX_SIZE;
 use crate::tensor::Scalar;
 
 /// The first spatial axis, once the groups have an axis of their own.
 const SPATIAL: usize = 3;
+
+/// About what the steps of one phase of a transposed convolution take.
+const PLAN_BYTES_PER_PHASE: usize = 4 << 10;
 
 /// On one spatial axis, position `start + output * stride + tap * step` of an image meets tap `tap` of a filter.
 #[derive(Clone, Copy)]
@@ -46,14 +51,14 @@ struct Phase {
 
 impl Translator<'_> {
     pub(super) fn conv(&mut self, conv: &Conv, args: &mut [Lazy], shape: &[usize]) -> Result<Formula> {
+        let pads = self.integers(conv.pads)?;
         let zeros = Formula::constant(Scalar::Int(0), args[0].formula.dtype(), shape.iter().product());
         if args.iter().any(|arg| arg.formula.count == 0) {
             return Ok(zeros);
         }
-        let pads = self.integers(conv.pads)?;
         let slides = |outputs: &[usize], taps: &[usize]| -> Vec<Slide> {
             let slide = |axis: usize| Slide {
-                start: (-pads[axis]).into(),
+                start: -i128::from(pads[axis]),
                 outputs: outputs[2 + axis],
                 stride: conv.strides[axis],
                 taps: taps[2 + axis],
@@ -65,14 +70,14 @@ impl Translator<'_> {
         match conv.role {
             ConvRole::Output => {
                 let mut slides = slides(shape, &filter_or_y.shape);
-                let mut image = self.surround(&mut first, &mut slides, shape[1] / conv.groups)?;
+                let mut image = self.surround(&mut first, &mut slides, shape[1] / conv.groups, filter_or_y)?;
                 let mut filter = grouped(filter_or_y, 0, conv.groups);
                 let taps = Movement::pick(&filter.shape, 0..filter.shape.len());
                 self.correlate(&mut image, &slides, &mut filter, taps)
             }
             ConvRole::Filter => {
                 let mut slides = slides(&filter_or_y.shape, shape);
-                let mut image = self.surround(&mut first, &mut slides, usize::MAX)?;
+                let mut image = self.surround(&mut first, &mut slides, usize::MAX, filter_or_y)?;
                 self.filter_gradient(&mut image, &slides, &mut grouped(filter_or_y, 1, conv.groups))
             }
             ConvRole::Input => {
@@ -83,8 +88,8 @@ impl Translator<'_> {
     }
 
     /// An image with as many zeros around it as the slides need, whose starts then count from its edge. There may be
-    /// several slides for each axis: the axes take turns.
-    fn surround(&mut self, image: &mut Lazy, slides: &mut [Slide], filters: usize) -> Result<Lazy> {
+    /// several slides for each axis: the axes take turns. It will be multiplied with `other`.
+    fn surround(&mut self, image: &mut Lazy, slides: &mut [Slide], filters: usize, other: &Lazy) -> Result<Image> {
         let spatial = image.shape.len() - SPATIAL;
         let (mut low, mut shape) = (Sizes::from_elem(0, image.shape.len()), image.shape.clone());
         for axis in 0..spatial {
@@ -108,32 +113,34 @@ impl Translator<'_> {
         if moves_channels {
             order = [0].into_iter().chain(SPATIAL..shape.len()).chain([1, 2]).collect();
         }
+        let padding = self.padding(&image.shape, &low, &shape, &other.formula);
         if shape != image.shape || moves_channels {
             let zeros = Formula::constant(Scalar::Int(0), image.formula.dtype(), count);
-            return Ok(Lazy { formula: self.pad(image, &low, &shape, &order, zeros), shape });
+            let formula = self.pad(image, &low, &shape, &order, zeros);
+            return Ok(Image { pixels: Lazy { formula, shape }, padding });
         }
         if !image.formula.layouts().all(has_plain_axes) {
             self.store_row_major(&mut image.formula);
         }
-        Ok(image.clone())
+        Ok(Image { pixels: image.clone(), padding })
     }
 
     /// The result is `[batch, groups, filters, outputs..]`. `taps` moves the filter to
     /// `[groups, filters, channels, taps..]`.
-    fn correlate(&mut self, image: &mut Lazy, slides: &[Slide], filter: &mut Lazy, taps: Movement) -> Result<Formula> {
-        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.shape[axis], 1));
+    fn correlate(&mut self, image: &mut Image, slides: &[Slide], filter: &mut Lazy, taps: Movement) -> Result<Formula> {
+        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.pixels.shape[axis], 1));
         let kept = [batch, groups, Walk::repeat(taps.axes[1].size)].into_iter().chain(outputs(slides));
         let from_image =
             Movement { starts: starts(slides), axes: kept.chain([channels]).chain(tap_walks(slides)).collect() };
         let mut from_filter = taps;
         from_filter.axes.insert_many(2, outputs(slides).map(|walk| Walk::repeat(walk.size)));
         from_filter.axes.insert(0, Walk::repeat(batch.size));
-        self.contract([(image, from_image), (filter, from_filter)], 1 + slides.len())
+        self.sum_windows(image, from_image, (filter, from_filter), 1 + slides.len())
     }
 
     /// The result is `[groups, filters, channels, taps..]`, summed over the batch and the outputs.
-    fn filter_gradient(&mut self, image: &mut Lazy, slides: &[Slide], y: &mut Lazy) -> Result<Formula> {
-        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.shape[axis], 1));
+    fn filter_gradient(&mut self, image: &mut Image, slides: &[Slide], y: &mut Lazy) -> Result<Formula> {
+        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.pixels.shape[axis], 1));
         let filters = Walk::along(2, y.shape[2], 1);
         let kept = [groups, Walk::repeat(filters.size), channels].into_iter().chain(tap_walks(slides));
         let from_image =
@@ -141,11 +148,13 @@ impl Translator<'_> {
         let repeats = [channels].into_iter().chain(tap_walks(slides)).map(|walk| Walk::repeat(walk.size));
         let positions = (SPATIAL..y.shape.len()).map(|axis| Walk::along(axis, y.shape[axis], 1));
         let from_y = Movement::new([groups, filters].into_iter().chain(repeats).chain([batch]).chain(positions));
-        self.contract([(image, from_image), (y, from_y)], 1 + slides.len())
+        self.sum_windows(image, from_image, (y, from_y), 1 + slides.len())
     }
 
     /// One plain correlation for each phase. Here the slides' `outputs` are the result's positions.
     fn transposed(&mut self, y: &mut Lazy, slides: &[Slide], filter: &mut Lazy, zeros: Formula) -> Result<Formula> {
+        let most_phases: usize = slides.iter().map(|slide| slide.taps.min(slide.stride)).product();
+        memory::check_room(most_phases * PLAN_BYTES_PER_PHASE)?;
         let per_axis: Vec<Vec<Phase>> = slides.iter().map(phases).collect();
         let combinations: Vec<Vec<Phase>> =
             per_axis.iter().map(|phases| phases.iter().copied()).multi_cartesian_product().collect();
@@ -153,7 +162,7 @@ impl Translator<'_> {
             return Ok(zeros);
         }
         let mut all_slides: Vec<Slide> = combinations.iter().flatten().map(|phase| phase.slide).collect();
-        let mut image = self.surround(y, &mut all_slides, filter.shape[2])?;
+        let mut image = self.surround(y, &mut all_slides, filter.shape[2], filter)?;
         let shape: Sizes =
             [y.shape[0], y.shape[1], filter.shape[2]].into_iter().chain(slides.iter().map(|s| s.outputs)).collect();
         let mut parts = Vec::new();

@@ -2,13 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::reduce::{MAX_ADDITIONS, signed, unsigned};
+use super::reduce::{signed, unsigned};
 use super::store::axis_order;
 use super::{Lazy, Translator};
+use crate::exec::buffer::View;
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Run, Sizes, memory_order};
-use crate::exec::routine::{Along, AlongOp, Gather, Indices, Scatter};
-use crate::exec::step::View;
+use crate::exec::number::MAX_ROUNDINGS;
+use crate::exec::routine::{Along, AlongOp, CheckIndices, Gather, Indices, Scatter};
 use crate::ir::{Graph, Prim, Reduce, Scan, Value};
 use crate::shape::Bindings;
 use crate::tensor::{DType, Scalar};
@@ -16,14 +17,15 @@ use crate::tensor::{DType, Scalar};
 impl Translator<'_> {
     /// Makes a run fail on an index that is out of range, though nothing is moved.
     pub(super) fn check_indices(&mut self, indices: &mut Lazy, size: usize) {
-        let indices = self.indices(indices, size);
-        let nothing = self.temporary(DType::Bool, 0).buffer;
-        self.call(indices, &[indices.buffer], nothing);
+        let indices = self.indices(indices, 1, size);
+        let result = self.temporary(DType::Bool, 0);
+        self.call(CheckIndices { indices, result });
     }
 
-    fn indices(&mut self, indices: &mut Lazy, size: usize) -> Indices {
+    fn indices(&mut self, indices: &mut Lazy, batches: usize, size: usize) -> Indices {
         let view = self.store_row_major(&mut indices.formula);
-        Indices { buffer: view.buffer, offset: view.layout.offset, count: indices.formula.count, size }
+        let count = indices.formula.count;
+        Indices { buffer: view.buffer, offset: view.layout.offset, count, picks: count / batches, size }
     }
 
     pub(super) fn gather(&mut self, args: &mut [Lazy], axis: usize, batch: usize, count: usize) -> Formula {
@@ -47,7 +49,7 @@ impl Translator<'_> {
         if x.formula.shape_with([&parts]).is_none() || !x.formula.layouts().all(has_one_run) {
             self.store_row_major(&mut x.formula);
         }
-        let indices = self.indices(indices, shape[2]);
+        let indices = self.indices(indices, shape[0], shape[2]);
         let gathered = x.formula.with_views(count, |view| Some(self.gather_view(view, shape, indices)));
         gathered.expect("no view is refused")
     }
@@ -57,7 +59,7 @@ impl Translator<'_> {
         let part = |axis| x.layout.moved(&shape, &Movement::pick(&shape, [axis])).expect("the shape suits the view");
         let [batches, before, along, after] = [0, 1, 2, 3].map(part);
         let step = along.runs().first().map_or(0, |run| run.stride);
-        let picks = indices.count / shape[0];
+        let picks = indices.picks;
         let mut runs: Vec<Run> = [before.runs(), &[Run { size: picks, stride: step }], after.runs()].concat();
         let mut order = memory_order(&runs.iter().map(|run| run.stride).collect::<Vec<_>>());
         let picked = before.runs().len();
@@ -68,9 +70,7 @@ impl Translator<'_> {
             Layout::new(x.layout.offset, batches.runs().iter().copied().chain(order.iter().map(|&axis| runs[axis])));
         let len = inside.map_or(1, |axis| runs[axis].size);
         let result = self.temporary(x.dtype, outer.count() * picks * len);
-        let gather =
-            Gather { source: x.buffer, result: result.buffer, dtype: x.dtype, outer, step, len, picks, indices };
-        self.call(gather, &[x.buffer, indices.buffer], result.buffer);
+        self.call(Gather { source: x.buffer, result: result.buffer, dtype: x.dtype, slabs: outer, step, len, indices });
 
         runs.insert(0, Run { size: shape[0], stride: 0 });
         let stored: Sizes =
@@ -85,7 +85,8 @@ impl Translator<'_> {
             return x.formula.clone();
         }
         // The axes that the indices do not touch keep the order that the updates have in memory.
-        let picks = indices.formula.count / shape[..batch].iter().product::<usize>();
+        let batches = shape[..batch].iter().product::<usize>();
+        let picks = indices.formula.count / batches;
         let mut updates_shape = shape.clone();
         updates_shape[axis] = picks;
         let mut order = axis_order(&updates.formula, &updates_shape);
@@ -95,20 +96,16 @@ impl Translator<'_> {
         let widen =
             |formula: &Formula| if let Some(op) = combine { signed(formula.clone(), op) } else { formula.clone() };
         let (start, updates) = (widen(&x.formula), widen(&updates.formula));
+        // The routine finds single places with very many updates. Where the average place has that many, all go to f64.
         let is_deep =
-            (combine, start.dtype()) == (Some(Reduce::Sum), DType::F32) && picks > MAX_ADDITIONS * shape[axis];
+            (combine, start.dtype()) == (Some(Reduce::Sum), DType::F32) && picks > MAX_ROUNDINGS * shape[axis];
         let [start, updates] = [start, updates].map(|formula| if is_deep { formula.cast(DType::F64) } else { formula });
         let updates = self.store_in_order(updates, &updates_shape, &order);
         let result = self.temporary(start.dtype(), start.count).with(Layout::packed(shape, &order));
         self.write(start, result.clone());
-        let [outer, _, len] = around(shape, &order, axis);
-        let indices = self.indices(indices, shape[axis]);
-        let reads = [updates.buffer, indices.buffer];
-        self.call(
-            Scatter { updates, result: result.buffer, combine, outer, len, picks, indices },
-            &reads,
-            result.buffer,
-        );
+        let [slabs, _, len] = around(shape, &order, axis);
+        let indices = self.indices(indices, batches, shape[axis]);
+        self.call(Scatter { updates, result: result.buffer, combine, slabs, len, indices });
         match combine {
             Some(op) => unsigned(Formula::load(result), dtype, op),
             None => Formula::load(result),
@@ -126,14 +123,13 @@ impl Translator<'_> {
         let order = axis_order(&args[args.len() - 1].formula, &shape);
         let operands: Vec<View> =
             args.iter().map(|arg| self.store_in_order(signed(arg.formula.clone(), compared), &shape, &order)).collect();
-        let (sizes, reads) =
-            (around(&shape, &order, axis), operands.iter().map(|view| view.buffer).collect::<Vec<_>>());
+        let sizes = around(&shape, &order, axis);
         if op == AlongOp::ArgMax {
             shape[axis] = 1;
         }
         let result_dtype = if let AlongOp::Scan(_) = op { operands[0].dtype } else { DType::I64 };
         let result = self.temporary(result_dtype, shape.iter().product()).with(Layout::packed(&shape, &order));
-        self.call(Along { op, operands, result: result.buffer, sizes, arch: self.arch }, &reads, result.buffer);
+        self.call(Along { op, operands, result: result.buffer, sizes, arch: self.arch });
         if let AlongOp::Scan(_) = op { unsigned(Formula::load(result), dtype, compared) } else { Formula::load(result) }
     }
 

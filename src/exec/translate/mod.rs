@@ -6,21 +6,24 @@
 mod contract;
 mod conv;
 mod index;
+mod padding;
 mod reduce;
 mod store;
+mod weights;
 
 use pulp::Arch;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use self::contract::PackedWeights;
+pub use self::weights::WeightCache;
+use super::buffer::{Buffer, BufferId, Home, View};
 use super::formula::Formula;
-use super::layout::{Layout, Movement, Sizes, Walk};
+use super::layout::{Movement, Sizes, Walk};
 use super::routine::{Generate, Panels, Routine};
 use super::row::Elementwise;
-use super::step::{Buffer, BufferId, Call, Home, Step, View};
-use crate::error::{Result, bail};
-use crate::ir::{Graph, Node, Op, Origin, Prim, Reduce};
+use super::step::{Call, Step};
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Binary, Graph, Node, Op, Origin, Prim};
 use crate::shape::{Bindings, Shape};
 use crate::tensor::{DType, Scalar, Tensor};
 
@@ -33,6 +36,7 @@ const MAX_REPEATED_COST: usize = 8;
 pub struct Translation {
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
+    /// The graph's outputs, and then the sentinel of `padding` if there is one.
     pub outputs: Vec<Output>,
 }
 
@@ -55,21 +59,33 @@ struct Translator<'a> {
     steps: Vec<Step>,
     bindings: &'a Bindings,
     arch: Arch,
-    weights: &'a mut PackedWeights,
+    weights: &'a mut WeightCache,
     /// The first form that each weight was packed in.
     packed: FxHashMap<BufferId, Panels>,
     threads: usize,
+    masks_padding: bool,
+    sentinel: Option<Formula>,
     /// Of the node at hand.
     origin: Origin,
     /// If that is an `argsort`, the ranks that are read, unless all may be.
     ranks: Option<[usize; 2]>,
+    /// Whether its first operand is a product that nothing else reads, as the squares of a variance are.
+    reads_private_product: bool,
+}
+
+/// What a plan is made for.
+#[derive(PartialEq)]
+pub struct Situation {
+    pub bindings: Bindings,
+    /// Whether the padding of convolutions may meet numbers that are not finite.
+    pub masks_padding: bool,
 }
 
 pub fn translate(
     graph: &Graph,
-    bindings: &Bindings,
+    situation: &Situation,
     arch: Arch,
-    weights: &mut PackedWeights,
+    weights: &mut WeightCache,
     threads: usize,
 ) -> Result<Translation> {
     let (mut readers, mut is_output) = (vec![0; graph.nodes().len()], vec![false; graph.nodes().len()]);
@@ -79,22 +95,29 @@ pub fn translate(
     }
     graph.outputs().values().for_each(|output| is_output[output.index()] = true);
 
-    let (buffers, steps, origin) = (Vec::new(), Vec::new(), Origin::default());
+    let Situation { ref bindings, masks_padding } = *situation;
     let mut translator = Translator {
-        buffers,
-        steps,
+        buffers: Vec::new(),
+        steps: Vec::new(),
         bindings,
         arch,
         weights,
         packed: FxHashMap::default(),
         threads,
-        origin,
+        masks_padding,
+        sentinel: None,
+        origin: Origin::default(),
         ranks: None,
+        reads_private_product: false,
     };
     let ranks = index::sliced_ranks(graph, bindings);
     let (mut values, mut inputs): (Vec<Lazy>, _) = (Vec::with_capacity(readers.len()), 0..);
     for (value, node) in graph.iter() {
-        (translator.origin, translator.ranks) = (node.origin, ranks.get(&value).copied());
+        translator.origin = node.origin;
+        translator.ranks = ranks.get(&value).copied();
+        translator.reads_private_product = (node.args.first()).is_some_and(|&arg| {
+            readers[arg.index()] == 1 && matches!(graph[arg].prim(), Some(Prim::Binary(Binary::Mul)))
+        });
         let mut args: SmallVec<[Lazy; 3]> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
         let mut lazy = translator.node(node, &mut args, &mut inputs).map_err(|e| graph.blame(node.origin, e))?;
         // An operand that had to be stored serves its later readers from there.
@@ -106,8 +129,12 @@ pub fn translate(
         }
         values.push(lazy);
     }
-    let outputs = graph.outputs().values().map(|output| {
-        let Lazy { formula, shape } = &values[output.index()];
+    let sentinel = translator.sentinel.take().map(|mut formula| {
+        translator.hand_over(&mut formula);
+        Lazy { formula, shape: Sizes::new() }
+    });
+    let outputs = graph.outputs().values().map(|output| &values[output.index()]).chain(&sentinel);
+    let outputs = outputs.map(|Lazy { formula, shape }| {
         let view = formula.as_view().expect("an output is stored");
         Output { buffer: view.buffer, dtype: view.dtype, shape: shape.clone() }
     });
@@ -133,6 +160,7 @@ impl Translator<'_> {
             Op::Call(call) => bail!("{} is kept whole, and only primitives can run", call.op.name()),
             Op::Result(_) => unreachable!("a result follows its call"),
         };
+        ensure!(formula.count == count, "{} elements do not fill the shape {shape:?}", formula.count);
         Ok(Lazy { formula, shape })
     }
 
@@ -168,7 +196,7 @@ impl Translator<'_> {
             Prim::Broadcast { ref axes, .. } => self.broadcast(&mut args[0], shape, axes),
             Prim::Slice { starts, ref steps, .. } => {
                 let walks = (0..shape.len()).map(|axis| Walk::along(axis, shape[axis], steps[axis] as isize));
-                let starts = self.integers(starts)?.into_iter().map(|start| start as usize).collect();
+                let starts = self.offsets(starts)?;
                 self.moved(&mut args[0], &Movement { starts, axes: walks.collect() })
             }
             Prim::Reverse(ref axes) => {
@@ -180,7 +208,7 @@ impl Translator<'_> {
                 self.moved(&mut args[0], &movement)
             }
             Prim::Pad { low, .. } => {
-                let low: Sizes = self.integers(low)?.into_iter().map(|amount| amount as usize).collect();
+                let low = self.offsets(low)?;
                 let filling = self.broadcast(&mut args[1], shape, &[]);
                 self.pad(&args[0], &low, shape, &store::axis_order(&args[0].formula, &args[0].shape), filling)
             }
@@ -190,10 +218,7 @@ impl Translator<'_> {
 
             Prim::Reduce { op, ref axes } => self.reduce(op, args[0].formula.clone(), &args[0].shape, axes),
             Prim::Mean { ref axes } => {
-                let Lazy { formula, shape } = &args[0];
-                let sum = self.reduce(Reduce::Sum, formula.clone().cast(dtype.widened()), shape, axes);
-                let divisor = Formula::constant(Scalar::Int((formula.count / count) as i128), sum.dtype(), count);
-                sum.binary(crate::ir::Binary::Div, divisor).cast(dtype)
+                self.mean(args[0].formula.clone(), &args[0].shape, axes, !self.reads_private_product)
             }
             Prim::ArgMax { axis } | Prim::Scan { axis, .. } | Prim::ArgSort { axis } => self.along(prim, args, axis),
             Prim::Dot(ref dot) => self.dot(dot, args, count)?,
@@ -209,23 +234,23 @@ impl Translator<'_> {
         dims.iter().map(|&dim| self.bindings.value(dim)).collect()
     }
 
+    fn offsets(&self, dims: Shape) -> Result<Sizes> {
+        let offset = |value: i64| usize::try_from(value).map_err(|_| error!("the offset {value} is negative"));
+        self.integers(dims)?.into_iter().map(offset).collect()
+    }
+
     /// A new buffer, as a row-major view.
     fn buffer(&mut self, dtype: DType, len: usize, home: Home) -> View {
         self.buffers.push(Buffer { dtype, len, home });
-        View { buffer: self.buffers.len() - 1, dtype, layout: Layout::dense(len) }
+        View::dense(self.buffers.len() - 1, dtype, len)
     }
 
     fn temporary(&mut self, dtype: DType, len: usize) -> View {
         self.buffer(dtype, len, Home::Temporary)
     }
 
-    fn call(&mut self, routine: impl Routine + 'static, reads: &[BufferId], writes: BufferId) {
-        self.steps.push(Step::Call(Call {
-            routine: Box::new(routine),
-            reads: reads.into(),
-            writes,
-            origin: self.origin,
-        }));
+    fn call(&mut self, routine: impl Routine + 'static) {
+        self.steps.push(Step::Call(Call { routine: Box::new(routine), origin: self.origin }));
     }
 
     fn constant(&mut self, tensor: &Tensor) -> Formula {
@@ -238,7 +263,7 @@ impl Translator<'_> {
 
     fn generate(&mut self, dtype: DType, count: usize, random: Option<(u32, Option<u64>)>) -> Formula {
         let result = self.temporary(dtype, count);
-        self.call(Generate { result: result.buffer, dtype, count, random, arch: self.arch }, &[], result.buffer);
+        self.call(Generate { result: result.buffer, dtype, count, random, arch: self.arch });
         Formula::load(result)
     }
 

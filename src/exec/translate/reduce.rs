@@ -4,16 +4,22 @@ use super::Translator;
 use super::store::{SHORT_LINE, axis_order, is_tiny, runs_on};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Sizes, divisor_in};
+use crate::exec::number::MAX_ROUNDINGS;
 use crate::exec::row::{Elementwise, Kind};
-use crate::ir::{Bitwise, Reduce};
+use crate::ir::{Binary, Bitwise, Reduce};
 use crate::shape::other_axes;
 use crate::tensor::{DType, Scalar};
 
 /// The most terms of a chain.
 const MAX_CHAIN: usize = 320;
 
-/// An f32 total that takes more additions than this in a row loses too much, and is kept in f64.
-pub const MAX_ADDITIONS: usize = 1024;
+/// Every back end adds up at least this many lanes of a long line before they reach the total in memory.
+const LANES_PER_ROUNDING: usize = 512;
+
+/// A sum over leading axes is shared out among tasks if it has this many elements at each position of those.
+const WIDE_ENOUGH_TO_SHARE: usize = 64;
+/// An operand that repeats more often than this is too small to be shared out.
+const MAX_SHARED_REPEATS: usize = 64;
 
 impl Translator<'_> {
     pub(super) fn reduce(&mut self, op: Reduce, x: Formula, shape: &[usize], axes: &[usize]) -> Formula {
@@ -22,11 +28,30 @@ impl Translator<'_> {
             let count = other_axes(shape.len(), axes).iter().map(|&axis| shape[axis]).product();
             return Formula::constant(op.identity(dtype), dtype, count);
         }
-        unsigned(self.fold(op, signed(x, op), shape, axes), dtype, op)
+        let x = signed(x, op);
+        let totals = x.dtype();
+        unsigned(self.fold(op, x, shape, axes, totals), dtype, op)
     }
 
-    /// Reduces a formula that is not empty, and whose dtype is its kind's own.
-    fn fold(&mut self, op: Reduce, mut x: Formula, shape: &[usize], axes: &[usize]) -> Formula {
+    /// A mean that `may_cancel` against its operand is summed in f64, so that the mean of equal numbers is that number.
+    /// A normalisation would multiply the least error by `rsqrt(epsilon)`.
+    pub(super) fn mean(&mut self, x: Formula, shape: &[usize], axes: &[usize], may_cancel: bool) -> Formula {
+        let dtype = x.dtype();
+        let terms: usize = axes.iter().map(|&axis| shape[axis]).product();
+        let x = x.cast(dtype.widened());
+        // One addition of equal numbers is exact.
+        if may_cancel && dtype == DType::F32 && terms > 2 {
+            let sum = self.fold(Reduce::Sum, x, shape, axes, DType::F64);
+            let reciprocal = Formula::constant(Scalar::Float((terms as f64).recip()), DType::F64, sum.count);
+            return sum.binary(Binary::Mul, reciprocal).cast(dtype);
+        }
+        let sum = self.reduce(Reduce::Sum, x, shape, axes);
+        let divisor = Formula::constant(Scalar::Int(terms as i128), sum.dtype(), sum.count);
+        sum.binary(Binary::Div, divisor).cast(dtype)
+    }
+
+    /// Reduces a formula that is not empty, and whose dtype is its kind's own, to totals of that dtype or of f64.
+    fn fold(&mut self, op: Reduce, mut x: Formula, shape: &[usize], axes: &[usize], dtype: DType) -> Formula {
         let row_major = Layout::packed(shape, &other_axes(shape.len(), axes));
         if x.shape_with([&row_major]).is_none() {
             self.store_row_major(&mut x);
@@ -50,7 +75,7 @@ impl Translator<'_> {
         let is_across_lines = row <= 2 || is_tiny(row, x.count, x.terms.views());
         let longest_chain = if x.slides() { 64 } else { 16 * usize::from(is_across_lines) };
         if depth * row == 1 || depth * row <= longest_chain && depth * row * (x.terms.len() + 1) <= MAX_CHAIN {
-            return chain(op, &x, &shape, &reduced);
+            return chain(op, &x.cast(dtype), &shape, &reduced);
         }
         // Both of these first reduce the outer axes alone, which leaves longer lines.
         let mut first = None;
@@ -68,19 +93,29 @@ impl Translator<'_> {
             first = Some((outer, Sizes::from_slice(&[lines + 1])));
         }
         if let Some((outer, inner)) = first {
-            let partial = self.fold(op, x, &shape, &outer);
+            let partial = self.fold(op, x, &shape, &outer, dtype);
             let left = other_axes(shape.len(), &outer);
             let inner: Sizes = (0..left.len()).filter(|&position| inner.contains(&left[position])).collect();
-            return self.fold(op, partial, &left.iter().map(|&axis| shape[axis]).collect::<Sizes>(), &inner);
+            return self.fold(op, partial, &left.iter().map(|&axis| shape[axis]).collect::<Sizes>(), &inner, dtype);
         }
 
+        let lanes = inner.last().map_or(1, |&axis| shape[axis]);
+        let row_roundings = if lanes < SHORT_LINE { row } else { row / lanes * lanes.div_ceil(LANES_PER_ROUNDING) };
         // Over the leading axes of a wide tensor, each task has totals of its own, and those stay shallow.
-        let is_shared_out = order.starts_with(outer) && results * row >= 64;
-        let dtype = x.dtype();
-        if (op, dtype) == (Reduce::Sum, DType::F32) && depth > MAX_ADDITIONS && !is_shared_out {
-            x = x.cast(DType::F64);
+        let is_large = x.dominant().is_some_and(|layout| layout.distinct() * MAX_SHARED_REPEATS >= x.count);
+        let is_shared_out = order.starts_with(outer) && results * row >= WIDE_ENOUGH_TO_SHARE && is_large;
+        let roundings = match op {
+            Reduce::Sum if is_shared_out => row_roundings,
+            Reduce::Sum => depth * row_roundings,
+            // The relative errors of a product add up, in whatever order it is taken.
+            Reduce::Prod => depth * row,
+            Reduce::Max | Reduce::Min => 0,
+        };
+        let totals_dtype = if dtype == DType::F32 && roundings > MAX_ROUNDINGS { DType::F64 } else { dtype };
+        if op != Reduce::Sum {
+            x = x.cast(totals_dtype);
         }
-        let totals = self.temporary(x.dtype(), results).with(Layout::packed(&shape, &kept));
+        let totals = self.temporary(totals_dtype, results).with(Layout::packed(&shape, &kept));
         self.pass(&x, &totals, Some(op), &shape, &order);
         let totals = totals.moved(&shape, &Movement::pick(&shape, (0..shape.len()).filter(|&axis| is_kept[axis])));
         Formula::load(totals.expect("a packed view can follow any movement")).cast(dtype)
@@ -117,5 +152,11 @@ fn chain(op: Reduce, x: &Formula, shape: &[usize], reduced: &[usize]) -> Formula
         }
         x.moved(shape, &slice).expect("the shape is common")
     });
-    slices.reduce(|total, slice| total.binary(op.binary(), slice)).expect("the axes are not empty")
+    let total = slices.reduce(|total, slice| total.binary(op.binary(), slice)).expect("the axes are not empty");
+    if op != Reduce::Sum || !total.dtype().is_float() {
+        return total;
+    }
+    // A sum starts from +0, so it is +0 even if all its terms are -0.
+    let zero = Formula::constant(Scalar::Int(0), total.dtype(), total.count);
+    total.binary(Binary::Add, zero)
 }

@@ -4,9 +4,10 @@
 //! out, and what follows a convolution stays channels-last.
 
 use super::{Lazy, Translator};
+use crate::exec::buffer::{Home, View};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{Layout, Movement, Run, Sizes, divisor_in, memory_order};
-use crate::exec::step::{Home, Pass, Step, View, Write};
+use crate::exec::step::{Pass, Step, Write};
 use crate::ir::Reduce;
 use crate::tensor::DType;
 

@@ -10,7 +10,8 @@ mod movement;
 pub use self::along::log_add_exp;
 pub use self::element::{binary, bitwise, unary};
 use super::{Prim, Type};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
+use crate::process;
 use crate::shape::Shape;
 use crate::tensor::{Scalar, Stream, Tensor};
 
@@ -27,6 +28,8 @@ pub fn eval(prim: &Prim, args: &[Tensor], ty: Type) -> Result<Tensor> {
     if numel == 0 {
         return Ok(fill(&mut |_| Scalar::Int(0)));
     }
+    let working = working_bytes(prim, args, numel);
+    ensure!(process::can_allocate(working), "there is not enough memory to evaluate {} to {ty}", prim.name());
     let operand = |position: usize, index: usize| args[position].get(index);
     Ok(match *prim {
         Prim::Const(ref tensor) => tensor.clone(),
@@ -60,6 +63,27 @@ pub fn eval(prim: &Prim, args: &[Tensor], ty: Type) -> Result<Tensor> {
         Prim::Dot(ref dot) => contraction::dot(dot, args, shape),
         Prim::Conv(ref conv) => contraction::conv(conv, &known_signed(conv.pads)?, args, shape),
     })
+}
+
+/// About the most memory that evaluating a primitive holds at once, beside its operands.
+fn working_bytes(prim: &Prim, args: &[Tensor], results: usize) -> usize {
+    let elements = results + args.iter().map(Tensor::numel).sum::<usize>();
+    let rows = |axes: &[usize]| {
+        let row: usize = axes.iter().map(|&axis| args[0].shape()[axis]).product();
+        // The operands and the result are transposed, and each has a row of scalars.
+        2 * elements * size_of::<f64>() + (args.len() + 1) * row * size_of::<Scalar>()
+    };
+    match *prim {
+        Prim::Reduce { ref axes, .. } | Prim::Mean { ref axes } => rows(axes),
+        Prim::ArgMax { axis } | Prim::Scan { axis, .. } | Prim::ArgSort { axis } => rows(&[axis]),
+        Prim::Scatter { .. } => results * size_of::<Scalar>(),
+        Prim::Dot(_) | Prim::Conv(_) => 2 * elements * size_of::<f64>(),
+        Prim::Const(_) | Prim::Iota(_) | Prim::Dim { .. } | Prim::Random { .. } => 0,
+        Prim::Unary(_) | Prim::Cast(_) | Prim::Bitcast(_) | Prim::Binary(_) => 0,
+        Prim::Compare(_) | Prim::Bitwise(_) | Prim::Select => 0,
+        Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Pad { .. } => 0,
+        Prim::Concat { .. } | Prim::Reverse(_) | Prim::Gather { .. } => 0,
+    }
 }
 
 fn known(dims: Shape) -> Result<Vec<usize>> {

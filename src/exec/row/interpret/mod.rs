@@ -98,6 +98,10 @@ impl WithSimd for Sweep<'_> {
                             Op::Load(access) => region(access).load(access.dtype, out),
                             Op::Store(access) => region(access).store(access.dtype, &args),
                             Op::Fold(op, access) => match inst.kind {
+                                Kind::F32 if access.dtype == DType::F64 => {
+                                    args.map(out, |x: f32| f64::from(x));
+                                    region(access).fold::<f64>(op, &out.as_mut()[..args.len]);
+                                }
                                 Kind::F32 => region(access).fold::<f32>(op, args.get(0)),
                                 Kind::F64 => region(access).fold::<f64>(op, args.get(0)),
                                 Kind::Int => region(access).fold_integers(op, args.get(0)),

@@ -9,7 +9,7 @@ use crate::exec::number::Number;
 use crate::ir::Reduce;
 use crate::tensor::DType;
 
-/// The elements of one access that a tile covers. Every method needs them to be valid, as `Kernel::run` says.
+/// The elements of one access that a tile covers. It is readable or writable as `Kernel::run` says.
 #[derive(Clone, Copy)]
 pub struct Region {
     pub start: *mut u8,
@@ -34,6 +34,8 @@ impl Region {
         }
     }
 
+    /// # Safety
+    /// The region is readable, and its elements are `S`.
     #[inline(always)]
     unsafe fn read<S: Copy, T: Pod>(self, out: &mut Tile, widen: impl Fn(S) -> T) {
         let region = self.joined();
@@ -55,6 +57,9 @@ impl Region {
     }
 
     /// Replaces each element with a function of itself and its value in the tile.
+    ///
+    /// # Safety
+    /// The region is writable, and its elements are `S`. There is a value for each and no more.
     #[inline(always)]
     unsafe fn update<S: Copy, T: Copy>(self, values: &[T], f: impl Fn(S, T) -> S) {
         let region = self.joined();
@@ -70,6 +75,8 @@ impl Region {
         }
     }
 
+    /// # Safety
+    /// The region is readable, and its elements have this dtype.
     #[inline(always)]
     pub(super) unsafe fn load(self, dtype: DType, out: &mut Tile) {
         // SAFETY: each arm reads elements of the dtype's size.
@@ -83,6 +90,9 @@ impl Region {
     }
 
     /// The rarer dtypes are compiled once, and not for each instruction set.
+    ///
+    /// # Safety
+    /// As for `load`.
     #[inline(never)]
     unsafe fn load_narrow(self, dtype: DType, out: &mut Tile) {
         // SAFETY: as in `load`.
@@ -96,11 +106,14 @@ impl Region {
                 DType::I16 => self.read(out, |x: i16| i64::from(x)),
                 DType::U16 => self.read(out, |x: u16| i64::from(x)),
                 DType::I32 => self.read(out, |x: i32| i64::from(x)),
-                _ => self.read(out, |x: u32| i64::from(x)),
+                DType::U32 => self.read(out, |x: u32| i64::from(x)),
+                DType::F32 | DType::F64 | DType::I64 | DType::U64 => unreachable!("`load` reads {dtype}"),
             }
         }
     }
 
+    /// # Safety
+    /// The region is writable, its elements have this dtype, and `args` has as many.
     #[inline(always)]
     pub(super) unsafe fn store(self, dtype: DType, args: &Args) {
         // SAFETY: each arm writes elements of the dtype's size.
@@ -113,21 +126,26 @@ impl Region {
         }
     }
 
+    /// # Safety
+    /// As for `store`.
     #[inline(never)]
     unsafe fn store_narrow(self, dtype: DType, args: &Args) {
         // SAFETY: as in `store`.
         unsafe {
-            match (dtype, dtype.size()) {
-                (DType::F16, _) => self.update(args.get(0), |_, x| f16::from_f32(x)),
-                (DType::BF16, _) => self.update(args.get(0), |_, x: u32| (x >> 16) as u16),
-                (DType::Bool, _) => self.update(args.get(0), |_, x: u32| u8::from(x != 0)),
-                (_, 1) => self.update(args.get(0), |_, x: u64| x as u8),
-                (_, 2) => self.update(args.get(0), |_, x: u64| x as u16),
-                _ => self.update(args.get(0), |_, x: u64| x as u32),
+            match dtype {
+                DType::F16 => self.update(args.get(0), |_, x| f16::from_f32(x)),
+                DType::BF16 => self.update(args.get(0), |_, x: u32| (x >> 16) as u16),
+                DType::Bool => self.update(args.get(0), |_, x: u32| u8::from(x != 0)),
+                DType::I8 | DType::U8 => self.update(args.get(0), |_, x: u64| x as u8),
+                DType::I16 | DType::U16 => self.update(args.get(0), |_, x: u64| x as u16),
+                DType::I32 | DType::U32 => self.update(args.get(0), |_, x: u64| x as u32),
+                DType::F32 | DType::F64 | DType::I64 | DType::U64 => unreachable!("`store` writes {dtype}"),
             }
         }
     }
 
+    /// # Safety
+    /// As for `update`, on elements of the values' type.
     #[inline(always)]
     pub(super) unsafe fn fold<T: Number>(self, op: Reduce, values: &[T]) {
         let identity = T::from_scalar(op.identity(T::DTYPE));
@@ -142,12 +160,16 @@ impl Region {
         }
     }
 
+    /// # Safety
+    /// As for `update`, on elements of the values' type.
     #[inline(never)]
     pub(super) unsafe fn fold_integers(self, op: Reduce, values: &[i64]) {
         // SAFETY: as in `fold`.
         unsafe { self.fold(op, values) }
     }
 
+    /// # Safety
+    /// As for `update`, on elements of the values' type.
     #[inline(always)]
     unsafe fn fold_with<T: Copy>(self, values: &[T], identity: T, f: impl Fn(T, T) -> T) {
         if self.lane != 0 || self.lanes < 32 {

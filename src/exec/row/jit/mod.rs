@@ -20,6 +20,7 @@ use smallvec::SmallVec;
 use self::asm::{Address, Asm, emit};
 use self::isa::{Isa, Memory, Vector};
 use super::{Access, Id, Inst, Kind, Op, Program};
+use crate::ir::Reduce;
 
 // The first three are the arguments, and `asm::POOL` is the fourth. RAX is for any short use.
 const POINTERS: Register = RDI;
@@ -128,7 +129,8 @@ impl<'a> Emitter<'a> {
             .collect();
         for &(id, op, access) in &folds {
             let kind = Kind::of(access.dtype);
-            self.values[id] = (0..copies).map(|_| self.allot(kind)).collect::<Option<_>>()?;
+            let totals = if self.is_widening_sum(id) { 1 } else { copies };
+            self.values[id] = (0..totals).map(|_| self.allot(kind)).collect::<Option<_>>()?;
             for register in self.values[id].clone().iter().flat_map(Vector::registers) {
                 self.constant(*register, kind, kind.bits(op.identity(access.dtype)));
             }
@@ -136,7 +138,7 @@ impl<'a> Emitter<'a> {
         self.vectors(copies)?;
         for (id, op, access) in folds {
             let totals = self.values[id].clone();
-            for from in (1..copies).rev() {
+            for from in (1..totals.len()).rev() {
                 self.isa.accumulate(&mut self.asm, op, totals[from / 2], totals[from], false)?;
             }
             let into = self.memory(access, 0, false).address;
@@ -219,15 +221,56 @@ impl<'a> Emitter<'a> {
             if !matches!(inst.op, Op::Fold(..)) {
                 self.values[id].clear();
             }
+            let is_widening_sum = self.is_widening_sum(id);
+            if is_widening_sum {
+                self.widening_sum(id, partial)?;
+            }
             for copy in 0..copies {
                 let dying = varying.iter().filter(|&&arg| self.last_uses[arg] == id);
                 let mut dying: Copies = dying.map(|&arg| self.values[arg][copy]).collect();
-                self.instruction(id, copy, partial, &mut dying)?;
+                if !is_widening_sum {
+                    self.instruction(id, copy, partial, &mut dying)?;
+                }
                 dying.into_iter().for_each(|vector| self.release(vector));
             }
             uniform.into_iter().for_each(|arg| self.release(self.values[arg][0]));
         }
         Some(())
+    }
+
+    fn is_widening_sum(&self, id: Id) -> bool {
+        let Inst { op, kind, .. } = self.program.insts[id];
+        matches!(op, Op::Fold(_, access) if Kind::of(access.dtype) != kind)
+    }
+
+    /// Adds all copies of an f32 to one f64 total. Widening costs several instructions, so the copies are first added
+    /// in pairs, and those in pairs: that is exact for equal numbers.
+    fn widening_sum(&mut self, id: Id, partial: bool) -> Option<()> {
+        let copies = self.values[self.program.insts[id].args[0]].clone();
+        for group in copies.chunks(1 << copies.len().ilog2()) {
+            let narrow = self.allot(Kind::F32)?;
+            let sum = self.add_in_pairs(group, narrow)?;
+            let wide = self.allot(Kind::F64)?;
+            self.isa.compute(&mut self.asm, Op::Convert, wide, &[sum])?;
+            self.isa.accumulate(&mut self.asm, Reduce::Sum, self.values[id][0], wide, partial)?;
+            self.release(wide);
+            self.release(narrow);
+        }
+        Some(())
+    }
+
+    /// The sum of a power of two of vectors: in `to`, unless there is just one.
+    fn add_in_pairs(&mut self, vectors: &[Vector], to: Vector) -> Option<Vector> {
+        if let [only] = *vectors {
+            return Some(only);
+        }
+        let (low, high) = vectors.split_at(vectors.len() / 2);
+        let low = self.add_in_pairs(low, to)?;
+        let spare = self.allot(Kind::F32)?;
+        let high = self.add_in_pairs(high, spare)?;
+        self.isa.compute(&mut self.asm, Op::Add, to, &[low, high])?;
+        self.release(spare);
+        Some(to)
     }
 
     /// One copy of an instruction. Its result may take over the registers of an argument that dies here.
