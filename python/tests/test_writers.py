@@ -1,4 +1,4 @@
-"""Every primitive, at every dtype and at its edge values, gives our numbers on ONNX Runtime and on XLA."""
+"""Exports give our numbers on ONNX Runtime and on XLA, at every dtype and edge value, and refuse what we refuse."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,17 +11,20 @@ import onnx
 import onnxruntime as ort
 import pytest
 from numpy.typing import NDArray
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import unfuse
 import unfuse.jax
 
 Arrays = dict[str, NDArray[Any]]
+Shapes = list[tuple[int, ...]]
 Runtime = Callable[[unfuse.Program, Arrays], Arrays]
 
 FLOATS: dict[str, Any] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 INTEGERS: dict[str, Any] = {f"{kind}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)}
 DTYPES = FLOATS | INTEGERS | {"bool": np.bool_}
 TOLERANCES = {"f16": 2e-3, "bf16": 2e-2, "f32": 1e-5, "f64": 1e-12}
+RUN_FAILURES = (Fail, InvalidArgument, RuntimeException)
 
 ANY = [
     *(f"compare(a, b, op={op})" for op in ("eq", "ne", "lt", "le")),
@@ -76,14 +79,23 @@ def edge_values(name: str) -> NDArray[Any]:
     return np.array([value for value in values if value >= limits.min], INTEGERS[name])
 
 
+def tenths(*shape: int) -> NDArray[np.float32]:
+    return np.full(shape, 0.1, np.float32)
+
+
+def session_of(program: unfuse.Program, folder: Path, optimise: bool = True) -> ort.InferenceSession:
+    program.save(folder / "model.onnx")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    options = ort.SessionOptions()
+    if not optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    return ort.InferenceSession(folder / "model.onnx", options)
+
+
 def on_onnx_runtime(folder: Path) -> Runtime:
     def run(program: unfuse.Program, inputs: Arrays) -> Arrays:
-        program.lower().save(folder / "model.onnx")
-        onnx.checker.check_model(folder / "model.onnx", full_check=True)
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 3
-        results = ort.InferenceSession(folder / "model.onnx", options).run(None, inputs)
+        results = session_of(program.lower(), folder, optimise=False).run(None, inputs)
         return dict(zip(program.outputs, results, strict=True))
 
     return run
@@ -168,14 +180,137 @@ def test_long_rows_keep_their_nan_and_their_digits(runtime: Runtime) -> None:
     compare(runtime, "fn main(x: f32[n, 2]) {", calls, {"x": x}, 1e-5)
 
 
+@pytest.mark.parametrize("call", ["mean(x, axes=[1])", "reduce(x, op=sum, axes=[0, 1])", "scan(x, op=sum, axis=1)"])
+def test_sums_over_a_long_last_axis(runtime: Runtime, call: str) -> None:
+    count = 2**22 if call.startswith("scan") else 2**25
+    found = runtime(unfuse.parse(f"fn main(x: f32[1, n]) {{ y = {call} return y }}"), {"x": tenths(1, count)})["y"]
+    np.testing.assert_allclose(found.ravel()[-1], 0.1 if call.startswith("mean") else 0.1 * count, 1e-5)
+
+
+def test_sums_over_a_long_leading_axis(runtime: Runtime) -> None:
+    found = runtime(unfuse.parse("fn main(x: f32[n, 2]) { y = mean(x, axes=[0]) return y }"), {"x": tenths(2**25, 2)})
+    np.testing.assert_allclose(found["y"], 0.1, 1e-5)
+
+
+def test_the_gradient_of_many_equal_indices(runtime: Runtime) -> None:
+    program = unfuse.parse("fn main(x: f32[2], i: i64[n]) { y = gather(x, i, axis=0) return y }").grad()
+    found = runtime(program, {"x": tenths(2), "i": np.ones(2**22, np.int64), "grad_y": tenths(2**22)})
+    np.testing.assert_allclose(found["grad_x"], [0, 0.1 * 2**22], 1e-5)
+
+
+def test_a_long_dot(runtime: Runtime) -> None:
+    count, rows, columns = 2**22 + 5, np.float32([1, 2]), np.float32([3, 4, 5])
+    text = f"fn main(a: f32[{count}, 2], b: f32[3, {count}]) {{ y = dot(a, b, contract=[[0], [1]]) return y }}"
+    found = runtime(unfuse.parse(text), {"a": tenths(count, 2) * rows, "b": tenths(3, count) * columns[:, None]})
+    np.testing.assert_allclose(found["y"], 0.01 * count * np.outer(rows, columns), 2e-4)
+
+
+def test_a_bool_constant(runtime: Runtime) -> None:
+    values = "[true, false, false, true, true, false, false, false, true]"
+    head = f"fn main(x: bool[3, 3]) {{ c: bool[3, 3] = const(values={values})"
+    compare(runtime, head, ["bitwise(x, c, op=xor)"], {"x": np.eye(3, dtype=bool)}, 0)
+
+
+# A signature, statements that end in y, and the shapes of inputs that fit and that do not.
+SIZE_FAULTS = [
+    ("a: f32[n]", "y, i = top_k(a, k=4)", [(4,)], [(3,)]),
+    ("a: f32[n]", "require n == 4 y = slice(a, starts=[0], shape=[2])", [(4,)], [(5,)]),
+    ("a: f32[n], b: f32[n]", "y = add(a, b)", [(3,), (3,)], [(3,), (1,)]),
+    ("a: f32[n, n]", "y = neg(a)", [(0, 0)], [(0, 1)]),
+    ("a: f32[n], b: f32[2 * n]", "y = neg(b)", [(2,), (4,)], [(2,), (3,)]),
+    ("a: f32[n], b: f32[m]", "c = broadcast(a, shape=[m], axes=[0]) y = add(c, b)", [(1,), (3,)], [(3,), (1,)]),
+    ("a: f32[n]", "require 2 <= n y = iota(len=3)", [(2,)], [(1,)]),
+    ("a: f32[2, 3], b: f32[n]", "require 2 <= n y = reshape(a, shape=[6])", [(2, 3), (2,)], [(2, 3), (1,)]),
+    ("a: f32[n]", " ".join(f"require n % {k} == 0" for k in range(2, 11)) + " y = neg(a)", [(2520,)], [(840,)]),
+]
+
+
+@pytest.mark.parametrize("optimise", [False, True])
+@pytest.mark.parametrize(("signature", "body", "fitting", "refused"), SIZE_FAULTS)
+def test_onnx_refuses_the_sizes_that_we_refuse(
+    tmp_path: Path, optimise: bool, signature: str, body: str, fitting: Shapes, refused: Shapes
+) -> None:
+    program = unfuse.parse(f"fn main({signature}) {{ {body} return y }}").lower()
+    session = session_of(program, tmp_path, optimise)
+    good, bad = (
+        {name: tenths(*shape) for name, shape in zip(program.inputs, shapes, strict=True)}
+        for shapes in (fitting, refused)
+    )
+    np.testing.assert_array_equal(session.run(None, good)[0], program.run(good)["y"])
+    with pytest.raises(unfuse.Error):
+        program.run(bad)
+    with pytest.raises(RUN_FAILURES):
+        session.run(None, bad)
+
+
+# ONNX's ops on x[3, 3], i[1, 2] and u[1, 2].
+INDEXING = [
+    "y = Gather<axis=1>(x, i)",
+    "y = GatherElements<axis=0>(x, i)",
+    "y = GatherElements<axis=1>(x, i)",
+    "y = GatherND(x, i)",
+    "y = ScatterElements<axis=0>(x, i, u)",
+    'y = ScatterElements<axis=1, reduction="add">(x, i, u)',
+    "v = ReduceSum<keepdims=0>(u) a = Constant<value_ints=[1]>() w = Reshape(v, a) y = ScatterND(x, i, w)",
+]
+
+
+@pytest.mark.parametrize("body", INDEXING)
+def test_an_index_out_of_range_gives_no_number(tmp_path: Path, body: str) -> None:
+    head = '<ir_version: 10, opset_import: ["": 21]> g (float[n, m] x, int64[1, 2] i, float[1, 2] u) => (y)'
+    onnx.save(onnx.parser.parse_model(f"{head} {{ {body} }}"), tmp_path / "source.onnx")
+    program = unfuse.load(tmp_path / "source.onnx").lower()
+    session = session_of(program, tmp_path)
+    x = np.arange(9, dtype=np.float32).reshape(3, 3)
+    for indices in ([2, -3], [-1, 0], [-4, 0], [0, -5], [3, 0], [0, 3], [0, np.iinfo(np.int64).min]):
+        inputs: Arrays = {"x": x, "i": np.array([indices], np.int64), "u": tenths(1, 2)}
+        if all(-3 <= index < 3 for index in indices):
+            for found in (session.run(None, inputs)[0], on_xla(program, inputs)["y"]):
+                np.testing.assert_allclose(found, program.run(inputs)["y"], 1e-6)
+            continue
+        with pytest.raises(RUN_FAILURES):
+            session.run(None, inputs)
+        assert np.isnan(on_xla(program, inputs)["y"]).all()
+
+
+def test_an_offset_out_of_range_gives_no_number(tmp_path: Path) -> None:
+    program = unfuse.parse("""fn main(x: f32[4], k: i64[1]) {
+        y = slice(x, starts=[k[0]], shape=[2])
+        best = argmax(y, axis=0)
+        return y, best
+    }""")
+    session, x = session_of(program, tmp_path), np.float32([1, 2, 3, 4])
+    for found in (session.run(None, {"x": x, "k": np.int64([2])})[0], on_xla(program, {"x": x, "k": np.int64([2])})["y"]):
+        np.testing.assert_array_equal(found, [3, 4])
+    for offset in (-3, 3):
+        inputs: Arrays = {"x": x, "k": np.int64([offset])}
+        with pytest.raises(RUN_FAILURES, match=r"require .*k\[0\]"):
+            session.run(None, inputs)
+        poisoned = on_xla(program, inputs)
+        assert np.isnan(poisoned["y"]).all()
+        assert poisoned["best"] == np.iinfo(np.int64).min
+
+
+def test_onnx_names_are_unique_and_every_value_has_its_type(tmp_path: Path) -> None:
+    text = 'fn main("y/Exp_2": f32[n], const_3: f32[n]) { y = softmax("y/Exp_2") z = gelu(const_3) return y, z }'
+    session_of(unfuse.parse(text).grad().lower(), tmp_path)
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    names = [node.name for node in graph.node]
+    assert len(set(names)) == len(names)
+    assert {name for node in graph.node for name in node.output} == {v.name for v in [*graph.value_info, *graph.output]}
+
+
 def test_a_seeded_draw_has_our_numbers(runtime: Runtime) -> None:
     calls = [f"random(dtype={dtype}, shape=[n, 3], stream=2, seed=7)" for dtype in ("f32", "f64")]
     compare(runtime, "fn main(x: f32[n]) {", calls, {"x": np.zeros(5, np.float32)}, 0)
 
 
-def test_an_unseeded_onnx_draw_is_fresh_in_each_run(tmp_path: Path) -> None:
-    unfuse.parse("fn main() { y = normal(shape=[20000], mean=3, std=2) return y }").lower().save(tmp_path / "m.onnx")
-    session = ort.InferenceSession(tmp_path / "m.onnx")
-    first, second = (session.run(None, {})[0] for _ in range(2))
+@pytest.mark.parametrize("beside", ["neg(x)", "scan(x, op=prod, axis=0)", "bitcast(x, to=u32)", "rms_norm(x, x)"])
+def test_an_unseeded_onnx_draw_is_fresh_in_each_run(tmp_path: Path, beside: str) -> None:
+    text = f"fn main(x: f32[2]) {{ y = normal(shape=[20000], mean=3, std=2) z = {beside} return y, z }}"
+    program, inputs = unfuse.parse(text).lower(keep=["rms_norm"]), {"x": np.float32([2, 3])}
+    session = session_of(program, tmp_path)
+    (first, z), (second, _) = (session.run(None, inputs) for _ in range(2))
     assert not np.array_equal(first, second)
     np.testing.assert_allclose([first.mean(), first.std()], [3, 2], atol=0.1)
+    np.testing.assert_allclose(z, program.run(inputs)["z"], 1e-6)

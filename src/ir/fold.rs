@@ -20,6 +20,12 @@ pub fn reshapes_only_ones(from: Shape, to: Shape) -> bool {
 }
 
 impl Builder {
+    /// Says that the graph is being fitted to a target. From here on, and in later passes, no fold brings in a
+    /// primitive that a rule has replaced.
+    pub(crate) fn mark_fitted(&self) {
+        self.state.borrow_mut().graph.fitted = true;
+    }
+
     /// A simpler node with the same value, if there is a plain one.
     pub(super) fn fold<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
         if let Prim::Dim { values, .. } = prim {
@@ -69,7 +75,7 @@ impl Builder {
             let node = &self.graph()[root.value()];
             (node.prim()? == &Prim::Unary(Unary::Sqrt)).then(|| node.args[0])?
         };
-        (one.splat()?.to_f64() == 1.0).then(|| Expr::new(self, x).rsqrt())
+        (one.splat()?.to_f64() == 1.0 && !self.graph().fitted).then(|| Expr::new(self, x).rsqrt())
     }
 
     /// Moving or computing on uniform tensors gives a uniform tensor, of any shape.

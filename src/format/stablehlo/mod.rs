@@ -1,30 +1,25 @@
 //! Writes a graph as a StableHLO module in MLIR's text form, with a `@main` that XLA compiles as it is.
 //!
-//! Sizes must be fixed. `@main` takes the inputs in order and then, if the graph draws random numbers, a `ui64` seed.
-//! A kept composite becomes a `stablehlo.composite` that refers to its decomposition.
+//! The graph is first fitted to [the XLA target](crate::target::xla), so this module only spells nodes. `@main` takes
+//! the inputs in order and then, if the graph draws random numbers, a `ui64` seed. A kept composite becomes a
+//! `stablehlo.composite` that refers to its decomposition.
 
+mod barriers;
 mod function;
-mod prepare;
 mod primitives;
-mod sizes;
 mod syntax;
+mod translate;
 
 use std::io::Write;
 
 use crate::error::Result;
-use crate::ir::{Graph, Prim};
+use crate::ir::Graph;
 
 /// Writes the module.
 pub fn write(graph: &Graph, out: &mut dyn Write) -> Result<()> {
-    let graph = sizes::without_symbols(graph)?;
     writeln!(out, "module @unfuse {{")?;
-    for (number, decomposition) in function::write("public @main", &graph, out)?.iter().enumerate() {
-        function::write(&format!("private @composite_{number}"), decomposition, out)?;
+    for (number, decomposition) in translate::function("public @main", graph, out)?.iter().enumerate() {
+        translate::function(&format!("private @composite_{number}"), decomposition, out)?;
     }
     Ok(writeln!(out, "}}")?)
-}
-
-/// Whether `@main` takes a seed.
-fn takes_seed(graph: &Graph) -> bool {
-    graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { .. })))
 }

@@ -1,4 +1,4 @@
-//! The StableHLO op of each primitive that `prepare` leaves.
+//! The StableHLO op of each primitive that the target leaves.
 
 use itertools::{Itertools, izip};
 
@@ -26,7 +26,7 @@ pub fn write(f: &mut Function, prim: &Prim, x: &[Register], ty: Type) -> Result<
         Prim::Bitwise(Bitwise::Shl) => plain("shift_left"),
         Prim::Bitwise(Bitwise::Shr) if ty.dtype.is_unsigned() => plain("shift_right_logical"),
         Prim::Bitwise(Bitwise::Shr) => plain("shift_right_arithmetic"),
-        Prim::Bitwise(op) => plain(op.name()),
+        Prim::Bitwise(op @ (Bitwise::And | Bitwise::Or | Bitwise::Xor)) => plain(op.name()),
         Prim::Select => plain("select"),
 
         Prim::Reshape(_) => plain("reshape"),
@@ -67,7 +67,7 @@ pub fn write(f: &mut Function, prim: &Prim, x: &[Register], ty: Type) -> Result<
         Prim::Conv(ref conv) => return convolution(f, conv, x[0], x[1], ty),
 
         Prim::Dim { .. } | Prim::Random { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } | Prim::Scan { .. } => {
-            unreachable!("{} was spelt out", prim.name())
+            unreachable!("a rule of the target has replaced {}", prim.name())
         }
     };
     f.op(name, x, &attributes, ty)
@@ -137,7 +137,9 @@ fn window_axes(x: &[Register], axis: usize, batch: usize) -> String {
 fn gather(x: &[Register], axis: usize, batch: usize) -> String {
     let sizes =
         x[0].ty.shape.iter().enumerate().map(|(at, &size)| if at < batch || at == axis { Dim::ONE } else { size });
-    let (window, batched, rank) = (window_axes(x, axis, batch), list(0..batch), x[1].ty.shape.rank());
+    let window = window_axes(x, axis, batch);
+    let batched = list(0..batch);
+    let rank = x[1].ty.shape.rank();
     format!(
         "dimension_numbers = #stablehlo.gather<offset_dims = {window}, collapsed_slice_dims = [{axis}], \
          operand_batching_dims = {batched}, start_indices_batching_dims = {batched}, start_index_map = [{axis}], \
@@ -147,7 +149,9 @@ fn gather(x: &[Register], axis: usize, batch: usize) -> String {
 }
 
 fn scatter(x: &[Register], axis: usize, batch: usize) -> String {
-    let (window, batched, rank) = (window_axes(x, axis, batch), list(0..batch), x[1].ty.shape.rank());
+    let window = window_axes(x, axis, batch);
+    let batched = list(0..batch);
+    let rank = x[1].ty.shape.rank();
     format!(
         "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {window}, inserted_window_dims = [{axis}], \
          input_batching_dims = {batched}, scatter_indices_batching_dims = {batched}, \
@@ -205,7 +209,8 @@ fn convolution(f: &mut Function, conv: &Conv, input: Register, kernel: Register,
 /// The filter of the transposed convolution: reversed, with the two channel axes of each group swapped.
 fn mirrored(f: &mut Function, w: Register, groups: usize) -> Result<Register> {
     let shape = w.ty.shape;
-    let (outputs, inputs) = (shape[0] / groups, shape[1]);
+    let outputs = shape[0] / groups;
+    let inputs = shape[1];
     let typed = |channels: &[Dim]| Type::new(w.ty.dtype, shape.splice(0..2, channels));
     let reversed = write(f, &Prim::Reverse((2..shape.rank()).collect()), &[w], w.ty)?;
     let split = f.op("reshape", &[reversed], "", typed(&[groups.into(), outputs, inputs]))?;

@@ -56,7 +56,8 @@ pub fn list(values: impl IntoIterator<Item = impl Display>) -> String {
 pub fn write_elements(tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
     match (tensor.numel(), tensor.scalars().next()) {
         (0, _) => Ok(()),
-        (1, Some(Scalar::Int(value))) if tensor.dtype() == DType::Bool => write!(out, "{}", value != 0),
+        // Versions of MLIR differ in how they pack bools into hex.
+        _ if tensor.dtype() == DType::Bool => write_nested(tensor.as_slice(), tensor.shape(), out),
         (1, Some(Scalar::Int(value))) => write!(out, "{value}"),
         (1, _) => write!(out, "0x{:02X}", tensor.bytes().iter().rev().format("")),
         _ => {
@@ -68,4 +69,14 @@ pub fn write_elements(tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
             out.write_all(b"\"")
         }
     }
+}
+
+/// `[[true, false], [false, true]]`, with a level for each axis.
+fn write_nested(values: &[bool], shape: &[usize], out: &mut dyn Write) -> io::Result<()> {
+    let [rows, inner @ ..] = shape else { return write!(out, "{}", values[0]) };
+    for (position, row) in values.chunks(values.len() / rows).enumerate() {
+        out.write_all(if position == 0 { b"[" } else { b", " })?;
+        write_nested(row, inner, out)?;
+    }
+    out.write_all(b"]")
 }

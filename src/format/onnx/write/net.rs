@@ -1,38 +1,37 @@
-//! An ONNX graph under construction. Equal nodes are merged, and only those that an output needs are written.
+//! An ONNX graph under construction, in which equal nodes are merged.
 
 use std::cell::{Cell, RefCell};
-use std::ops::{Add, Div, Mul, Sub};
 
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use super::sizes::Sizes;
 use crate::format::onnx::proto::code_of;
-use crate::shape::{Axes, Shape};
+use crate::ir::{Binary, Origin, Type};
+use crate::shape::Dim;
 use crate::tensor::{DType, Scalar, Tensor};
 
-/// The newest opset whose every primitive loads in ONNX Runtime.
-const OPSET: i64 = 21;
+/// In topological order. Each entry is one tensor, and its position is its id.
+pub type Entries = IndexMap<Producer, Description, FxBuildHasher>;
 
+#[derive(Default)]
 pub struct Net {
-    /// In topological order.
-    nodes: RefCell<IndexSet<Node, FxBuildHasher>>,
-    opset: Cell<i64>,
-    pub sizes: Sizes,
+    tensors: RefCell<Entries>,
+    origin: Cell<Origin>,
 }
 
-/// Each node is one tensor, and its position is its id.
+/// Where a tensor comes from.
 #[derive(PartialEq, Eq, Hash)]
-pub enum Node {
+pub enum Producer {
     Input(String),
+    /// A weight has a name, and a constant has none.
     Initializer(Option<String>, Tensor),
     Op {
         op: &'static str,
         inputs: SmallVec<[usize; 4]>,
         attributes: Vec<(&'static str, Attribute)>,
     },
-    /// A kept composite, by its place in the writer's list of them. An absent operand is `None`.
+    /// A kept composite, by its place in the model's list of them. An absent operand is `None`.
     Kept {
         index: usize,
         inputs: Vec<Option<usize>>,
@@ -44,58 +43,85 @@ pub enum Node {
     },
 }
 
+#[derive(Clone, Copy)]
+pub struct Description {
+    pub ty: Type,
+    /// Of the first node that needed it.
+    pub origin: Origin,
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Attribute {
     Int(i64),
     Ints(Vec<i64>),
     Text(&'static str),
+    Tensor(Tensor),
 }
 
-/// A tensor of a [`Net`]. Its methods write exactly the op that they name, with ONNX's implicit broadcasting.
+/// A tensor of a [`Net`].
 #[derive(Clone, Copy)]
-pub struct Wire<'n> {
-    pub net: &'n Net,
+pub struct Handle {
     pub id: usize,
-    pub dtype: DType,
+    pub ty: Type,
 }
 
 impl Net {
-    pub fn new() -> Self {
-        Self { nodes: RefCell::default(), opset: Cell::new(OPSET), sizes: Sizes::default() }
+    /// Says which source node the tensors from now on belong to.
+    pub fn set_origin(&self, origin: Origin) {
+        self.origin.set(origin);
     }
 
-    pub fn add(&self, node: Node, dtype: DType) -> Wire<'_> {
-        self.wire(self.nodes.borrow_mut().insert_full(node).0, dtype)
+    pub fn add(&self, producer: Producer, ty: Type) -> Handle {
+        let mut tensors = self.tensors.borrow_mut();
+        let entry = tensors.entry(producer);
+        let id = entry.index();
+        entry.or_insert(Description { ty, origin: self.origin.get() });
+        Handle { id, ty }
     }
 
-    pub fn wire(&self, id: usize, dtype: DType) -> Wire<'_> {
-        Wire { net: self, id, dtype }
+    /// An op, with the type of its first output.
+    pub fn op(
+        &self,
+        op: &'static str,
+        inputs: &[Handle],
+        attributes: &[(&'static str, Attribute)],
+        ty: Type,
+    ) -> Handle {
+        let inputs = inputs.iter().map(|input| input.id).collect();
+        self.add(Producer::Op { op, inputs, attributes: attributes.to_vec() }, ty)
     }
 
-    pub fn constant(&self, tensor: Tensor) -> Wire<'_> {
-        let dtype = tensor.dtype();
-        self.add(Node::Initializer(None, tensor), dtype)
+    /// An op with no attributes, whose output has the type of its first input.
+    pub fn alike(&self, op: &'static str, inputs: &[Handle]) -> Handle {
+        self.op(op, inputs, &[], inputs[0].ty)
     }
 
-    pub fn scalar(&self, dtype: DType, value: impl Into<Scalar>) -> Wire<'_> {
+    pub fn constant(&self, tensor: Tensor) -> Handle {
+        let ty = Type::of(&tensor);
+        self.add(Producer::Initializer(None, tensor), ty)
+    }
+
+    pub fn scalar(&self, dtype: DType, value: impl Into<Scalar>) -> Handle {
         self.constant(Tensor::from_scalars(dtype, &[], [value.into()]))
     }
 
-    pub fn axes(&self, axes: &[usize]) -> Wire<'_> {
-        self.shape(axes.into())
+    pub fn cast(&self, x: Handle, dtype: DType) -> Handle {
+        if x.ty.dtype == dtype { x } else { self.op("Cast", &[x], &[("to", dtype.into())], Type { dtype, ..x.ty }) }
     }
 
-    pub fn require_opset(&self, opset: i64) {
-        self.opset.set(self.opset.get().max(opset));
+    /// Vectors of one dtype and of fixed lengths, joined.
+    pub fn join(&self, parts: &[Handle]) -> Handle {
+        let length: Dim = parts.iter().map(|part| part.ty.shape[0]).sum();
+        let ty = Type::new(parts[0].ty.dtype, [length]);
+        if let [only] = *parts { only } else { self.op("Concat", parts, &[("axis", 0.into())], ty) }
     }
 
-    /// The nodes, and the opset that they need.
-    pub fn finish(self) -> (Vec<Node>, i64) {
-        (self.nodes.into_inner().into_iter().collect(), self.opset.get())
+    pub fn finish(self) -> Entries {
+        self.tensors.into_inner()
     }
 }
 
-impl Node {
+impl Producer {
     pub fn inputs(&self) -> SmallVec<[usize; 4]> {
         match self {
             Self::Input(_) | Self::Initializer(..) => SmallVec::new(),
@@ -124,141 +150,17 @@ impl From<DType> for Attribute {
     }
 }
 
-/// A wire, or a number in the dtype of the wire that it meets.
-pub trait Operand<'n> {
-    fn beside(self, other: Wire<'n>) -> Wire<'n>;
-}
-
-impl<'n> Operand<'n> for Wire<'n> {
-    fn beside(self, _: Self) -> Self {
-        self
+/// `Mod` is ours with `fmod`, and `Atan` is `atan2(y, 1)`.
+pub fn binary_op(op: Binary) -> &'static str {
+    match op {
+        Binary::Add => "Add",
+        Binary::Sub => "Sub",
+        Binary::Mul => "Mul",
+        Binary::Div => "Div",
+        Binary::Rem => "Mod",
+        Binary::Pow => "Pow",
+        Binary::Max => "Max",
+        Binary::Min => "Min",
+        Binary::Atan2 => "Atan",
     }
 }
-
-impl<'n, T: Into<Scalar>> Operand<'n> for T {
-    fn beside(self, other: Wire<'n>) -> Wire<'n> {
-        other.net.scalar(other.dtype, self)
-    }
-}
-
-impl<'n> Wire<'n> {
-    /// An op on this wire and others, whose result has this wire's dtype.
-    pub fn op(self, op: &'static str, others: &[Self], attributes: &[(&'static str, Attribute)]) -> Self {
-        let inputs = [self].iter().chain(others).map(|wire| wire.id).collect();
-        self.net.add(Node::Op { op, inputs, attributes: attributes.to_vec() }, self.dtype)
-    }
-
-    /// States the dtype of an op's result, where it is not the first operand's.
-    pub fn giving(self, dtype: DType) -> Self {
-        Self { dtype, ..self }
-    }
-
-    pub fn unary(self, op: &'static str) -> Self {
-        self.op(op, &[], &[])
-    }
-
-    pub fn binary(self, op: &'static str, other: impl Operand<'n>) -> Self {
-        self.op(op, &[other.beside(self)], &[])
-    }
-
-    pub fn compare(self, op: &'static str, other: impl Operand<'n>) -> Self {
-        self.binary(op, other).giving(DType::Bool)
-    }
-
-    pub fn equal(self, other: impl Operand<'n>) -> Self {
-        self.compare("Equal", other)
-    }
-
-    pub fn less(self, other: impl Operand<'n>) -> Self {
-        self.compare("Less", other)
-    }
-
-    pub fn is_nan(self) -> Self {
-        self.unary("IsNaN").giving(DType::Bool)
-    }
-
-    /// This wire, but `value` where the condition holds.
-    pub fn replace(self, condition: Self, value: impl Operand<'n>) -> Self {
-        condition.op("Where", &[value.beside(self), self], &[]).giving(self.dtype)
-    }
-
-    pub fn cast(self, dtype: DType) -> Self {
-        match self.literal() {
-            _ if dtype == self.dtype => self,
-            Some(value) => self.net.scalar(dtype, value),
-            None => self.op("Cast", &[], &[("to", dtype.into())]).giving(dtype),
-        }
-    }
-
-    /// In i32, i64, f32 or f64, for which runtimes have every kernel. Sums and products still wrap as they should.
-    pub fn promoted(self) -> Self {
-        use DType::*;
-        self.cast(match self.dtype {
-            Bool | I8 | I16 | I32 | U8 | U16 => I32,
-            I64 | U32 | U64 => I64,
-            float => float.widened(),
-        })
-    }
-
-    /// Promoted, in the same order: u64 has its top bit flipped.
-    pub fn ordered(self) -> Self {
-        if self.dtype == DType::U64 { self.promoted().binary("BitwiseXor", i64::MIN) } else { self.promoted() }
-    }
-
-    /// Undoes [`Self::ordered`].
-    pub fn unordered(self, dtype: DType) -> Self {
-        if dtype == DType::U64 { self.binary("BitwiseXor", i64::MIN) } else { self }.cast(dtype)
-    }
-
-    /// The value of a 0-D constant that is not a weight.
-    pub fn literal(self) -> Option<Scalar> {
-        match &self.net.nodes.borrow()[self.id] {
-            Node::Initializer(None, tensor) if tensor.shape().is_empty() => Some(tensor.get(0)),
-            _ => None,
-        }
-    }
-
-    /// Reshapes from one shape to another, without building a dynamic shape where only axes of size 1 differ.
-    pub fn reshape(self, from: Shape, to: Shape) -> Self {
-        match (added_units(from, to), added_units(to, from)) {
-            (Some(axes), _) => self.unsqueeze(&axes),
-            (_, Some(axes)) => self.op("Squeeze", &[self.net.axes(&axes)], &[]),
-            // Without `allowzero`, a size of 0 would mean "as before".
-            _ => self.op("Reshape", &[self.net.shape(to)], &[("allowzero", 1.into())]),
-        }
-    }
-
-    pub fn unsqueeze(self, axes: &[usize]) -> Self {
-        if axes.is_empty() { self } else { self.op("Unsqueeze", &[self.net.axes(axes)], &[]) }
-    }
-
-    pub fn transpose(self, permutation: &[usize]) -> Self {
-        if permutation.is_sorted() { self } else { self.op("Transpose", &[], &[("perm", permutation.into())]) }
-    }
-
-    pub fn expand(self, shape: Shape) -> Self {
-        let x = if self.dtype == DType::BF16 { self.promoted() } else { self };
-        x.op("Expand", &[self.net.shape(shape)], &[]).cast(self.dtype)
-    }
-}
-
-/// The axes of size 1 that turn one shape into the other, if that is all that differs.
-fn added_units(from: Shape, to: Shape) -> Option<Axes> {
-    let mut rest = from.iter().peekable();
-    let added: Axes = (0..to.rank()).filter(|&axis| rest.next_if_eq(&&to[axis]).is_none()).collect();
-    (rest.next().is_none() && added.iter().all(|&axis| to[axis] == 1)).then_some(added)
-}
-
-macro_rules! operators {
-    ($($Op:ident $method:ident),*) => {$(
-        impl<'n, T: Operand<'n>> $Op<T> for Wire<'n> {
-            type Output = Self;
-
-            fn $method(self, other: T) -> Self {
-                self.binary(stringify!($Op), other)
-            }
-        }
-    )*};
-}
-
-operators!(Add add, Sub sub, Mul mul, Div div);

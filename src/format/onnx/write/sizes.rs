@@ -5,104 +5,120 @@ use std::cell::RefCell;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::net::{Attribute, Net, Node, Wire};
+use super::net::{Handle, Net, Producer, binary_op};
+use crate::ir::{Binary, Graph, Type};
 use crate::shape::{Atom, Dim, Shape, Symbol};
+use crate::target::sizes::{SizeArithmetic, compute};
 use crate::tensor::{DType, Tensor};
 
-#[derive(Default)]
-pub struct Sizes {
-    built: RefCell<FxHashMap<Shape, usize>>,
-    input_dtypes: RefCell<FxHashMap<String, DType>>,
+pub struct SizeVectors<'n> {
+    net: &'n Net,
+    graph: &'n Graph,
+    built: RefCell<FxHashMap<Shape, Handle>>,
 }
 
-impl Net {
-    /// Adds an input, from which the symbols in its shape are then read.
-    pub fn input(&self, name: &str, dtype: DType, shape: Shape) -> Wire<'_> {
-        let input = self.add(Node::Input(name.to_owned()), dtype);
-        self.sizes.input_dtypes.borrow_mut().insert(name.to_owned(), dtype);
-        self.read_sizes_from(input, shape);
-        input
+/// The type of a vector of sizes.
+pub fn vector(length: usize) -> Type {
+    Type::new(DType::I64, [length])
+}
+
+/// Whether a size is a number or a name, and no formula.
+pub fn is_plain(size: Dim) -> bool {
+    size.known().is_some() || matches!(size.atom(), Some(Atom::Symbol(Symbol::Size(_))))
+}
+
+impl<'n> SizeVectors<'n> {
+    pub fn new(net: &'n Net, graph: &'n Graph) -> Self {
+        Self { net, graph, built: RefCell::default() }
     }
 
     /// Lets the symbols in a tensor's shape be read from it, unless they are known already.
-    pub fn read_sizes_from(&self, input: Wire, shape: Shape) {
-        let offer = |sizes: Shape, attributes: &[(&'static str, Attribute)]| {
-            if !sizes.is_static() {
-                self.sizes.built.borrow_mut().entry(sizes).or_insert_with(|| input.op("Shape", &[], attributes).id);
-            }
-        };
-        // A cotangent's sizes may be expressions. Those are computed, so that they do not depend on what is fed.
-        let is_plain = |dim: &Dim| dim.known().is_some() || matches!(dim.atom(), Some(Atom::Symbol(Symbol::Size(_))));
-        if shape.iter().all(is_plain) {
-            offer(shape, &[]);
+    pub fn read_from(&self, x: Handle) {
+        let mut built = self.built.borrow_mut();
+        let shape = x.ty.shape;
+        // A cotangent's sizes may be formulas. Those are computed, so that they do not depend on what is fed.
+        if !shape.is_static() && shape.iter().copied().all(is_plain) {
+            built.entry(shape).or_insert_with(|| self.measured(x));
         }
-        for (axis, dim) in shape.iter().enumerate().filter(|(_, dim)| is_plain(dim)) {
-            offer([dim].into(), &[("start", axis.into()), ("end", (axis + 1).into())]);
+        for (axis, size) in shape.iter().enumerate().filter(|&(_, &size)| size.known().is_none() && is_plain(size)) {
+            built.entry([size].into()).or_insert_with(|| self.measured_axis(x, axis));
+        }
+    }
+
+    /// The sizes that a tensor has when the model runs.
+    pub fn measured(&self, x: Handle) -> Handle {
+        self.net.op("Shape", &[x], &[], vector(x.ty.shape.rank()))
+    }
+
+    /// One of those, as a vector.
+    pub fn measured_axis(&self, x: Handle, axis: usize) -> Handle {
+        match x.ty.shape.rank() {
+            1 => self.measured(x),
+            _ => self.net.op("Shape", &[x], &[("start", axis.into()), ("end", (axis + 1).into())], vector(1)),
         }
     }
 
     /// The sizes as a vector.
-    pub fn shape(&self, shape: Shape) -> Wire<'_> {
-        if let Some(&id) = self.sizes.built.borrow().get(&shape) {
-            return self.wire(id, DType::I64);
+    pub fn of(&self, sizes: impl Into<Shape>) -> Handle {
+        let sizes = sizes.into();
+        if let Some(&built) = self.built.borrow().get(&sizes) {
+            return built;
         }
-        let wire = match (shape.iter().map(|dim| dim.known()).collect::<Option<Vec<_>>>(), &shape[..]) {
-            (Some(known), _) => self.constant(Tensor::new(&[known.len()], known)),
-            (None, &[dim]) => self.polynomial(dim),
-            (None, _) => {
-                let runs = shape.chunk_by(|a, b| a.known().and(b.known()).is_some());
-                let parts = runs.map(|run| self.shape(run.into())).collect_vec();
-                parts[0].op("Concat", &parts[1..], &[("axis", 0.into())])
-            }
+        let known: Option<Vec<i64>> = sizes.iter().map(|size| size.known()).collect();
+        let built = match (known, &sizes[..]) {
+            (Some(known), _) => self.net.constant(Tensor::new(&[known.len()], known)),
+            (None, &[size]) => compute(self, size),
+            (None, _) => self.assembled(sizes),
         };
-        self.sizes.built.borrow_mut().insert(shape, wire.id);
-        wire
+        self.built.borrow_mut().insert(sizes, built);
+        built
     }
 
-    /// One size as a vector.
-    pub fn size(&self, dim: Dim) -> Wire<'_> {
-        self.shape([dim].into())
+    /// The sizes as a vector, each dynamic one from the first axis that has it, and never a tensor's whole shape.
+    pub fn assembled(&self, sizes: Shape) -> Handle {
+        let runs = sizes.chunk_by(|a, b| a.known().and(b.known()).is_some());
+        self.net.join(&runs.map(|run| self.of(run)).collect_vec())
     }
 
     /// One size with no axes.
-    pub fn count(&self, dim: Dim) -> Wire<'_> {
-        dim.known().map_or_else(|| self.size(dim).unary("Squeeze"), |known| self.scalar(DType::I64, known))
+    pub fn scalar(&self, size: Dim) -> Handle {
+        match size.known() {
+            Some(known) => self.net.scalar(DType::I64, known),
+            None => self.net.op("Squeeze", &[self.of([size])], &[], Type::new(DType::I64, Shape::scalar())),
+        }
+    }
+}
+
+impl SizeArithmetic for SizeVectors<'_> {
+    type Tensor = Handle;
+
+    fn number(&self, value: i64) -> Handle {
+        self.of([value])
     }
 
-    fn polynomial(&self, dim: Dim) -> Wire<'_> {
-        if let Some(atom) = dim.atom() {
-            return self.atom(atom);
-        }
-        let terms = dim.terms().into_iter().map(|term| {
-            let coefficient =
-                (term.coefficient != 1 || term.factors.is_empty()).then_some(Dim::Known(term.coefficient));
-            let factors = term.factors.iter().map(|&atom| Dim::from(atom)).chain(coefficient);
-            factors.map(|factor| self.size(factor)).reduce(|a, b| a * b).expect("a term has a factor")
-        });
-        terms.reduce(|a, b| a + b).expect("a symbolic size has a term")
+    fn symbol(&self, symbol: &Symbol) -> Handle {
+        let &Symbol::Element(ref name, index) = symbol else { unreachable!("every named size was read from a tensor") };
+        let net = self.net;
+        let input = net.add(Producer::Input(name.clone()), self.graph[self.graph.inputs()[name]].ty);
+        let flat = Type::new(DType::I64, [input.ty.shape.numel()]);
+        let elements = net.op("Reshape", &[net.cast(input, DType::I64), self.number(-1)], &[], flat);
+        net.op("Gather", &[elements, self.of([index])], &[], vector(1))
     }
 
-    fn atom(&self, atom: &Atom) -> Wire<'_> {
-        // A runtime stops at a division by 0, even where nothing depends on the result.
-        let divisor = |b: Dim| match self.size(b) {
-            size if Dim::ONE.surely_at_most(b) => size,
-            size => size.replace(size.equal(0), 1),
-        };
-        match *atom {
-            Atom::Div(a, b) if Dim::ZERO.surely_at_most(a) && Dim::ZERO.surely_at_most(b) => self.size(a) / divisor(b),
-            Atom::Div(a, b) => (self.size(a) - self.size(a).binary("Mod", divisor(b))) / divisor(b),
-            Atom::Mod(a, b) => self.size(a).binary("Mod", divisor(b)),
-            Atom::Min(a, b) => self.size(a).binary("Min", self.size(b)),
-            Atom::Max(a, b) => self.size(a).binary("Max", self.size(b)),
-            Atom::Broadcast(ref dims) => {
-                let sizes = dims.iter().map(|&dim| self.size(dim));
-                sizes.reduce(|a, b| a.replace(a.equal(1), b)).expect("a broadcast has parts")
-            }
-            Atom::Symbol(Symbol::Element(ref name, index)) => {
-                let input = self.add(Node::Input(name.clone()), self.sizes.input_dtypes.borrow()[name]);
-                input.cast(DType::I64).binary("Reshape", self.size((-1).into())).binary("Gather", self.axes(&[index]))
-            }
-            Atom::Symbol(Symbol::Size(_)) | Atom::Overflow => unreachable!("the inputs bind every symbol of a graph"),
-        }
+    fn binary(&self, op: Binary, a: Handle, b: Handle) -> Handle {
+        self.net.alike(binary_op(op), &[a, b])
+    }
+
+    fn floor_mod(&self, a: Handle, b: Handle) -> Handle {
+        self.net.alike("Mod", &[a, b])
+    }
+
+    fn replace(&self, a: Handle, value: i64, instead: Handle) -> Handle {
+        let matches = self.net.op("Equal", &[a, self.number(value)], &[], Type::new(DType::Bool, [1]));
+        self.net.op("Where", &[matches, instead, a], &[], a.ty)
+    }
+
+    fn size(&self, size: Dim) -> Handle {
+        self.of([size])
     }
 }

@@ -1,170 +1,112 @@
-//! The walk from a graph to ONNX nodes.
-//!
-//! A broadcast only lines the axes up. Its result stays small through elementwise ops, which broadcast by themselves,
-//! and is expanded where something needs all of it.
+//! The walk from a fitted graph to ONNX nodes.
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
-use super::encode::{Kept, Model};
-use super::movement::Indexing;
-use super::net::{Net, Node, Wire};
-use super::{contract, elementwise, movement, reduce};
+use super::checks::Checks;
+use super::model::{Kept, Model};
+use super::net::{Handle, Net, Producer};
+use super::primitives::{BASE_OPSET, Operand, Speller, opset_of};
+use super::sizes::SizeVectors;
 use crate::decomp::foreign::Foreign;
 use crate::error::{Result, ensure};
 use crate::format::onnx::{is_standard, kept};
-use crate::ir::{Call, Graph, Op, Prim, Scan, Type, Value};
-use crate::shape::{Dim, Shape};
+use crate::ir::{Call, Graph, Op, Value};
+use crate::shape::{Shape, Symbol};
 
-/// A value as ONNX holds it: in a shape that broadcasts to the value's own.
-#[derive(Clone, Copy)]
-struct Held<'n> {
-    wire: Wire<'n>,
-    shape: Shape,
-}
+pub fn translate(graph: &Graph) -> Result<Model<'_>> {
+    let kept = kept_ops(graph)?;
+    let opset = opset(graph, &kept);
+    let net = Net::default();
+    let sizes = SizeVectors::new(&net, graph);
+    let speller = Speller { net: &net, sizes: &sizes, opset };
+    let mut checks = Checks::new(&net, &sizes);
 
-struct Walk<'n> {
-    graph: &'n Graph,
-    net: &'n Net,
-    held: Vec<Held<'n>>,
-    kept: Vec<Kept>,
-}
-
-pub fn translate(graph: &Graph) -> Result<Model> {
-    let net = Net::new();
-    let signature = graph.signature();
     // All inputs come first, since any node may need their sizes.
-    let mut inputs = signature.iter().map(|&(name, ty)| net.input(name, ty.dtype, ty.shape)).collect_vec().into_iter();
-    let mut walk = Walk { graph, net: &net, held: Vec::with_capacity(graph.nodes().len()), kept: Vec::new() };
+    let inputs =
+        graph.signature().into_iter().map(|(name, ty)| net.add(Producer::Input(name.into()), ty)).collect_vec();
+    inputs.iter().for_each(|&input| sizes.read_from(input));
+    let carrier = carrier_of_checks(graph);
+
+    let mut held: Vec<Handle> = Vec::with_capacity(graph.nodes().len());
+    let operand = |held: &[Handle], value: Value| Operand {
+        held: held[value.index()],
+        shape: graph[value].ty.shape,
+        splat: graph.splat(value),
+    };
+    let mut next_inputs = inputs.iter().copied();
+    let mut next_kept = kept.iter().enumerate();
     for (value, node) in graph.iter() {
-        let whole = |wire| Held { wire, shape: node.ty.shape };
+        net.set_origin(node.origin);
+        let args: SmallVec<[Operand; 3]> = node.args.iter().map(|&arg| operand(&held, arg)).collect();
         match &node.op {
-            Op::Input => walk.held.extend(inputs.next().map(whole)),
-            Op::Weight(weight) => {
-                let initializer = Node::Initializer(Some(weight.name.clone()), weight.tensor.clone());
-                walk.held.push(whole(net.add(initializer, node.ty.dtype)));
+            Op::Input => {
+                let input = next_inputs.next().expect("an input is in the signature");
+                held.push(if carrier == Some(value) { checks.attach(input, graph, &inputs)? } else { input });
             }
-            Op::Prim(prim) => walk.held.push(walk.primitive(prim, &node.args, node.ty)),
-            Op::Call(call) => walk.call(call, value).map_err(|error| graph.blame(node.origin, error))?,
+            Op::Weight(weight) => {
+                held.push(net.add(Producer::Initializer(Some(weight.name.clone()), weight.tensor.clone()), node.ty));
+            }
+            Op::Prim(prim) => held.push(speller.primitive(prim, &args, node.ty)),
+            Op::Call(call) => {
+                let (index, kept) = next_kept.next().expect("a call is a kept op");
+                let inputs = call.spread(args.iter().map(|&arg| speller.whole(arg).id));
+                let node = net.add(Producer::Kept { index, inputs }, node.ty).id;
+                let positions = kept.node.output.iter().positions(|name| !name.is_empty());
+                for (index, ty) in positions.zip(graph.result_types(value)) {
+                    let result = net.add(Producer::Result { node, index }, ty);
+                    sizes.read_from(result);
+                    held.push(result);
+                }
+            }
             Op::Result(_) => {}
         }
     }
-    let outputs = graph.outputs().iter().map(|(name, &value)| (name.clone(), graph[value].ty, walk.whole(value).id));
-    let (outputs, kept) = (outputs.collect(), walk.kept);
-    let (nodes, opset) = net.finish();
-    Ok(Model {
-        nodes,
-        kept,
-        opset,
-        metadata: graph.metadata().clone(),
-        inputs: signature.into_iter().map(|(name, ty)| (name.to_owned(), ty)).collect(),
-        outputs,
-    })
+
+    let mut outputs = Vec::new();
+    for &output in graph.outputs().values() {
+        net.set_origin(graph[output].origin);
+        outputs.push(speller.whole(operand(&held, output)));
+    }
+    if let (None, Some(first)) = (carrier, outputs.first_mut()) {
+        *first = checks.attach(*first, graph, &inputs)?;
+    }
+    let labels = checks.labels;
+    Ok(Model { graph, tensors: net.finish(), outputs, kept, labels, opset })
 }
 
-impl<'n> Walk<'n> {
-    fn whole(&self, value: Value) -> Wire<'n> {
-        let (held, shape) = (self.held[value.index()], self.graph[value].ty.shape);
-        if held.shape == shape { held.wire } else { held.wire.expand(shape) }
+/// The input that the checks of sizes are attached to: one that is used, so that they run first and cost no copy.
+/// If there is none, or a kept op gives sizes of its own, they go to an output.
+fn carrier_of_checks(graph: &Graph) -> Option<Value> {
+    let named = |shape: Shape| shape.dims().iter().flat_map(|size| size.symbols());
+    let bound: FxHashSet<_> = graph.signature().into_iter().flat_map(|(_, ty)| named(ty.shape)).collect();
+    let mut guarded = graph.guards().flat_map(|(guard, _)| named(guard.sides().into()));
+    if guarded.any(|symbol| matches!(symbol, Symbol::Size(_)) && !bound.contains(symbol)) {
+        return None;
     }
+    graph.nodes().iter().flat_map(|node| &node.args).copied().find(|&arg| matches!(graph[arg].op, Op::Input))
+}
 
-    fn primitive(&self, prim: &Prim, args: &[Value], ty: Type) -> Held<'n> {
-        let net = self.net;
-        let is_empty = |shape: Shape| shape.contains(&Dim::ZERO);
-        let shape = |position: usize| self.graph[args[position]].ty.shape;
-        let whole = |position: usize| self.whole(args[position]);
-        let small = |position: usize| self.held[args[position].index()].wire;
-        let shaped = |position: usize| (whole(position), shape(position));
-        // A runtime may refuse to make, or to convolve, an empty tensor.
-        if is_empty(ty.shape) || matches!(prim, Prim::Conv(_)) && (is_empty(shape(0)) || is_empty(shape(1))) {
-            return Held { wire: net.scalar(ty.dtype, 0), shape: Shape::scalar() };
-        }
-        let wire = match *prim {
-            Prim::Const(ref tensor) => net.constant(tensor.clone()),
-            Prim::Iota(len) => net.count(Dim::ZERO).op("Range", &[net.count(len), net.count(Dim::ONE)], &[]),
-            Prim::Dim { values, shape } if shape.is_empty() => net.count(values[0]),
-            Prim::Dim { values, shape } => net.shape(values).reshape([values.len()].into(), shape),
-            Prim::Random { dtype, shape, .. } => net.scalar(dtype, 0).expand(shape).unary("RandomUniformLike"),
-
-            Prim::Unary(op) => elementwise::unary(op, small(0)),
-            Prim::Cast(to) => elementwise::cast(small(0), to),
-            Prim::Bitcast(to) => elementwise::bitcast(small(0), to),
-            Prim::Binary(op) => elementwise::binary(op, small(0), small(1)),
-            Prim::Compare(op) => elementwise::compare(op, small(0), small(1)),
-            Prim::Bitwise(op) => elementwise::bitwise(op, small(0), small(1)),
-            Prim::Select => elementwise::select(small(0), small(1), small(2)),
-
-            Prim::Broadcast { ref axes, .. } => return self.aligned(args[0], axes, ty.shape.rank()),
-            Prim::Reshape(to) => whole(0).reshape(shape(0), to),
-            Prim::Transpose(ref permutation) => whole(0).transpose(permutation),
-            Prim::Slice { starts, sizes, ref steps } => movement::slice(whole(0), shape(0), starts, sizes, steps),
-            Prim::Pad { low, high } => movement::pad(whole(0), whole(1), low, high),
-            Prim::Concat { axis } => {
-                whole(0).op("Concat", &(1..args.len()).map(whole).collect_vec(), &[("axis", axis.into())])
-            }
-            Prim::Reverse(ref axes) => movement::reverse(whole(0), axes),
-            Prim::Gather { axis, batch } => {
-                Indexing { x: shape(0), indices: shape(1), axis, batch }.gather(whole(0), whole(1))
-            }
-            Prim::Scatter { axis, batch, combine } => {
-                Indexing { x: shape(0), indices: shape(1), axis, batch }.scatter(whole(0), whole(1), whole(2), combine)
-            }
-
-            Prim::Reduce { op, ref axes } => reduce::reduce(op, whole(0), shape(0), axes),
-            Prim::Mean { ref axes } => reduce::mean(whole(0), shape(0), axes),
-            Prim::ArgMax { axis } => reduce::argmax(whole(0), axis),
-            Prim::ArgSort { axis } => reduce::argsort(whole(0), shape(0), axis),
-            Prim::Scan { op: Scan::Sum, axis } => reduce::cumulative_sum(whole(0), shape(0), axis),
-            Prim::Scan { op: Scan::Prod, axis } => reduce::cumulative_product(whole(0), axis),
-            Prim::Scan { .. } => unreachable!("the other scans were spelt out"),
-
-            Prim::Dot(ref dot) => contract::dot(dot, shaped(0), shaped(1), ty.shape),
-            Prim::Conv(ref conv) => contract::conv(conv, shaped(0), shaped(1), ty.shape),
-        };
-        Held { wire, shape: if prim.is_elementwise() { self.joint_shape(args, ty.shape) } else { ty.shape } }
-    }
-
-    /// The shape that operands broadcast to as they are held.
-    fn joint_shape(&self, args: &[Value], result: Shape) -> Shape {
-        let shapes = || args.iter().map(|arg| self.held[arg.index()].shape);
-        if shapes().contains(&result) {
-            return result;
-        }
-        let size = |from_end: usize| {
-            let sizes = shapes().filter_map(|shape| shape.iter().rev().nth(from_end).copied());
-            let full = result[result.rank() - 1 - from_end];
-            sizes.reduce(|a, b| if a == full || b == full { full } else { a.broadcast(b) })
-        };
-        (0..result.rank()).rev().filter_map(size).collect()
-    }
-
-    /// Puts a value's axes where a broadcast to this rank puts them, counting from the last.
-    fn aligned(&self, value: Value, axes: &[usize], rank: usize) -> Held<'n> {
-        let held = self.held[value.index()];
-        let axes = &axes[axes.len() - held.shape.rank()..];
-        let size =
-            |axis| axes.iter().position(|&placed| placed == axis).map_or(Dim::ONE, |position| held.shape[position]);
-        let first = axes.first().copied().unwrap_or(rank);
-        let added = (first..rank).filter(|axis| !axes.contains(axis)).map(|axis| axis - first).collect_vec();
-        Held { wire: held.wire.unsqueeze(&added), shape: (first..rank).map(size).collect() }
-    }
-
-    fn call(&mut self, call: &Call, value: Value) -> Result<()> {
+fn kept_ops(graph: &Graph) -> Result<Vec<Kept>> {
+    let decoded = |call: &Call, operands: usize| {
         let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
-        let ((node, functions), types) = (kept::decode(foreign)?, self.graph.result_types(value));
-        let inputs = call.spread(self.graph[value].args.iter().map(|&arg| self.whole(arg).id));
-        ensure!(foreign.captures.len() <= inputs.len(), "it has fewer operands than captures");
-        let op = self.net.add(Node::Kept { index: self.kept.len(), inputs }, types[0].dtype);
-        for (index, &ty) in node.output.iter().positions(|name| !name.is_empty()).zip(&types) {
-            let wire = self.net.add(Node::Result { node: op.id, index }, ty.dtype);
-            self.net.read_sizes_from(wire, ty.shape);
-            self.held.push(Held { wire, shape: ty.shape });
-        }
-        if is_standard(&node.domain) {
-            self.net.require_opset(foreign.version);
-        }
-        let imports = functions.iter().flat_map(|function| &function.opset_import);
-        imports.filter(|opset| is_standard(&opset.domain)).for_each(|opset| self.net.require_opset(opset.version));
-        self.kept.push(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone(), types });
-        Ok(())
-    }
+        let (node, functions) = kept::decode(foreign)?;
+        ensure!(foreign.captures.len() <= operands + call.absent.len(), "it has fewer operands than captures");
+        Ok(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone() })
+    };
+    let calls = graph.nodes().iter().filter_map(|node| match &node.op {
+        Op::Call(call) => Some(decoded(call, node.args.len()).map_err(|error| graph.blame(node.origin, error))),
+        Op::Input | Op::Weight(_) | Op::Prim(_) | Op::Result(_) => None,
+    });
+    calls.collect()
+}
+
+/// The least standard opset that has every node.
+fn opset(graph: &Graph, kept: &[Kept]) -> i64 {
+    let primitives = graph.nodes().iter().filter_map(|node| node.prim()).map(opset_of);
+    let called = kept.iter().filter(|kept| is_standard(&kept.node.domain)).map(|kept| kept.opset);
+    let imports = kept.iter().flat_map(|kept| &kept.functions).flat_map(|function| &function.opset_import);
+    let imported = imports.filter(|import| is_standard(&import.domain)).map(|import| import.version);
+    primitives.chain(called).chain(imported).fold(BASE_OPSET, i64::max)
 }

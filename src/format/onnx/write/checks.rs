@@ -1,0 +1,112 @@
+//! Guards, and the agreement of the inputs' shapes, as nodes that fail the run.
+//!
+//! ONNX has no assertion, but no tensor has a negative size. So each condition becomes a size of an empty tensor: 0 if
+//! it holds, and negative if not. Our reader turns those sizes back into guards, and keeps none of the nodes.
+
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::net::{Attribute, Handle, Net};
+use super::sizes::{SizeVectors, is_plain, vector};
+use crate::error::Result;
+use crate::ir::{Graph, Origin, Type};
+use crate::shape::{Dim, Shape};
+use crate::target::guards::{Inequality, inequalities};
+use crate::tensor::{DType, Tensor};
+
+/// With the axis that keeps it empty, the tensor has 8, which is the most that some runtimes take.
+const CONDITIONS_PER_TENSOR: usize = 7;
+
+/// At any rank, their sizes are few enough for our reader to follow.
+const INPUTS_PER_CONDITION: usize = 8;
+
+pub struct Checks<'n> {
+    net: &'n Net,
+    sizes: &'n SizeVectors<'n>,
+    /// See [`Model::labels`](super::model::Model::labels).
+    pub labels: FxHashMap<usize, String>,
+}
+
+/// `low <= high`, between vectors of one size, and what that says.
+struct Condition {
+    low: Handle,
+    high: Handle,
+    text: String,
+}
+
+impl<'n> Checks<'n> {
+    pub fn new(net: &'n Net, sizes: &'n SizeVectors<'n>) -> Self {
+        Self { net, sizes, labels: FxHashMap::default() }
+    }
+
+    /// `x`, made to depend on every check so that no optimiser drops one. With nothing to check, it is `x` itself.
+    pub fn attach(&mut self, x: Handle, graph: &Graph, inputs: &[Handle]) -> Result<Handle> {
+        let net = self.net;
+        net.set_origin(Origin::default());
+        let mut conditions = self.input_shapes(graph, inputs);
+        for Inequality { low, high, guard, origin } in inequalities(graph)? {
+            let text =
+                graph.source(origin).map_or_else(|| guard.to_string(), |node| format!("{guard} for {}", node.name));
+            conditions.push(Condition { low: self.sizes.of([low]), high: self.sizes.of([high]), text });
+        }
+        if conditions.is_empty() {
+            return Ok(x);
+        }
+        let mut shape = vec![self.sizes.measured(x)];
+        shape.extend(conditions.chunks(CONDITIONS_PER_TENSOR).map(|conditions| self.empty_vector(conditions)));
+        Ok(net.op("Reshape", &[x, net.join(&shape)], &[("allowzero", 1.into())], x.ty))
+    }
+
+    /// A runtime checks the fixed sizes of an input, but not that sizes of one name agree, nor a formula.
+    fn input_shapes(&self, graph: &Graph, inputs: &[Handle]) -> Vec<Condition> {
+        let Self { net, sizes, .. } = *self;
+        let mut conditions = Vec::new();
+        let mut named: FxHashSet<Dim> = FxHashSet::default();
+        let mut repeating = Vec::new();
+        for (name, &input) in graph.inputs().keys().zip(inputs) {
+            let shape = input.ty.shape;
+            let dynamic = || shape.iter().copied().enumerate().filter(|(_, size)| size.known().is_none());
+            let repeats = dynamic().filter(|&(_, size)| is_plain(size) && !named.insert(size)).count() > 0;
+            if shape.iter().copied().all(is_plain) {
+                repeating.extend(repeats.then_some(input));
+                continue;
+            }
+            // Each formula has a condition of its own, or they would read back as one size of unbounded length.
+            for (axis, size) in dynamic().filter(|&(_, size)| repeats || !is_plain(size)) {
+                let measured = sizes.measured_axis(input, axis);
+                let stated = sizes.of([size]);
+                let text = format!("axis {axis} of {name} is {size}");
+                conditions.push(Condition { low: measured, high: stated, text: text.clone() });
+                conditions.push(Condition { low: stated, high: measured, text });
+            }
+        }
+        for repeating in repeating.chunks(INPUTS_PER_CONDITION) {
+            let measured = net.join(&repeating.iter().map(|&input| sizes.measured(input)).collect_vec());
+            let stated = sizes.assembled(repeating.iter().flat_map(|input| input.ty.shape.dims()).collect());
+            let distances = net.alike("Abs", &[net.alike("Sub", &[measured, stated])]);
+            let largest = net.op("ReduceMax", &[distances], &[], vector(1));
+            let text = "the inputs' sizes of one name are equal".to_owned();
+            conditions.push(Condition { low: largest, high: sizes.of([0]), text });
+        }
+        conditions
+    }
+
+    /// A vector of no sizes, which cannot be computed unless the conditions hold.
+    fn empty_vector(&mut self, conditions: &[Condition]) -> Handle {
+        let net = self.net;
+        let zero = self.sizes.of([0]);
+        // The first size is always 0, so the tensor is known to be empty.
+        let side = |side: fn(&Condition) -> Handle| {
+            net.join(&[zero].into_iter().chain(conditions.iter().map(side)).collect_vec())
+        };
+        let slack = net.alike("Sub", &[side(|condition| condition.high), side(|condition| condition.low)]);
+        let shape = net.alike("Min", &[slack, zero]);
+        let value = [("value", Attribute::Tensor(Tensor::new(&[1], vec![0i64])))];
+        // Stated as zeros, these sizes would let an optimiser put a constant in the node's place.
+        let unknown = (0..=conditions.len()).map(|axis| Dim::named(format!("check_{}_{axis}", shape.id)));
+        let empty = net.op("ConstantOfShape", &[shape], &value, Type::new(DType::I64, unknown.collect::<Shape>()));
+        let texts = conditions.iter().map(|condition| &condition.text).unique().join("; ");
+        self.labels.insert(empty.id, format!("require {texts}"));
+        net.op("Reshape", &[empty, zero], &[("allowzero", 1.into())], vector(0))
+    }
+}

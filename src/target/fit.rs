@@ -1,0 +1,140 @@
+//! Applies a list of rules to a graph, in one pass.
+//!
+//! A rule is traced on stand-ins into a small graph, which is then copied in through the rules after it. So the guards
+//! that the builder cannot prove of a rule's own slices and reshapes never reach the fitted graph.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::rule::{Operation, Rule};
+use crate::error::Result;
+use crate::ir::{Builder, Expr, Graph, Prim, Type, Values};
+use crate::shape::Guard;
+use crate::tensor::Scalar;
+use crate::values;
+
+/// The graph with each primitive replaced by the first rule that takes it.
+pub fn fit(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
+    let mut fitter = Fitter { rules, traced: FxHashMap::default() };
+    graph.rewrite(|node, args| {
+        let Some(prim) = node.prim() else { return Ok(None) };
+        args.builder().mark_fitted();
+        let operands: Values = args.all().iter().flatten().copied().collect();
+        Ok(fitter.replace(args.builder(), 0, prim, &operands, node.ty)?.map(|result| values![result]))
+    })
+}
+
+struct Fitter<'r> {
+    rules: &'r [Rule],
+    traced: FxHashMap<Situation, Option<Rc<Replacement>>>,
+}
+
+/// All that decides which rule takes an operation, and what it builds.
+#[derive(PartialEq, Eq, Hash)]
+struct Situation {
+    first_rule: usize,
+    prim: Prim,
+    operands: SmallVec<[StandIn; 3]>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct StandIn {
+    ty: Type,
+    /// The first operand that is the same value.
+    first: usize,
+    /// The bits of its splat.
+    splat: Option<u64>,
+}
+
+struct Replacement {
+    /// The position of the rule that built it.
+    rule: usize,
+    /// Its outputs are the result, and then the operands.
+    graph: Graph,
+    limits: Vec<Guard>,
+}
+
+impl Fitter<'_> {
+    /// What the rules from `first_rule` on make of an operation.
+    fn replace<'g>(
+        &mut self,
+        builder: &'g Builder,
+        first_rule: usize,
+        prim: &Prim,
+        args: &[Expr<'g>],
+        ty: Type,
+    ) -> Result<Option<Expr<'g>>> {
+        if let Prim::Const(_) = prim {
+            return Ok(None);
+        }
+        let situation = Situation { first_rule, prim: prim.clone(), operands: stand_ins(args) };
+        let replacement = match self.traced.get(&situation) {
+            Some(known) => known.clone(),
+            None => {
+                let traced = self.trace(&situation, args, ty)?.map(Rc::new);
+                self.traced.insert(situation, traced.clone());
+                traced
+            }
+        };
+        replacement.map(|replacement| self.inline(builder, &replacement, args)).transpose()
+    }
+
+    fn trace(&self, situation: &Situation, real: &[Expr], ty: Type) -> Result<Option<Replacement>> {
+        let builder = Builder::new();
+        builder.mark_fitted();
+        let mut args = Values::new();
+        for (stand_in, real) in situation.operands.iter().zip(real) {
+            let fresh = || match real.splat() {
+                Some(value) => builder.full(stand_in.ty, value),
+                None => builder.input(stand_in.first.to_string(), stand_in.ty),
+            };
+            args.push(args.get(stand_in.first).copied().unwrap_or_else(fresh));
+        }
+        let operation = Operation { builder: &builder, prim: &situation.prim, args: &args, ty, limits: <_>::default() };
+        let mut candidates = self.rules.iter().enumerate().skip(situation.first_rule);
+        let Some((rule, result)) = candidates.find_map(|(at, rule)| Some((at, (rule.replace)(&operation)?))) else {
+            return Ok(None);
+        };
+        builder.status()?;
+        assert_eq!(result.ty(), ty, "the rule {} keeps the type of {}", self.rules[rule].name, situation.prim.name());
+        let outputs = [result].into_iter().chain(args.iter().copied());
+        let graph = builder.finish(outputs.enumerate().map(|(position, value)| (position.to_string(), value)))?;
+        Ok(Some(Replacement { rule, graph, limits: operation.limits.into_inner() }))
+    }
+
+    /// This recurses once for each rule at most, and never along the graph.
+    fn inline<'g>(&mut self, builder: &'g Builder, replacement: &Replacement, args: &[Expr<'g>]) -> Result<Expr<'g>> {
+        let Replacement { rule, graph, limits } = replacement;
+        for &limit in limits {
+            builder.require(limit, || format!("the target needs {limit}"))?;
+        }
+        let mut images: Vec<Option<Expr>> = vec![None; graph.nodes().len()];
+        for (stand_in, &arg) in graph.outputs().values().skip(1).zip(args) {
+            images[stand_in.index()] = Some(arg);
+        }
+        for (value, node) in graph.iter() {
+            let Some(prim) = node.prim().filter(|_| images[value.index()].is_none()) else { continue };
+            let operands: Values = node.args.iter().filter_map(|arg| images[arg.index()]).collect();
+            let replaced = self.replace(builder, rule + 1, prim, &operands, node.ty)?;
+            images[value.index()] = replaced.or_else(|| Some(builder.apply_typed(prim.clone(), &operands, node.ty)));
+        }
+        Ok(images[graph.outputs()[0].index()].expect("a rule builds primitives on its operands alone"))
+    }
+}
+
+fn stand_ins(args: &[Expr]) -> SmallVec<[StandIn; 3]> {
+    // Only a concat has more operands, and no rule compares those.
+    const COMPARED: usize = 3;
+    let bits = |splat| match splat {
+        Scalar::Int(value) => value as u64,
+        Scalar::Float(value) => value.to_bits(),
+    };
+    let stand_in = |(position, arg): (usize, &Expr)| StandIn {
+        ty: arg.ty(),
+        first: args.iter().take(COMPARED).position(|other| other.value() == arg.value()).unwrap_or(position),
+        splat: arg.splat().map(bits),
+    };
+    args.iter().enumerate().map(stand_in).collect()
+}

@@ -1,0 +1,94 @@
+//! An index out of range fails a run of ours. These passes see to it that a runtime gives no plausible number instead.
+
+use std::borrow::Cow;
+
+use indexmap::IndexSet;
+
+use super::guards::{Inequality, inequalities};
+use super::ranges::{Ranges, indexing};
+use crate::error::Result;
+use crate::ir::{Binary, Builder, Compare, Expr, Graph, Node, Prim, Value, Values, select};
+use crate::shape::Dim;
+use crate::tensor::{DType, Scalar};
+use crate::values;
+
+/// For a runtime that refuses an index beyond the axis, but counts a negative one from the end.
+///
+/// A negative index is moved beyond the axis. Where the graph has itself counted it from the end, that step is left to
+/// the runtime, so the result is right for that runtime alone.
+pub fn refuse_negative(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    let ranges = Ranges::new(graph);
+    let may_be_negative = |node: &Node| {
+        // Indices that are clamped to an axis are negative only if it is empty, and then -1 is refused too.
+        indexing(graph, node).filter(|&(indices, size)| !ranges.of(indices).is_at_least((size - 1).minimum(0)))
+    };
+    if !graph.nodes().iter().any(|node| may_be_negative(node).is_some()) {
+        return Ok(Cow::Borrowed(graph));
+    }
+    let checked = graph.rewrite(|node, args| {
+        let Some((prim, (source, size))) = node.prim().zip(may_be_negative(node)) else { return Ok(None) };
+        let mut operands: Values = args.all().iter().flatten().copied().collect();
+        let indices = operands[1];
+        let unwrapped = counts_from_end(graph, &ranges, source, size).then(|| otherwise(indices)).flatten();
+        operands[1] = unwrapped.unwrap_or_else(|| select(indices.lt(0), size, indices));
+        Ok(Some(values![args.builder().apply_typed(prim.clone(), &operands, node.ty)]))
+    });
+    checked.map(Cow::Owned)
+}
+
+/// Whether indices are `select(i < 0, i + size, i)`.
+fn counts_from_end(graph: &Graph, ranges: &Ranges, indices: Value, size: Dim) -> bool {
+    let operands = |value: Value, prim| if graph[value].prim() == Some(&prim) { &graph[value].args[..] } else { &[] };
+    let &[condition, then, i] = operands(indices, Prim::Select) else { return false };
+    let &[compared, zero] = operands(condition, Prim::Compare(Compare::Lt)) else { return false };
+    let &[a, b] = operands(then, Prim::Binary(Binary::Add)) else { return false };
+    let adds_size = [[a, b], [b, a]].iter().any(|&[index, added]| index == i && ranges.of(added).is_exactly(size));
+    compared == i && graph.splat(zero) == Some(Scalar::Int(0)) && adds_size
+}
+
+/// The last operand of a `select`.
+fn otherwise(selected: Expr) -> Option<Expr> {
+    let graph = selected.builder().graph();
+    let node = &graph[selected.value()];
+    (node.prim() == Some(&Prim::Select)).then(|| Expr::new(selected.builder(), node.args[2]))
+}
+
+/// For a runtime that cannot fail a run. Where an index is out of range or a guard does not hold, every element of
+/// every output is [`poison`].
+pub fn poison_refused_runs(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    let ranges = Ranges::new(graph);
+    let unproved = |node: &Node| indexing(graph, node).filter(|&(indices, size)| !ranges.of(indices).is_within(size));
+    if graph.guards().next().is_none() && !graph.nodes().iter().any(|node| unproved(node).is_some()) {
+        return Ok(Cow::Borrowed(graph));
+    }
+    let builder = Builder::continuing(graph);
+    let images = builder.replay(graph, &mut |_, _, _| Ok(None))?;
+    let mut faults = IndexSet::new();
+    for node in graph.nodes() {
+        let Some((indices, size)) = unproved(node) else { continue };
+        builder.set_origin(node.origin);
+        // As an unsigned number, a negative index lies beyond every axis.
+        let outside = images[indices.index()].cast(DType::U64).ge(size);
+        faults.insert(outside.max(&outside.axes()).value());
+    }
+    for Inequality { low, high, origin, .. } in inequalities(graph)? {
+        builder.set_origin(origin);
+        faults.insert(builder.size(high).lt(low).value());
+    }
+    builder.set_origin(Default::default());
+    let refused = faults.into_iter().map(|fault| Expr::new(&builder, fault)).reduce(|a, b| a | b);
+    let outputs = graph.outputs().iter().map(|(name, output)| {
+        let y = images[output.index()];
+        (name, refused.map_or(y, |refused| select(refused, poison(y.dtype()), y)))
+    });
+    builder.finish(outputs).map(Cow::Owned)
+}
+
+/// The value of a dtype that looks least like a result.
+fn poison(dtype: DType) -> Scalar {
+    match dtype {
+        _ if dtype.is_float() => f64::NAN.into(),
+        _ if dtype.is_unsigned() => dtype.highest(),
+        _ => dtype.lowest(),
+    }
+}

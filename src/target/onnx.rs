@@ -1,0 +1,65 @@
+//! ONNX, as ONNX Runtime runs it.
+
+use super::fit::fit;
+use super::indices;
+use super::rule::{Rule, rules};
+pub use super::rules::contraction::fixed_pads;
+use super::rules::{contraction, dtypes, elementary, empty, integers, nan, random, scans, sums};
+use crate::error::Result;
+use crate::ir::{Graph, Prim};
+
+pub(super) const RULES: &[Rule] = &rules![
+    empty::result,
+    empty::convolution,
+    // What ONNX lacks, or leaves undefined.
+    random::seeded_by_runtime,
+    scans::maximum,
+    scans::log_sum_exp,
+    scans::linear,
+    integers::remainder,
+    integers::quotient,
+    integers::power,
+    integers::unsigned_abs,
+    integers::unsigned_sign,
+    integers::shift_in_u64,
+    integers::bitcast_as_cast,
+    dtypes::saturating_cast,
+    dtypes::cast_through_f32,
+    // The precision of floats. The formulas that follow are then computed in f32 or f64 throughout.
+    sums::long_dot,
+    sums::long_reduction,
+    sums::long_scan,
+    sums::long_scatter,
+    dtypes::halves_in_f32,
+    elementary::rsqrt,
+    elementary::expm1,
+    elementary::log1p,
+    elementary::atan2,
+    // Where ONNX Runtime gives other values.
+    sums::mean_of_nothing,
+    nan::argmax,
+    nan::extreme_over_axes,
+    nan::extreme_in_scatter,
+    // Kernels that it lacks for bools and integers.
+    integers::not_equal,
+    integers::select_by_logic,
+    dtypes::reduce_bools_in_u8,
+    dtypes::order_u64_as_i64,
+    dtypes::integers_in_i32_or_i64,
+    integers::sum_as_dot,
+    integers::product_as_scan,
+    // The layouts of MatMul, Conv and ConvTranspose.
+    contraction::dot_as_matmul,
+    contraction::filter_as_convolution,
+    contraction::explicit_padding,
+];
+
+/// `CumProd` needs a later opset than any in which ONNX Runtime has `RandomUniformLike`.
+const BESIDE_FRESH_DRAWS: &[Rule] = &rules![scans::product];
+
+/// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
+pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
+    let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { seed: None, .. })));
+    let rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
+    fit(&*indices::refuse_negative(graph)?, &rules)
+}

@@ -1,0 +1,145 @@
+//! What can be proved of the values of indices, so that those within their axis need no check.
+
+use itertools::Itertools;
+
+use crate::ir::{Binary, Graph, Node, Prim, Unary, Value};
+use crate::shape::{Dim, Symbol};
+use crate::tensor::DType;
+
+/// Bounds on every element of an integer tensor.
+#[derive(Clone, Copy, Default)]
+pub struct Range {
+    pub low: Option<Dim>,
+    pub high: Option<Dim>,
+}
+
+/// The range of each value that indices are computed from.
+pub struct Ranges(Vec<Range>);
+
+/// The indices of a gather or a scatter, and the size of the axis that they address.
+pub fn indexing(graph: &Graph, node: &Node) -> Option<(Value, Dim)> {
+    let (&Prim::Gather { axis, .. } | &Prim::Scatter { axis, .. }) = node.prim()? else { return None };
+    Some((node.args[1], graph[node.args[0]].ty.shape[axis]))
+}
+
+impl Ranges {
+    pub fn new(graph: &Graph) -> Self {
+        let mut wanted = vec![false; graph.nodes().len()];
+        for (value, node) in graph.iter().rev() {
+            if wanted[value.index()] && node.ty.dtype == DType::I64 {
+                node.args.iter().for_each(|arg| wanted[arg.index()] = true);
+            }
+            if let Some((indices, _)) = indexing(graph, node) {
+                wanted[indices.index()] = true;
+            }
+        }
+        let mut ranges = Self(Vec::with_capacity(wanted.len()));
+        for (node, wanted) in graph.nodes().iter().zip(wanted) {
+            let range = wanted.then(|| ranges.derive(graph, node)).flatten().unwrap_or_default();
+            // Where one bound overflows, values may wrap past the other.
+            let overflowed = range.low.into_iter().chain(range.high).any(Dim::overflowed);
+            ranges.0.push(if overflowed { Range::default() } else { range });
+        }
+        ranges
+    }
+
+    pub fn of(&self, value: Value) -> Range {
+        self.0[value.index()]
+    }
+
+    fn derive(&self, graph: &Graph, node: &Node) -> Option<Range> {
+        let dtype = node.ty.dtype;
+        if dtype != DType::I64 {
+            return (!dtype.is_float()).then(|| Range::between(dtype.lowest().into(), dtype.highest().into()));
+        }
+        let operand = |position: usize| self.of(node.args[position]);
+        let union = |from: usize| node.args[from..].iter().map(|&arg| self.of(arg)).reduce(Range::union);
+        match *node.prim()? {
+            Prim::Const(ref tensor) => {
+                let (low, high) = tensor.scalars().map(i128::from).minmax().into_option()?;
+                Some(Range::between(low, high))
+            }
+            // An input's element may be anything, and arithmetic on it may wrap.
+            Prim::Dim { values, .. } if values.iter().all(|&size| follows_from_shapes(size)) => {
+                values.iter().map(|&size| Range::new(size, size)).reduce(Range::union)
+            }
+            Prim::Iota(length) => Some(Range::new(Dim::ZERO, length - 1)),
+            Prim::ArgMax { axis } | Prim::ArgSort { axis } => {
+                Some(Range::new(Dim::ZERO, graph[node.args[0]].ty.shape[axis] - 1))
+            }
+            // A u64 has no upper bound here, and may become negative.
+            Prim::Cast(_) => operand(0).bounds().map(|_| operand(0)),
+            Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } => Some(operand(0)),
+            Prim::Reverse(_) | Prim::Gather { .. } => Some(operand(0)),
+            Prim::Pad { .. } | Prim::Concat { .. } => union(0),
+            Prim::Select => union(1),
+            Prim::Unary(Unary::Neg) => operand(0).bounds().map(|(low, high)| Range::new(-high, -low)),
+            Prim::Unary(Unary::Abs) => operand(0).bounds().map(|(low, high)| Range::new(Dim::ZERO, high.maximum(-low))),
+            Prim::Binary(op) => binary(op, operand(0), operand(1)),
+            _ => None,
+        }
+    }
+}
+
+fn follows_from_shapes(size: Dim) -> bool {
+    size.symbols().iter().all(|symbol| matches!(symbol, Symbol::Size(_)))
+}
+
+fn binary(op: Binary, a: Range, b: Range) -> Option<Range> {
+    let either = |a: Option<Dim>, b: Option<Dim>, pick: fn(Dim, Dim) -> Dim| a.into_iter().chain(b).reduce(pick);
+    match op {
+        Binary::Max => return Some(Range { low: either(a.low, b.low, Dim::maximum), ..a.union(b) }),
+        Binary::Min => return Some(Range { high: either(a.high, b.high, Dim::minimum), ..a.union(b) }),
+        _ => {}
+    }
+    // Arithmetic on what is unbounded may wrap.
+    let (a_low, a_high) = a.bounds()?;
+    let (b_low, b_high) = b.bounds()?;
+    let neither_negative = || Dim::ZERO.surely_at_most(a_low) && Dim::ZERO.surely_at_most(b_low);
+    Some(match op {
+        Binary::Add => Range::new(a_low + b_low, a_high + b_high),
+        Binary::Sub => Range::new(a_low - b_high, a_high - b_low),
+        Binary::Mul if neither_negative() => Range::new(a_low * b_low, a_high * b_high),
+        Binary::Div if neither_negative() => Range::new(Dim::ZERO, a_high / b_low.maximum(1)),
+        Binary::Rem if neither_negative() && Dim::ONE.surely_at_most(b_low) => Range::new(Dim::ZERO, b_high - 1),
+        Binary::Rem if neither_negative() => Range::new(Dim::ZERO, a_high),
+        _ => return None,
+    })
+}
+
+impl Range {
+    fn new(low: Dim, high: Dim) -> Self {
+        Self { low: Some(low), high: Some(high) }
+    }
+
+    fn between(low: i128, high: i128) -> Self {
+        let bound = |value| i64::try_from(value).ok().map(Dim::Known);
+        Self { low: bound(low), high: bound(high) }
+    }
+
+    fn bounds(self) -> Option<(Dim, Dim)> {
+        self.low.zip(self.high)
+    }
+
+    fn union(self, other: Self) -> Self {
+        Self {
+            low: self.low.zip(other.low).map(|(a, b)| a.minimum(b)),
+            high: self.high.zip(other.high).map(|(a, b)| a.maximum(b)),
+        }
+    }
+
+    /// Whether every element is this size.
+    pub fn is_exactly(self, size: Dim) -> bool {
+        self.bounds() == Some((size, size))
+    }
+
+    /// Whether every element is at least this.
+    pub fn is_at_least(self, least: Dim) -> bool {
+        self.low.is_some_and(|low| least.surely_at_most(low))
+    }
+
+    /// Whether every element is an index into an axis of this size.
+    pub fn is_within(self, size: Dim) -> bool {
+        self.is_at_least(Dim::ZERO) && self.high.is_some_and(|high| high.surely_at_most(size - 1))
+    }
+}

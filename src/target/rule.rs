@@ -1,0 +1,70 @@
+//! A rule, and what it is given.
+
+use std::cell::RefCell;
+
+use crate::ir::{Builder, Expr, Prim, Type, Values};
+use crate::shape::Guard;
+use crate::tensor::DType;
+
+/// A replacement for some primitives.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    pub name: &'static str,
+    /// `None` leaves the operation as it is.
+    pub replace: for<'g> fn(&Operation<'_, 'g>) -> Option<Expr<'g>>,
+}
+
+/// An array of rules, each named after its function.
+macro_rules! rules {
+    ($($function:path),* $(,)?) => {
+        [$($crate::target::rule::Rule { name: stringify!($function), replace: $function }),*]
+    };
+}
+pub(super) use rules;
+
+/// One primitive on its operands.
+///
+/// The operands are stand-ins. They show their types, which of them are one value, and a [`splat`](Expr::splat).
+/// A replacement depends on nothing else, so it is built once and used wherever those agree.
+pub struct Operation<'a, 'g> {
+    pub builder: &'g Builder,
+    pub prim: &'a Prim,
+    pub args: &'a [Expr<'g>],
+    /// The type of its result.
+    pub ty: Type,
+    /// The sizes for which the replacement holds. The run is refused at any others.
+    pub limits: RefCell<Vec<Guard>>,
+}
+
+impl<'g> Operation<'_, 'g> {
+    /// The same primitive on other operands.
+    pub fn on(&self, args: &[Expr<'g>]) -> Expr<'g> {
+        self.builder.apply(self.prim.clone(), args)
+    }
+
+    /// The dtype that it computes on.
+    pub fn dtype(&self) -> DType {
+        let first_data = usize::from(self.control() == Some(0));
+        self.args.get(first_data).map_or(self.ty.dtype, |x| x.dtype())
+    }
+
+    /// The same primitive with a function applied to each operand but a condition or indices.
+    pub fn map_data(&self, f: impl Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+        let mapped = |(position, &arg)| if self.control() == Some(position) { arg } else { f(arg) };
+        self.on(&self.args.iter().enumerate().map(mapped).collect::<Values>())
+    }
+
+    /// The same primitive, computed in another dtype between casts.
+    pub fn computed_in(&self, dtype: DType) -> Expr<'g> {
+        self.map_data(|x| x.cast(dtype)).cast(self.ty.dtype)
+    }
+
+    /// The position of its condition or its indices.
+    fn control(&self) -> Option<usize> {
+        match self.prim {
+            Prim::Select => Some(0),
+            Prim::Gather { .. } | Prim::Scatter { .. } => Some(1),
+            _ => None,
+        }
+    }
+}

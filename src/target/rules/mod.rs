@@ -1,0 +1,11 @@
+//! The rules, by family. Each says what a runtime must lack, or get wrong, for a target to list it.
+
+pub mod contraction;
+pub mod dtypes;
+pub mod elementary;
+pub mod empty;
+pub mod integers;
+pub mod nan;
+pub mod random;
+pub mod scans;
+pub mod sums;
