@@ -9,6 +9,7 @@ mod portable;
 pub mod stablehlo;
 pub mod tensors;
 pub mod text;
+mod unread;
 
 use std::time::Duration;
 

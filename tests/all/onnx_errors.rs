@@ -36,7 +36,6 @@ fn a_graph_must_be_well_formed() {
         from_x().op("y, extra = Neg(x)").model(17),
         from_x().op("y = Add(x)").model(17),
         from_x().op_with("y = Softmax(x)", &[word("axis", "last")]).model(17),
-        from_x().op_with("y = Add(x, x)", &[int("broadcast", 1)]).model(6),
         from_x().op("y = Neg(x)").model(30),
     ];
     snapshot("onnx", "malformed", &errors.map(|model| model.error()).join("\n\n"));

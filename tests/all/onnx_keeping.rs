@@ -4,7 +4,7 @@ use itertools::Itertools;
 use unfuse::build::composites;
 use unfuse::{DType, GradOptions, Program, ReadOptions, Sizes, Tensor};
 
-use crate::common::{assert_close, floats, snapshot};
+use crate::common::{assert_close, floats, parse, snapshot};
 use crate::onnx_models::*;
 
 fn keeping(ops: &[&str]) -> ReadOptions {
@@ -130,6 +130,38 @@ fn a_kept_body_is_not_carried_into_an_opset_where_it_means_something_else() {
 }
 
 #[test]
+fn no_op_is_kept_in_a_form_that_its_opset_has_lost() {
+    let main = || graph(&["x: f32[2, 2]"], &["y: f32[2, 2]"]);
+    let looping = |text: &str, attributes: &[Message], opset| {
+        let body = subgraph("body", graph(&[], &["t"]).op_with(text, attributes));
+        main().op_with("y = Loop(x)", &[body]).model(opset).read_with(&keeping(&["Loop"]))
+    };
+    let scan = |opset| main().op("y = Scan(, x)").model(opset).read_with(&keeping(&["Scan"]));
+    let refused = [
+        scan(8),
+        looping("t = Add(x, x)", &[int("broadcast", 1)], 6),
+        looping("t = BatchNormalization(x, x, x, x, x)", &[int("spatial", 1)], 8),
+        looping("t, mean, variance = BatchNormalization(x, x, x, x, x)", &[], 13),
+        looping("t = MeanVarianceNormalization(x)", &[], 8),
+        looping("t = ImageScaler(x)", &[], 9),
+        looping("t = Resize(x, x, x)", &[word("coordinate_transformation_mode", "tf_half_pixel_for_nn")], 11),
+    ];
+    refused.into_iter().for_each(|kept| assert!(kept.unwrap_err().to_string().contains("cannot be kept")));
+    assert!(scan(9).is_ok() && looping("t = BatchNormalization(x, x, x, x, x)", &[], 8).is_ok());
+}
+
+#[test]
+fn a_kept_transposed_convolution_is_padded_outside_its_op_where_the_kernel_is_short() {
+    let call = "y = conv_transpose(x, w, b, strides=[3], padding=same_upper)";
+    let program = parse(&format!("fn main(x: f32[1, 1, n], w: f32[1, 1, 1], b: f32[1]) {{ {call} return y }}"));
+    let written = exported(&program).unwrap();
+    assert!(!written.0.0.windows(4).any(|bytes| bytes == b"SAME"));
+    assert_eq!(written.read().op_counts()["conv_transpose"], 1);
+    let inputs = [floats(&[1.0, 2.0]).reshape(&[1, 1, 2]), floats(&[2.0]).reshape(&[1, 1, 1]), floats(&[0.5])];
+    assert_close(&written.run(&inputs), &[0.5, 2.5, 0.5, 0.5, 4.5, 0.5], 0.0);
+}
+
+#[test]
 fn a_kept_function_is_written_with_its_body_and_those_that_it_calls() {
     let leaky = function("Leaky", &[node("y = LeakyRelu(x)", &[reference("alpha", "slope")])]).bytes(6, "slope");
     let twice = [node("t = local.Leaky(x)", &[real("slope", 0.25)]), node("y = local.Leaky(t)", &[real("slope", 0.5)])];
@@ -146,6 +178,6 @@ fn a_kept_function_is_written_with_its_body_and_those_that_it_calls() {
 #[test]
 fn non_zero_of_data_can_be_kept() {
     let model = graph(&["x: f32[n]"], &["y: i64[1, found]"]).op("y = NonZero(x)").model(13);
-    assert!(model.error().contains("--keep NonZero"));
+    assert!(model.error().contains("keeping NonZero"));
     assert_eq!(model.read_with(&keeping(&["NonZero"])).unwrap().op_counts()["onnx_op"], 1);
 }

@@ -51,6 +51,12 @@ pub fn real(name: &str, value: f32) -> Message {
     message
 }
 
+pub fn reals(name: &str, values: &[f32]) -> Message {
+    let mut message = attribute(name, 6);
+    float::encode_repeated(7, values, &mut message.0);
+    message
+}
+
 pub fn word(name: &str, value: &str) -> Message {
     attribute(name, 3).bytes(4, value)
 }
@@ -158,6 +164,10 @@ pub struct Model(pub Message);
 impl Model {
     pub fn defining(self, function: Message) -> Self {
         Self(self.0.bytes(25, function))
+    }
+
+    pub fn importing(self, domain: &str, opset: i64) -> Self {
+        Self(self.0.bytes(8, Message::default().bytes(1, domain).int(2, opset)))
     }
 
     pub fn read_with(&self, options: &ReadOptions) -> Result<Program> {

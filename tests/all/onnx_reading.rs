@@ -169,7 +169,7 @@ fn an_if_on_a_size_takes_its_branch_once_the_size_is_fixed() {
     let branches = [branch("then_branch", "chosen = Squeeze(x)"), branch("else_branch", "chosen = Neg(x)")];
     let main = graph(&["x: f32[n]"], &["y"]).list("one", &[1]).op("n = Shape(x)").op("single = Equal(n, one)");
     let model = main.op_with("y = If(single)", &branches).model(17);
-    assert!(model.error().ends_with("help: fix the sizes with --dim n=N"), "{}", model.error());
+    assert!(model.error().ends_with("help: fix the size of n when you load the model"), "{}", model.error());
     let at = |n| model.read_with(&ReadOptions { sizes: Sizes::default().dim("n", n), ..Default::default() }).unwrap();
     assert_eq!([1, 2].map(|n| at(n).outputs()[0].1.to_string()), ["f32[]", "f32[2]"]);
 }

@@ -12,7 +12,7 @@ fn data(name: &str) -> PathBuf {
 }
 
 /// An op whose one f32 result has this shape. Values are numbered from 1, in the order of their ops.
-fn op(name: &str, inputs: &[usize], attributes: Value, shape: &[i64]) -> Value {
+pub fn op(name: &str, inputs: &[usize], attributes: Value, shape: &[i64]) -> Value {
     let attributes = attributes.as_object().unwrap().iter().map(|(name, value)| json!({"N": name, "AT": {"D": value}}));
     json!({
         "#": format!("1.{name}"),
@@ -22,12 +22,12 @@ fn op(name: &str, inputs: &[usize], attributes: Value, shape: &[i64]) -> Value {
     })
 }
 
-fn input(name: &str, shape: &[i64]) -> Value {
+pub fn input(name: &str, shape: &[i64]) -> Value {
     op("data", &[], json!({"name": name}), shape)
 }
 
 /// The program that returns the last op's result as `y`.
-fn load(mut ops: Vec<Value>) -> Result<Program> {
+pub fn load(mut ops: Vec<Value>) -> Result<Program> {
     ops.push(op("fetch", &[ops.len()], json!({"name": "y", "col": 0}), &[]));
     ops.iter_mut().zip(1..).for_each(|(op, id)| op["O"][0]["%"] = id.into());
     let folder = tempfile::tempdir().unwrap();

@@ -43,6 +43,15 @@ pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<E
     Ok(x.reshape(decoded(rest).collect::<Shape>()))
 }
 
+/// The axes that a squeeze without a list drops. A dynamic size that may be 1 has to be known.
+pub fn axes_of_size_one(shape: Shape) -> Result<Axes> {
+    let undecided = shape.iter().filter(|size| size.equals(1).is_none());
+    for size in undecided {
+        size.require_known("a size that may be squeezed")?;
+    }
+    Ok(shape.iter().positions(|size| size.equals(1) == Some(true)).collect())
+}
+
 /// A size that is computed from other sizes means itself. One that is read from an input may be a code.
 fn is_read_from_data(size: Dim) -> bool {
     let unbounded = size.known().is_none() && !Dim::ZERO.surely_at_most(size);

@@ -3,3 +3,4 @@
 pub mod crop;
 pub mod index;
 pub mod layout;
+pub mod range;

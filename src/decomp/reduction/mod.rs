@@ -1,4 +1,5 @@
 //! Softmaxes, extremes and running totals along axes.
 
+pub mod mean;
 pub mod order;
 pub mod softmax;

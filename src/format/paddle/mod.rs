@@ -4,6 +4,7 @@
 
 mod ops;
 mod program;
+mod scope;
 mod site;
 mod weights;
 
@@ -15,7 +16,8 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 
 use self::program::Op;
-use self::site::{Scope, Site};
+use self::scope::Scope;
+use self::site::Site;
 use super::{Imported, ReadOptions};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Builder, Graph, Type, Values};
@@ -51,37 +53,45 @@ fn rules(ops: &[Op], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
         return Ok(rules);
     }
     let listed = unknown.iter().map(|(name, count)| format!("{name} ({count})")).join(", ");
-    let help = "neither --keep nor --dim helps with these; paddle2onnx may turn them into ONNX ops that unfuse reads";
-    Err(error!("it has ops that are not supported: {listed}").help(help))
+    let other_way = "paddle2onnx may turn them into ONNX ops that unfuse reads";
+    Err(error!("it has ops that are not supported: {listed}")
+        .help(other_way)
+        .command_help(format_args!("neither --keep nor --dim helps with these; {other_way}")))
 }
 
 fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
     let builder = Builder::new();
     let mut scope = Scope::new(ops);
-    let (rules, weights) = (rules(ops, &scope)?, weights::read(path, ops)?);
+    let rules = rules(ops, &scope)?;
+    let weights = weights::read(path, ops)?;
     let inputs: Vec<_> = ops.iter().filter(|op| op.name == "data").map(declared_input).try_collect()?;
     let bindings = options.sizes.resolve(&inputs.iter().map(|(name, ty)| (name.as_str(), *ty)).collect_vec())?;
-    let (mut inputs, mut outputs) = (inputs.iter(), BTreeMap::new());
+    let mut inputs = inputs.iter();
+    let mut outputs = BTreeMap::new();
     for (position, (op, rule)) in ops.iter().zip(rules).enumerate() {
-        let layer = op.optional_attr::<String>("struct_name")?.unwrap_or_default();
+        let layer = op.text("struct_name").unwrap_or_default();
         builder.begin(format!("{}{}_{position}", layer.trim_start_matches('/'), op.name), &op.name);
-        let site = Site { op, builder: &builder, scope: &scope };
+        let site = Site::new(op, &builder, &scope);
         let mut translate = || match (rule, op.name.as_str()) {
             (Some(rule), _) => rule(&site),
             (None, "data") => {
+                // Its result's type repeats them.
+                site.ignore(&["name", "shape", "dtype"]);
                 let (name, ty) = inputs.next().expect("each data op declared an input");
                 Ok(values![builder.input(name, Type::new(ty.dtype, ty.shape.map(|dim| bindings.apply(dim))))])
             }
             (None, "parameter") => {
-                op.attr::<String>("name").map(|name| values![builder.weight(&name, weights[&name].clone())])
+                site.attr::<String>("name").map(|name| values![builder.weight(&name, weights[&name].clone())])
             }
             (None, _) => {
-                let (column, name): (i64, String) = (op.attr("col")?, op.attr("name")?);
+                let column: i64 = site.attr("col")?;
+                let name: String = site.attr("name")?;
                 ensure!(outputs.insert(column, (name, site.input(0)?)).is_none(), "output {column} is given twice");
                 Ok(Values::new())
             }
         };
-        let results = translate();
+        let results = translate().and_then(|results| site.check_read().map(|()| results));
+        drop(site);
         scope.define(op, builder.status().and(results).map_err(|error| builder.blame(error))?);
     }
     ensure!(!outputs.is_empty(), "it has no output");
@@ -89,7 +99,7 @@ fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
 }
 
 fn declared_input(op: &Op) -> Result<(String, Type)> {
-    let name: String = op.attr("name")?;
+    let name = op.text("name")?.to_owned();
     let Some((declared, dtype)) = op.outputs.first().and_then(|output| Some((output, output.dtype?))) else {
         bail!("input {name:?} is not a tensor of a supported dtype")
     };

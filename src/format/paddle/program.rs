@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Attr, AttrValue};
+use crate::ir::Attr;
 use crate::tensor::{DType, Scalar};
 
 /// The number of a value. 0 is an operand that is left out.
@@ -27,6 +27,8 @@ pub struct Output {
     pub shape: Vec<i64>,
     /// The number of tensors, if it is a list.
     pub length: Option<usize>,
+    /// Paddle's flag, which is the only record of `no_grad`.
+    pub stops_gradient: bool,
 }
 
 #[derive(Deserialize)]
@@ -65,6 +67,8 @@ struct SavedOp {
     inputs: Vec<SavedInput>,
     #[serde(rename = "O", default)]
     outputs: Value,
+    #[serde(rename = "OA", default)]
+    flags: Vec<Value>,
 }
 
 #[derive(Deserialize)]
@@ -88,11 +92,24 @@ impl<'de> Deserialize<'de> for Op {
     }
 }
 
+impl SavedOp {
+    fn stops_gradient(&self, position: usize) -> bool {
+        // A weight's flags are numbers: persistable, stop_gradient and trainable.
+        if self.name == "p" {
+            return self.flags.get(1).is_some_and(|flag| flag == 1);
+        }
+        let flags = self.flags.iter().find(|entry| entry["N"] == "stop_gradient");
+        flags.is_some_and(|flags| flags["AT"]["D"][position]["D"] == true)
+    }
+}
+
 impl Op {
     fn new(saved: SavedOp) -> Result<Self> {
         let inputs = saved.inputs.iter().map(|input| input.id).collect();
         let outputs = saved.outputs.as_array().map_or(std::slice::from_ref(&saved.outputs), Vec::as_slice);
-        let outputs = outputs.iter().filter(|output| !output.is_null()).map(Output::new).collect::<Result<_>>()?;
+        let outputs = outputs.iter().filter(|output| !output.is_null()).enumerate();
+        let outputs = outputs.map(|(position, output)| Output::new(output, saved.stops_gradient(position)));
+        let outputs = outputs.collect::<Result<_>>()?;
         let (name, attributes) = match saved.name.as_str() {
             "p" => ("parameter", vec![("name".to_owned(), saved.attributes.get(3).map_or(Attr::None, attribute))]),
             tagged => {
@@ -108,21 +125,17 @@ impl Op {
         Ok(Self { name: name.to_owned(), attributes, inputs, outputs })
     }
 
-    pub fn attr<T: AttrValue>(&self, name: &str) -> Result<T> {
-        self.optional_attr(name)?.ok_or_else(|| error!("it lacks the attribute {name}"))
-    }
-
-    /// An attribute that not every version of Paddle saves.
-    pub fn optional_attr<T: AttrValue>(&self, name: &str) -> Result<Option<T>> {
-        let found = self.attributes.iter().find(|(given, _)| given == name);
-        found
-            .map(|(_, attr)| T::from_attr(attr).map_err(|cause| error!("attribute {name}: {}", cause.cause())))
-            .transpose()
+    /// The text of an attribute of the program's own structure.
+    pub fn text(&self, name: &str) -> Result<&str> {
+        match self.attributes.iter().find(|(given, _)| given == name) {
+            Some((_, Attr::Text(text))) => Ok(text),
+            _ => bail!("it lacks the attribute {name}"),
+        }
     }
 }
 
 impl Output {
-    fn new(saved: &Value) -> Result<Self> {
+    fn new(saved: &Value, stops_gradient: bool) -> Result<Self> {
         let Some(id) = saved["%"].as_i64() else { bail!("a result has no number") };
         let mut ty = &saved["TT"];
         let length = ty["D"].as_array().filter(|_| ty["#"] == "0.t_vec").map(Vec::len);
@@ -139,7 +152,7 @@ impl Output {
         let shape = sizes
             .map(|size| size.as_i64().ok_or_else(|| error!("the size {size} is no integer")))
             .collect::<Result<_>>()?;
-        Ok(Self { id, dtype, is_complex, shape, length })
+        Ok(Self { id, dtype, is_complex, shape, length, stops_gradient })
     }
 }
 

@@ -1,81 +1,118 @@
 //! One op where it is applied: its operands as expressions, sizes or numbers, and its attributes.
 
-use std::ops::Deref;
-
-use rustc_hash::{FxHashMap, FxHashSet};
-
-use super::program::{Id, Op};
-use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Builder, Composite, Expr, Values};
+use super::program::{Id, Op, Output};
+use super::scope::Scope;
+use crate::error::{Error, Result, bail, ensure, error};
+use crate::format::unread::Tracked;
+use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values};
 use crate::shape::{Axes, Dim, Shape, resolve_axes, resolve_axis};
 use crate::tensor::{DType, Scalar};
-use crate::values;
 
-/// The values so far. A tensor is a list of one.
-pub struct Scope<'g> {
-    values: FxHashMap<Id, Values<'g>>,
-    used: FxHashSet<Id>,
-    complex: FxHashSet<Id>,
-}
-
-impl<'g> Scope<'g> {
-    pub fn new(ops: &[Op]) -> Self {
-        let used = ops.iter().flat_map(|op| &op.inputs).copied().collect();
-        let complex = ops.iter().flat_map(|op| &op.outputs).filter(|output| output.is_complex).map(|output| output.id);
-        Self { values: FxHashMap::default(), used, complex: complex.collect() }
-    }
-
-    /// Whether an op takes or gives complex numbers.
-    pub fn involves_complex(&self, op: &Op) -> bool {
-        op.inputs.iter().any(|id| self.complex.contains(id)) || op.outputs.iter().any(|output| output.is_complex)
-    }
-
-    /// A list takes all the results. Outputs that a rule does not give stay undefined.
-    pub fn define(&mut self, op: &Op, results: Values<'g>) {
-        match op.outputs.first() {
-            Some(list) if list.length.is_some() => self.values.extend([(list.id, results)]),
-            _ => {
-                self.values.extend(op.outputs.iter().zip(results).map(|(output, result)| (output.id, values![result])))
-            }
-        }
-    }
-}
+/// The attributes that any op may have, and that have no bearing on its results.
+const BOOKKEEPING: [&str; 8] = [
+    // The device that it runs on.
+    "place",
+    // Where it came from: its layer, its name scope, and the op that Paddle decomposed into it.
+    "struct_name",
+    "op_namescope",
+    "comp_op_name",
+    // How distributed training spreads it over devices, and its stage and its chunk in a pipeline.
+    "op_dist_attr",
+    "op_role",
+    "chunk_id",
+    // Its number before Paddle's passes ran.
+    "origin_id",
+];
 
 pub struct Site<'a, 'g> {
-    pub op: &'a Op,
+    pub name: &'a str,
+    pub outputs: &'a [Output],
     pub builder: &'g Builder,
-    pub scope: &'a Scope<'g>,
-}
-
-impl Deref for Site<'_, '_> {
-    type Target = Op;
-
-    fn deref(&self) -> &Op {
-        self.op
-    }
+    inputs: Tracked<Id>,
+    attributes: Tracked<(&'a str, &'a Attr)>,
+    scope: &'a Scope<'g>,
 }
 
 impl<'a, 'g> Site<'a, 'g> {
+    pub fn new(op: &'a Op, builder: &'g Builder, scope: &'a Scope<'g>) -> Self {
+        Self {
+            name: &op.name,
+            outputs: &op.outputs,
+            builder,
+            inputs: op.inputs.iter().copied().collect(),
+            attributes: op.attributes.iter().map(|(name, value)| (name.as_str(), value)).collect(),
+            scope,
+        }
+    }
+
+    /// Refuses an attribute or an operand that the rule did not read.
+    pub fn check_read(&self) -> Result<()> {
+        let attribute = self.attributes.unread().find(|(_, (name, _))| !BOOKKEEPING.contains(name));
+        let attribute = attribute.map(|(_, (name, _))| format!("the attribute {name:?}"));
+        let operand = self.inputs.unread().find(|&(_, id)| id != 0).map(|(position, _)| format!("operand {position}"));
+        attribute.or(operand).map_or(Ok(()), |what| {
+            Err(error!("it has {what}, which unfuse does not read")
+                .help("save the model with Paddle 3.3, or convert it with paddle2onnx"))
+        })
+    }
+
+    /// Accepts attributes that have no bearing on the result.
+    pub fn ignore(&self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.raw(name));
+    }
+
+    pub fn raw(&self, name: &str) -> Option<&'a Attr> {
+        self.attributes.read_named(name)
+    }
+
+    pub fn attr<T: AttrValue>(&self, name: &str) -> Result<T> {
+        self.optional_attr(name)?.ok_or_else(|| error!("it lacks the attribute {name}"))
+    }
+
+    /// An attribute that not every version of Paddle saves.
+    pub fn optional_attr<T: AttrValue>(&self, name: &str) -> Result<Option<T>> {
+        let read = |attr| T::from_attr(attr).map_err(|cause| error!("attribute {name}: {}", cause.cause()));
+        self.raw(name).map(read).transpose()
+    }
+
+    /// The number of its operands, with those that are left out.
+    pub fn arity(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// The number of an operand's value, unless it is left out.
+    fn id(&self, position: usize) -> Option<Id> {
+        self.inputs.read(position).filter(|&id| id != 0)
+    }
+
     pub fn has(&self, position: usize) -> bool {
-        self.inputs.get(position).is_some_and(|&id| id != 0)
+        self.id(position).is_some()
     }
 
     pub fn is_complex(&self, position: usize) -> bool {
-        self.inputs.get(position).is_some_and(|id| self.scope.complex.contains(id))
+        self.id(position).is_some_and(|id| self.scope.is_complex(id))
     }
 
     /// Whether another op reads this output.
     pub fn is_used(&self, position: usize) -> bool {
-        self.outputs.get(position).is_some_and(|output| self.scope.used.contains(&output.id))
+        self.outputs.get(position).is_some_and(|output| self.scope.is_used(output.id))
+    }
+
+    /// Why an operand's value is not at hand: for lack of the dynamic sizes, or because it is data.
+    pub fn unfixed(&self, operand: Expr) -> Error {
+        match operand.deciding_sizes() {
+            Some(sizes) if !sizes.is_empty() => error!("it needs a value that dynamic sizes decide").needing(sizes),
+            _ => error!("the size of its result depends on data"),
+        }
     }
 
     /// An operand that is a list of one or more tensors.
     pub fn list(&self, position: usize) -> Result<&'a [Expr<'g>]> {
-        ensure!(self.has(position), "it lacks operand {position}");
-        let list = self.scope.values.get(&self.inputs[position]).filter(|list| !list.is_empty());
+        let id = self.id(position).ok_or_else(|| error!("it lacks operand {position}"))?;
+        let list = self.scope.get(id).filter(|list| !list.is_empty());
         let cause =
             || error!("operand {position} is not defined before it, or is a result that unfuse does not compute");
-        Ok(list.ok_or_else(cause)?)
+        list.ok_or_else(cause)
     }
 
     pub fn input(&self, position: usize) -> Result<Expr<'g>> {
@@ -140,8 +177,9 @@ impl<'a, 'g> Site<'a, 'g> {
         resolve_axes(&self.attr::<Vec<i64>>(name)?, self.input(0)?.rank())
     }
 
-    /// The dtype that the program declares for its first output.
+    /// The dtype that the program declares for its first output, which an attribute `dtype` only repeats.
     pub fn dtype(&self) -> Result<DType> {
+        self.ignore(&["dtype"]);
         self.outputs
             .first()
             .and_then(|output| output.dtype)
@@ -169,6 +207,6 @@ impl<'a, 'g> Site<'a, 'g> {
 
     /// Calls a composite on all operands.
     pub fn call(&self, op: impl Composite) -> Result<Values<'g>> {
-        self.call_on(op, &(0..self.inputs.len()).collect::<Axes>())
+        self.call_on(op, &(0..self.arity()).collect::<Axes>())
     }
 }

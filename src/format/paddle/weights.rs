@@ -22,7 +22,7 @@ struct Description {
 /// The weights by name, which share the file's bytes. A complex one gets a last axis of 2.
 pub fn read(program: &Path, ops: &[Op]) -> Result<BTreeMap<String, Tensor>> {
     let parameters = ops.iter().filter(|op| op.name == "parameter");
-    let declared = parameters.map(|op| Ok((op.attr::<String>("name")?, op))).collect::<Result<BTreeMap<_, _>>>()?;
+    let declared = parameters.map(|op| Ok((op.text("name")?.to_owned(), op))).collect::<Result<BTreeMap<_, _>>>()?;
     if declared.is_empty() {
         return Ok(BTreeMap::new());
     }

@@ -1,13 +1,13 @@
 //! The standard ops of the products, windows, images and sequences.
 
 use super::{Call, Standard};
-use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution};
+use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution, add_per_channel};
 use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
 use crate::decomp::image::region::{RoiAlign, RoiPool};
 use crate::decomp::image::resize::{Coordinates, Resize};
 use crate::decomp::image::sample::{AffineGrid, DeformConv, GridSample};
-use crate::decomp::image::window::Padding;
-use crate::decomp::indexing::layout::Extend;
+use crate::decomp::image::window::{Padding, per_axis};
+use crate::decomp::indexing::layout::{Extend, pad_constant};
 use crate::decomp::linalg::matmul::{Gemm, GroupedMatMul};
 use crate::decomp::quantization::quantize::{Dequantize, Quantize};
 use crate::decomp::reduction::order::TopK;
@@ -16,11 +16,15 @@ use crate::decomp::sequence::fourier::{Dft, Stft};
 use crate::decomp::sequence::linear_attention::LinearAttention;
 use crate::decomp::sequence::recurrent::{GateFunction, Gru, Lstm, Rnn};
 use crate::error::Result;
-use crate::ir::{Attr, AttrValue, Values};
+use crate::ir::{Attr, AttrValue, Type, Values};
 use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
+use crate::values;
 
 pub fn standard<'g>(call: Call<'_, 'g>) -> Option<Result<Values<'g>>> {
+    if let Some(conv) = call.op.downcast::<ConvTranspose>() {
+        return Some(conv_transpose(call, conv));
+    }
     let op = [product, pool, image, attention, recurrent, other].iter().find_map(|family| family(call))?;
     call.finish(op)
 }
@@ -56,8 +60,6 @@ fn product<'g>(call: Call<'_, 'g>) -> Option<Standard<'g>> {
         call.op("GroupedMatMul", 29).with("transB", &product.transpose)
     } else if call.op.downcast::<Convolution>().is_some() {
         windowed(call, "Conv")
-    } else if let Some(conv) = call.op.downcast::<ConvTranspose>().filter(|conv| conv.size.is_static()) {
-        windowed(call, "ConvTranspose").with("output_padding", &conv.extra).with("output_shape", &conv.size)
     } else if let Some(conv) = call.op.downcast::<DeformConv>() {
         windowed(call, "DeformConv").with("offset_group", &conv.offset_groups)
     } else {
@@ -66,6 +68,43 @@ fn product<'g>(call: Call<'_, 'g>) -> Option<Standard<'g>> {
         let op = call.op("CausalConvWithState", if dilation.is_some() { 29 } else { 27 }).with("dilation", &dilation);
         op.text("activation", if conv.silu { "silu" } else { "none" })
     })
+}
+
+/// Runtimes refuse, or disagree on, a result that reaches past what the kernel writes. There the standard op writes
+/// that much, and the padding and the bias follow it.
+fn conv_transpose<'g>(call: Call<'_, 'g>, conv: &ConvTranspose) -> Result<Values<'g>> {
+    let [x, w] = [0, 1].map(|position| call.args.get(position));
+    let result = call.types[0];
+    let count = x.rank() - 2;
+    let strides = per_axis("strides", &conv.strides, count, 1)?;
+    let dilations = per_axis("dilations", &conv.dilations, count, 1)?;
+    let extra = per_axis("extra", &conv.extra, count, 0)?;
+    let pads = per_axis("pads", &conv.pads, 2 * count, 0)?;
+    let is_explicit = conv.padding == Padding::Explicit && conv.size.is_empty();
+
+    let mut is_standard = conv.size.is_static();
+    let mut written = result.shape;
+    let mut low = result.shape.map(|_| Dim::ZERO);
+    for (spatial, axis) in (2..x.rank()).enumerate() {
+        let size = (x.dim(axis) - 1) * strides[spatial] + (w.dim(axis) - 1) * dilations[spatial] + 1;
+        let cut = size + extra[spatial] - result.shape[axis];
+        is_standard &= extra[spatial] < strides[spatial] && (is_explicit || Dim::ZERO.surely_at_most(cut));
+        let near = match conv.size.is_empty() {
+            _ if is_explicit => pads[spatial].into(),
+            true => conv.padding.near_share(cut),
+            false => conv.padding.near_share(cut.maximum(0)),
+        };
+        written = written.with(axis, size);
+        low = low.with(axis, -near);
+    }
+    if is_standard {
+        let op = windowed(call, "ConvTranspose").with("output_padding", &conv.extra).with("output_shape", &conv.size);
+        return op.giving(x.builder(), &[result]);
+    }
+    let op = call.op("ConvTranspose", 21).on([x, w]).with("strides", &strides).with("dilations", &dilations);
+    let y = op.with("group", &conv.groups).giving(x.builder(), &[Type::new(result.dtype, written)])?[0];
+    let high = (0..x.rank()).map(|axis| result.shape[axis] - written[axis] - low[axis]).collect();
+    Ok(values![add_per_channel(pad_constant(y, low, high, 0)?.widened(), call.args.optional(2))])
 }
 
 fn pool<'g>(call: Call<'_, 'g>) -> Option<Standard<'g>> {

@@ -23,6 +23,13 @@ pub fn with_nested(nodes: &[NodeProto]) -> impl Iterator<Item = &NodeProto> {
     nodes.iter().flat_map(|node| [node].into_iter().chain(order::nested(node)))
 }
 
+/// Whether a function declares an attribute, or at least refers to it.
+pub fn takes(function: &FunctionProto, attribute: &str) -> bool {
+    let declared = function.attribute.iter().chain(function.attribute_proto.iter().map(|default| &default.name));
+    let used = with_nested(&function.node).flat_map(|node| &node.attribute).map(|used| &used.ref_attr_name);
+    declared.chain(used).any(|name| name == attribute)
+}
+
 impl<'m> Functions<'m> {
     pub fn new(model: &'m ModelProto) -> Result<Self> {
         let key = |function: &'m FunctionProto| [&function.domain[..], &function.name, &function.overload];

@@ -6,9 +6,11 @@
 mod functions;
 mod node;
 mod ops;
+mod opsets;
 mod order;
 mod refusal;
 mod tensors;
+mod types;
 mod unknown;
 mod walk;
 
@@ -16,17 +18,16 @@ use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
-use itertools::Itertools;
 pub use ops::supported;
 use prost::Message;
 use rustc_hash::FxHashSet;
 
+use self::types::{stated_type, unsupported_type};
 use self::walk::{Frame, Reader, Scope, Slot};
-use super::proto::{Dimension, GraphProto, ModelProto, ValueInfoProto};
+use super::proto::{GraphProto, ModelProto};
 use crate::error::{Result, ensure, error};
 use crate::format::{Imported, ReadOptions};
 use crate::ir::{Builder, Graph, Type};
-use crate::shape::{Dim, MAX_RANK, Shape};
 
 /// Reads a model. Its external data is looked for beside its `path`, and nowhere else.
 pub fn read(bytes: Bytes, path: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
@@ -83,7 +84,9 @@ fn declare_inputs<'m, 'g>(
         let ty = stated_type(input, given.map(Vec::len)).map_err(|error| error.at(format_args!("input {name:?}")))?;
         let ty = ty.ok_or_else(|| {
             let unranked = error!("the model does not state the shape of input {name:?}").needing(vec![name.into()]);
-            unranked.help(format_args!("give it with --shape {}=N,N,..", name.escape_debug()))
+            unranked
+                .help("give its shape when you load the model")
+                .command_help(format_args!("give it with --shape {}=N,N,..", name.escape_debug()))
         })?;
         declared.push((name, ty));
     }
@@ -93,30 +96,4 @@ fn declare_inputs<'m, 'g>(
         scope.define(name, Slot::Value(input))?;
     }
     reader.builder.status()
-}
-
-fn unsupported_type(info: &ValueInfoProto) -> Option<&'static str> {
-    match &info.r#type.as_ref()?.tensor_type {
-        Some(tensor) => tensors::foreign_type(tensor.elem_type.into()),
-        None => Some("sequences, maps and optionals"),
-    }
-}
-
-/// The type that the file states for a value. Where it leaves the rank open, `rank` stands in.
-fn stated_type(info: &ValueInfoProto, rank: Option<usize>) -> Result<Option<Type>> {
-    let tensor =
-        info.r#type.as_ref().and_then(|ty| ty.tensor_type.as_ref()).ok_or_else(|| error!("it has no tensor type"))?;
-    let dtype = tensors::dtype(tensor.elem_type.into())?;
-    let unstated = rank.map(|rank| vec![Dimension::default(); rank]);
-    let Some(dims) = tensor.shape.as_ref().map(|shape| &shape.dim).or(unstated.as_ref()) else { return Ok(None) };
-    ensure!(dims.len() <= MAX_RANK, "a rank of {} is over the limit of {MAX_RANK}", dims.len());
-    let size = |(axis, dim): (usize, &Dimension)| match (dim.dim_value, dim.dim_param.as_deref()) {
-        (Some(size @ 0..), _) => Ok(Dim::from(size)),
-        (Some(size @ ..=-2), _) => Err(error!("its size {size} is negative")),
-        // Exporters spell "any size" in each of these ways.
-        (_, None | Some("" | "?" | "-1")) => Ok(Dim::named(format!("{}_{axis}", info.name))),
-        (_, Some(name)) => Ok(Dim::named(name)),
-    };
-    let shape: Shape = dims.iter().enumerate().map(size).try_collect()?;
-    Ok(Some(Type { dtype, shape }))
 }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::tensors::{self, Store};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::onnx::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
+use crate::format::unread::Tracked;
 use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Expr, Values};
 use crate::shape::{Dim, Shape, Symbol, resolve_axis};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -15,15 +16,17 @@ use crate::tensor::{DType, Scalar, Tensor};
 /// The most elements of a constant input that is read as an attribute.
 const MAX_LIST: usize = 1 << 16;
 
-/// Of two with one name, the first counts.
+/// A node's inputs. One that is left out is `None`.
+pub type Inputs<'g> = SmallVec<[Option<Expr<'g>>; 4]>;
+
 pub type Attributes<'m> = SmallVec<[(&'m str, &'m AttributeProto); 4]>;
 
 pub struct Node<'r, 'm, 'g> {
     pub proto: &'m NodeProto,
     /// The opset of the standard domain.
     pub version: i64,
-    pub inputs: SmallVec<[Option<Expr<'g>>; 4]>,
-    pub attributes: Attributes<'m>,
+    inputs: Tracked<Option<Expr<'g>>>,
+    attributes: Tracked<(&'m str, &'m AttributeProto)>,
     pub builder: &'g Builder,
     pub store: &'r Store<'m>,
     refused: Cell<bool>,
@@ -33,11 +36,12 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
     pub fn new(
         proto: &'m NodeProto,
         version: i64,
-        inputs: SmallVec<[Option<Expr<'g>>; 4]>,
+        inputs: Tracked<Option<Expr<'g>>>,
         attributes: Attributes<'m>,
         builder: &'g Builder,
         store: &'r Store<'m>,
     ) -> Self {
+        let attributes = attributes.into_iter().collect();
         Self { proto, version, inputs, attributes, builder, store, refused: Cell::new(false) }
     }
 
@@ -51,17 +55,37 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
         self.refused.get()
     }
 
-    /// Before opset 7, attributes had other meanings. An op that has none there is the op that it is now.
-    pub fn check_version(&self) -> Result<()> {
-        match self.version {
-            0 => bail!("the model imports no opset for the standard domain"),
-            ..7 if !self.attributes.is_empty() => Err(self.refuse("opsets before 7")),
-            _ => Ok(()),
-        }
+    /// Names the first attribute or input that the rule did not read.
+    pub fn unread(&self) -> Option<String> {
+        // ONNX leaves names with two underscores to tools, and `consumed_inputs` only lets a runtime reuse memory.
+        let is_remark = |name: &str| name.starts_with("__") || name == "consumed_inputs";
+        let attribute = self.attributes.unread().find(|(_, (name, _))| !is_remark(name));
+        let attribute = attribute.map(|(_, (name, _))| {
+            let is_repeated = self.proto.attribute.iter().filter(|attribute| attribute.name == name).count() > 1;
+            format!("{} attribute {name:?}", if is_repeated { "a second" } else { "the" })
+        });
+        let input = || {
+            let (position, _) = self.inputs.unread().find(|(_, input)| input.is_some())?;
+            Some(format!("input {position}, {:?}", self.proto.input.get(position)?))
+        };
+        attribute.or_else(input).map(|what| format!("{what}, which we do not read in opset {}", self.version))
+    }
+
+    /// Accepts attributes that have no bearing on the result.
+    pub fn ignore(&self, names: &[&str]) {
+        names.iter().for_each(|name| _ = self.raw(name));
+    }
+
+    pub fn inputs(&self) -> Inputs<'g> {
+        self.inputs.read_all().collect()
+    }
+
+    pub fn attributes(&self) -> impl Iterator<Item = (&'m str, &'m AttributeProto)> {
+        self.attributes.read_all()
     }
 
     pub fn optional(&self, position: usize) -> Option<Expr<'g>> {
-        self.inputs.get(position).copied().flatten()
+        self.inputs.read(position).flatten()
     }
 
     pub fn input(&self, position: usize) -> Result<Expr<'g>> {
@@ -152,7 +176,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
     }
 
     pub fn raw(&self, name: &str) -> Option<&'m AttributeProto> {
-        self.attributes.iter().find(|(own, _)| *own == name).map(|&(_, attribute)| attribute)
+        self.attributes.read_named(name)
     }
 
     pub fn get<T: AttrValue>(&self, name: &str) -> Result<Option<T>> {
@@ -224,7 +248,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
 
     /// Calls a composite on the node's inputs.
     pub fn call(&self, op: impl Composite) -> Result<Values<'g>> {
-        self.call_on(op, &self.inputs)
+        self.call_on(op, &self.inputs())
     }
 
     pub fn call_on(&self, op: impl Composite, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {

@@ -5,11 +5,13 @@ use itertools::Itertools;
 
 use crate::error::{Error, error};
 
-/// The option that would get a refused node through.
+/// What would get a refused node through.
 pub enum Cure {
     None,
     Keep,
-    /// `--dim` for these symbols.
+    /// It is not a node of its opset as we know it.
+    Convert,
+    /// Values for these symbols.
     Sizes(Vec<String>),
 }
 
@@ -20,6 +22,7 @@ pub struct Refusals {
     keep: IndexSet<String>,
     symbols: IndexSet<String>,
     incurable: IndexSet<String>,
+    needs_converting: bool,
 }
 
 impl Refusals {
@@ -29,6 +32,7 @@ impl Refusals {
         match cure {
             Cure::None => _ = self.incurable.insert(op),
             Cure::Keep => _ = self.keep.insert(op),
+            Cure::Convert => self.needs_converting = true,
             Cure::Sizes(symbols) => self.symbols.extend(symbols),
         }
     }
@@ -38,16 +42,32 @@ impl Refusals {
             1 => format!("\n  1 {op}, {first:?}: {cause}"),
             _ => format!("\n  {count} {op}, the first {first:?}: {cause}"),
         };
-        let dims = self.symbols.iter().map(|symbol| format!("--dim {}=N", symbol.escape_debug())).join(" ");
-        let (keep, incurable) = (self.keep.iter().join(","), self.incurable.iter().join(", "));
+        let flags = self.symbols.iter().map(|symbol| format!("--dim {}=N", symbol.escape_debug())).join(" ");
+        let symbols = self.symbols.iter().map(|symbol| symbol.escape_debug()).join(" and ");
+        let keep = self.keep.iter().join(",");
+        let incurable = self.incurable.iter().join(", ");
+        let passes = "passes them through to an ONNX export, but nothing can run them here";
+        let convert = "export the model again, or change its opset with onnx.version_converter and not by hand";
+        // Each piece of advice, for a caller of the library and for a user of the command.
         let advice = [
-            (!dims.is_empty()).then(|| format!("fix the sizes with {dims}")),
-            (!keep.is_empty())
-                .then(|| format!("--keep {keep} passes them through to an ONNX export, but nothing can run them here")),
-            (!incurable.is_empty()).then(|| format!("neither --keep nor --dim helps with: {incurable}")),
+            (!symbols.is_empty()).then(|| {
+                (format!("fix the size of {symbols} when you load the model"), format!("fix the sizes with {flags}"))
+            }),
+            (!keep.is_empty()).then(|| {
+                (format!("keeping {keep} when you load the model {passes}"), format!("--keep {keep} {passes}"))
+            }),
+            self.needs_converting.then(|| (convert.to_owned(), convert.to_owned())),
+            (!incurable.is_empty()).then(|| {
+                (
+                    format!("neither keeping an op nor fixing a size helps with: {incurable}"),
+                    format!("neither --keep nor --dim helps with: {incurable}"),
+                )
+            }),
         ];
+        let (help, command_help): (Vec<_>, Vec<_>) = advice.into_iter().flatten().unzip();
         error!("some of it is not supported:{}", self.counts.iter().map(line).format(""))
             .needing(self.symbols.into_iter().collect())
-            .help(advice.into_iter().flatten().format("\nhelp: "))
+            .help(help.join("\nhelp: "))
+            .command_help(command_help.join("\nhelp: "))
     }
 }

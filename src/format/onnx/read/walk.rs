@@ -8,17 +8,18 @@ use std::rc::Rc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::functions::Functions;
+use super::functions::{self, Functions};
 use super::node::{Attributes, Node};
+use super::opsets::standard_version;
 use super::refusal::{Cure, Refusals};
 use super::tensors::{Store, foreign_type};
-use super::unknown::StatedTypes;
+use super::types::StatedTypes;
 use super::{ops, order, unknown};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
+use crate::format::onnx::is_standard;
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
-use crate::format::onnx::{NEWEST_OPSET, is_standard};
-use crate::ir::{Builder, Expr};
+use crate::ir::{Builder, Expr, Values};
 use crate::shape::Bindings;
 
 /// How deep functions and branches may nest.
@@ -87,10 +88,9 @@ pub struct Frame<'m> {
 
 impl<'m> Frame<'m> {
     pub fn main(model: &'m ModelProto) -> Result<Self> {
-        let (opsets, version) = (&model.opset_import[..], standard_version(&model.opset_import)?);
         Ok(Self {
-            opsets,
-            version,
+            opsets: &model.opset_import,
+            version: standard_version(&model.opset_import)?,
             attributes: Attributes::new(),
             prefix: String::new(),
             types: Rc::default(),
@@ -116,30 +116,25 @@ impl<'m> Frame<'m> {
     }
 }
 
-/// The opset that is imported for a domain.
-pub fn version_of(domain: &str, opsets: &[OperatorSetIdProto]) -> Option<i64> {
-    let same =
-        |opset: &&OperatorSetIdProto| opset.domain == domain || is_standard(domain) && is_standard(&opset.domain);
-    opsets.iter().find(same).map(|opset| opset.version)
-}
-
-fn standard_version(opsets: &[OperatorSetIdProto]) -> Result<i64> {
-    match version_of("", opsets).unwrap_or(0) {
-        version @ 0..=NEWEST_OPSET => Ok(version),
-        version => {
-            Err(error!("its opset is {version}, and we read 7 to {NEWEST_OPSET}").help("export it with one of those"))
-        }
-    }
-}
-
 /// How a node is read.
-#[derive(Clone, Copy)]
 enum Meaning<'m> {
-    Rule(ops::Rule),
+    Op(OpMeaning),
     Function(&'m FunctionProto),
+}
+
+enum OpMeaning {
+    Rule(ops::Rule),
     Branch,
     /// We have no rule for it, and it passes through.
     Kept,
+}
+
+/// What an op is translated to.
+enum Outcome<'m, 'g> {
+    Results(Values<'g>),
+    /// The graph that gives its results.
+    Branch(&'m GraphProto),
+    Refused(String, Cure),
 }
 
 pub struct Reader<'m, 'g> {
@@ -161,9 +156,15 @@ impl<'m, 'g> Reader<'m, 'g> {
         path: Option<&'m Path>,
         options: &'m ReadOptions,
     ) -> Result<Self> {
-        let (store, functions) = (Store::new(path), Functions::new(model)?);
-        let (bindings, refusals, inner_weights) = Default::default();
-        Ok(Self { builder, options, bindings, refusals, store, functions, inner_weights })
+        Ok(Self {
+            builder,
+            options,
+            bindings: Bindings::default(),
+            refusals: Refusals::default(),
+            store: Store::new(path),
+            functions: Functions::new(model)?,
+            inner_weights: FxHashSet::default(),
+        })
     }
 
     /// Reads a graph whose inputs are in the scope, and gives its outputs.
@@ -253,59 +254,81 @@ impl<'m, 'g> Reader<'m, 'g> {
         scope: &Scope<'_, 'm, 'g>,
         frame: &Frame<'m>,
     ) -> Result<Option<Slots<'g>>> {
-        let (meaning, attributes) = (self.meaning(proto), frame.attributes_of(proto));
-        if let Some(Meaning::Function(function)) = meaning {
-            return self
-                .call(function, &inputs[..proto.input.len()], attributes, frame.name_of(proto), frame)
-                .map(Some);
-        }
-        if meaning.is_none() || inputs.iter().any(|input| matches!(input, Slot::Refused)) {
-            self.list_unknown(proto, frame);
-            return Ok(None);
-        }
-        let operands = inputs.iter().map(|input| input.value()).collect();
-        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store);
-        let results = match meaning {
-            Some(Meaning::Rule(rule)) => node.check_version().and_then(|()| rule(&node)),
-            Some(Meaning::Branch) => match ops::chosen_branch(&node) {
-                Ok(branch) => {
-                    drop(node);
-                    let scope = Scope { names: FxHashMap::default(), outer: Some(scope) };
-                    return self.graph(branch, scope, &Frame { depth: frame.depth + 1, ..frame.clone() }).map(Some);
-                }
-                Err(error) => Err(error),
-            },
-            _ => unknown::keep(&node, frame.opsets, &self.functions, &frame.types, &self.bindings),
-        };
-        let (error, cure) = match results {
-            Ok(results) => return Ok(Some(results.into_iter().map(Slot::Value).collect())),
-            Err(error) if !error.needed_symbols().is_empty() => {
-                (error.clone(), Cure::Sizes(error.needed_symbols().into()))
+        let attributes = frame.attributes_of(proto);
+        let is_reachable = !inputs.iter().any(|input| matches!(input, Slot::Refused));
+        let meaning = match self.meaning(proto, frame) {
+            Some(Meaning::Function(function)) => {
+                let inputs = &inputs[..proto.input.len()];
+                return self.call(function, inputs, attributes, frame.name_of(proto), frame).map(Some);
             }
-            Err(error) if !node.is_refused() => return Err(error),
-            Err(error) => (error, if ops::may_depend_on_data(&proto.op_type) { Cure::Keep } else { Cure::None }),
+            Some(Meaning::Op(meaning)) if is_reachable => meaning,
+            _ => {
+                self.list_unknown(proto, frame);
+                return Ok(None);
+            }
         };
-        drop(node);
-        self.refusals.add(&proto.op_type, &frame.name_of(proto), error.cause(), cure);
-        self.list_unknown(proto, frame);
-        Ok(None)
+        match self.translate(meaning, proto, inputs, attributes, frame)? {
+            Outcome::Results(results) => Ok(Some(results.into_iter().map(Slot::Value).collect())),
+            Outcome::Branch(branch) => {
+                let scope = Scope { names: FxHashMap::default(), outer: Some(scope) };
+                self.graph(branch, scope, &Frame { depth: frame.depth + 1, ..frame.clone() }).map(Some)
+            }
+            Outcome::Refused(cause, cure) => {
+                self.refusals.add(&proto.op_type, &frame.name_of(proto), &cause, cure);
+                self.list_unknown(proto, frame);
+                Ok(None)
+            }
+        }
     }
 
-    fn meaning(&self, node: &'m NodeProto) -> Option<Meaning<'m>> {
-        let (standard, kept) = (is_standard(&node.domain), self.options.keep.contains(&node.op_type));
-        match ops::rule(&node.op_type).filter(|_| standard) {
-            Some(_) if kept && ops::may_depend_on_data(&node.op_type) => Some(Meaning::Kept),
-            Some(rule) => Some(Meaning::Rule(rule)),
-            None if kept => Some(Meaning::Kept),
-            None if standard && node.op_type == "If" => Some(Meaning::Branch),
-            None => self.functions.find(node).map(Meaning::Function),
-        }
+    fn translate(
+        &self,
+        meaning: OpMeaning,
+        proto: &'m NodeProto,
+        inputs: &[Slot<'g>],
+        attributes: Attributes<'m>,
+        frame: &Frame<'m>,
+    ) -> Result<Outcome<'m, 'g>> {
+        let has_opset = frame.version > 0 || !is_standard(&proto.domain);
+        ensure!(has_opset, "the model imports no opset for the standard domain");
+        let operands = inputs.iter().map(|input| input.value()).collect();
+        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store);
+        let outcome = match meaning {
+            OpMeaning::Rule(rule) => rule(&node).map(Outcome::Results),
+            OpMeaning::Branch => ops::chosen_branch(&node).map(Outcome::Branch),
+            OpMeaning::Kept => {
+                unknown::keep(&node, frame.opsets, &self.functions, &frame.types, &self.bindings).map(Outcome::Results)
+            }
+        };
+        let error = match outcome {
+            Ok(outcome) => return Ok(node.unread().map_or(outcome, |what| Outcome::Refused(what, Cure::Convert))),
+            Err(error) => error,
+        };
+        let cure = match error.needed_symbols() {
+            [] if !node.is_refused() => return Err(error),
+            [] if ops::may_depend_on_data(&proto.op_type) => Cure::Keep,
+            [] => Cure::None,
+            symbols => Cure::Sizes(symbols.into()),
+        };
+        Ok(Outcome::Refused(error.cause().into(), cure))
+    }
+
+    fn meaning(&self, node: &'m NodeProto, frame: &Frame) -> Option<Meaning<'m>> {
+        let is_standard = is_standard(&node.domain);
+        let is_kept = self.options.keep.contains(&node.op_type);
+        Some(Meaning::Op(match ops::rule(&node.op_type, frame.version).filter(|_| is_standard) {
+            Some(_) if is_kept && ops::may_depend_on_data(&node.op_type) => OpMeaning::Kept,
+            Some(rule) => OpMeaning::Rule(rule),
+            None if is_kept => OpMeaning::Kept,
+            None if is_standard && node.op_type == "If" => OpMeaning::Branch,
+            None => return self.functions.find(node).map(Meaning::Function),
+        }))
     }
 
     /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
     fn list_unknown(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
         for inner in [proto].into_iter().chain(order::nested(proto)) {
-            if self.meaning(inner).is_none() {
+            if self.meaning(inner, frame).is_none() {
                 let (what, cure) = ops::why_not(&inner.domain, &inner.op_type);
                 self.refusals.add(&inner.op_type, &frame.name_of(inner), &what, cure);
             }
@@ -321,13 +344,17 @@ impl<'m, 'g> Reader<'m, 'g> {
         caller: &Frame<'m>,
     ) -> Result<Slots<'g>> {
         ensure!(inputs.len() <= function.input.len(), "the function takes only {} operands", function.input.len());
+        for (name, _) in &attributes {
+            ensure!(functions::takes(function, name), "the function takes no attribute {name:?}");
+        }
         let mut scope = Scope::default();
         for (position, name) in function.input.iter().enumerate() {
             scope.define(name, inputs.get(position).copied().unwrap_or(Slot::Absent))?;
         }
         attributes.extend(function.attribute_proto.iter().map(|default| (&default.name[..], default)));
         let opsets = if function.opset_import.is_empty() { caller.opsets } else { &function.opset_import };
-        let (version, types) = (standard_version(opsets)?, StatedTypes::new([&function.value_info, &[]]));
+        let version = standard_version(opsets)?;
+        let types = StatedTypes::new([&function.value_info, &[]]);
         let frame = Frame { opsets, version, attributes, prefix: name + "/", types, depth: caller.depth + 1 };
         self.body(&function.node, function.output.iter().map(String::as_str), scope, &frame)
     }

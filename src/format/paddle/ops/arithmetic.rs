@@ -18,10 +18,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "floor" => |op| rounded(op, Expr::floor),
         "ceil" => |op| rounded(op, ceil),
         "trunc" => |op| rounded(op, |x| x.abs().floor() * x.sign()),
-        "round" => |op| match 10f64.powf(op.optional_attr("decimals")?.unwrap_or(0.0)) {
-            1.0 => rounded(op, Expr::round),
-            factor => widened(op, |x| Ok((x * factor).round() / factor)),
-        },
+        "round" => round,
         "square" => |op| unary(op, Expr::square),
         "reciprocal" => |op| real(op, |x| 1.0 / x),
         "sqrt" => |op| real(op, Expr::sqrt),
@@ -54,7 +51,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             2.0 => unary(op, Expr::square),
             exponent => one(elementary::power(op.input(0)?, op.builder.scalar(DType::F64, exponent))),
         },
-        "add" => |op| binary(op, |x, y| x + y),
+        "add" => |op| binary(op, |x, y| if x.dtype() == DType::Bool { x | y } else { x + y }),
         "subtract" => |op| binary(op, |x, y| x - y),
         "multiply" => |op| binary(op, |x, y| if x.dtype() == DType::Bool { x & y } else { x * y }),
         "divide" => |op| one(op.input(0)?.cast(op.dtype()?) / op.input(1)?.cast(op.dtype()?)),
@@ -135,6 +132,16 @@ fn real<'g>(op: &Site<'_, 'g>, f: fn(Expr<'g>) -> Expr<'g>) -> Result<Values<'g>
 
 fn rounded<'g>(op: &Site<'_, 'g>, f: fn(Expr<'g>) -> Expr<'g>) -> Result<Values<'g>> {
     unary(op, |x| if x.dtype().is_float() { f(x) } else { x })
+}
+
+/// Integers stay as they are, whatever `decimals` is.
+fn round<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let decimals: f64 = op.optional_attr("decimals")?.unwrap_or(0.0);
+    if decimals == 0.0 || !op.input(0)?.dtype().is_float() {
+        return rounded(op, Expr::round);
+    }
+    let factor = 10f64.powf(decimals.abs());
+    widened(op, |x| Ok(if decimals > 0.0 { (x * factor).round() / factor } else { (x / factor).round() * factor }))
 }
 
 fn truth(x: Expr) -> Expr {

@@ -2,11 +2,11 @@
 
 use super::{Rule, Site, one, unary};
 use crate::decomp::gradient::StopGradient;
-use crate::decomp::math::elementary::ceil;
+use crate::decomp::indexing::range::Bounds;
 use crate::decomp::random::{Bernoulli, Dropout, Normal, Uniform};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, error};
 use crate::ir::{Attr, Expr, Values, select};
-use crate::shape::{Dim, Shape};
+use crate::shape::Shape;
 use crate::tensor::{DType, Tensor};
 use crate::values;
 
@@ -54,9 +54,7 @@ fn batch_size_like<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 
 /// The tensor that the attributes `values` and `shape` spell out.
 pub fn literal<'g>(op: &Site<'_, 'g>, dtype: DType) -> Result<Expr<'g>> {
-    let Some((_, Attr::List(items))) = op.attributes.iter().find(|(name, _)| name == "values") else {
-        bail!("it lacks its values")
-    };
+    let Some(Attr::List(items)) = op.raw("values") else { bail!("it lacks its values") };
     let number = |item: &Attr| match *item {
         Attr::Number(number) => Ok(number),
         Attr::Bool(truth) => Ok(truth.into()),
@@ -67,29 +65,22 @@ pub fn literal<'g>(op: &Site<'_, 'g>, dtype: DType) -> Result<Expr<'g>> {
     Ok(flat.reshape(op.attr::<Vec<i64>>("shape")?))
 }
 
+/// The bounds are cast to the result's dtype first, and the steps are counted in it.
 fn arange<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let is_real = (0..3)
-        .any(|position| op.input(position).is_ok_and(|bound| bound.dtype().is_float() && bound.constant().is_some()));
-    let like = op.builder.scalar(if is_real { DType::F64 } else { DType::I64 }, 0);
-    let (start, end, step) = (op.scalar(0, like)?, op.scalar(1, like)?, op.scalar(2, like)?);
-    let stride = op.number(2)?;
-    ensure!(stride != 0.0, "the step must not be 0");
-    let count = match ceil((end - start).cast(DType::F64) / stride).constant() {
-        Some(count) => Dim::from(count.get(0).to_f64() as i64),
-        // The bounds are sizes, which may have been cast to floats.
-        None => {
-            ensure!(stride.fract() == 0.0, "a range between dynamic bounds needs a whole step, but it has {stride}");
-            ((op.size(1)? - op.size(0)?) * stride.signum() as i64).div_ceil(stride.abs() as i64)
-        }
-    };
-    one((op.builder.iota(count.maximum(0)).cast_like(like) * step + start).cast(op.dtype()?))
+    let dtype = op.dtype()?;
+    let bound = |position| op.input(position).map(|bound| bound.cast(dtype.widened()));
+    let bounds = Bounds::new(bound(0)?, bound(1)?, bound(2)?)?;
+    let count = bounds.count(dtype.widened())?.map_err(|bound| op.unfixed(bound))?;
+    one(bounds.steps(count).cast(dtype))
 }
 
+/// The bounds are cast to the result's dtype first.
 fn linspace<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let dtype = op.dtype()?;
     let count = op.size(2)?;
-    let positions = op.builder.iota(count).cast(DType::F64);
-    let (start, end) = (op.scalar(0, positions)?, op.scalar(1, positions)?);
-    one((positions * (end - start) / (count - 1).maximum(1) + start).cast(op.dtype()?))
+    let bound = |position| op.input(position).map(|bound| bound.reshape(Shape::scalar()).cast(dtype).cast(DType::F64));
+    let [start, end] = [bound(0)?, bound(1)?];
+    one((op.builder.iota(count).cast(DType::F64) * (end - start) / (count - 1).maximum(1) + start).cast(dtype))
 }
 
 /// A seed of 0 is none.
@@ -109,11 +100,13 @@ fn uniform<'g>(op: &Site<'_, 'g>, dtype: DType, low: f64, high: f64) -> Result<V
 }
 
 fn dropout<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, upscales) = (op.input(0)?, op.attr::<String>("mode")? == "upscale_in_train");
+    let x = op.input(0)?;
+    let upscales = op.attr::<String>("mode")? == "upscale_in_train";
+    let ratio = op.scalar(2, x.widened())?;
+    let seed = op.attr::<bool>("fix_seed")?.then_some(op.attr::<i64>("seed")?.cast_unsigned());
     if op.attr("is_test")? {
-        return one(if upscales { x } else { (x.widened() * (1.0 - op.scalar(2, x.widened())?)).cast_like(x) });
+        return one(if upscales { x } else { (x.widened() * (1.0 - ratio)).cast_like(x) });
     }
-    let seed = op.attr::<bool>("fix_seed")?.then(|| op.attr("seed").map(i64::cast_unsigned)).transpose()?;
     let results = op.call_on(Dropout { stream: op.builder.fresh_stream(), seed }, &[0, 2])?;
     let kept = results[1];
     Ok(values![if upscales { results[0] } else { select(kept, x, 0.0) }, kept.cast(DType::U8)])

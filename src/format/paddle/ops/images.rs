@@ -6,7 +6,7 @@ use super::{Rule, Site, one};
 use crate::decomp::image::conv::{ConvTranspose, Convolution};
 use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
 use crate::decomp::image::resize::{Coordinates, Interpolation, Resize, Rounding};
-use crate::decomp::image::window::{Padding, Window, spatial};
+use crate::decomp::image::window::{Padding, Slide, Window, spatial};
 use crate::decomp::indexing::layout::{Extend, Extension, depth_to_space, pad_constant};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Composite, Expr, Values};
@@ -66,7 +66,8 @@ fn padding(op: &Site, x: Expr) -> Result<(Vec<i64>, Padding)> {
 
 /// `SAME` padding resets them.
 fn dilations(op: &Site, padding: Padding) -> Result<Vec<i64>> {
-    if padding == Padding::Explicit { op.attr("dilations") } else { Ok(Vec::new()) }
+    let dilations = op.attr("dilations")?;
+    Ok(if padding == Padding::Explicit { dilations } else { Vec::new() })
 }
 
 fn convolution<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
@@ -92,8 +93,9 @@ fn transposed<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let wanted =
         if op.has(2) { op.sizes(2)? } else { op.optional_attr::<Vec<i64>>("output_size")?.unwrap_or_default().into() };
     // A stated size is less than a stride above the least, so it is cut from the largest.
+    let output_padding = op.attr("output_padding")?;
     let extra = if wanted.is_empty() {
-        op.attr("output_padding")?
+        output_padding
     } else {
         strides.iter().map(|stride| stride.saturating_sub(1)).collect()
     };
@@ -111,13 +113,18 @@ fn transposed<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
 
 fn pool<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let kernel = if op.has(1) { op.sizes(1)? } else { op.attr::<Vec<i64>>("kernel_size")?.into() };
-    let max = op.optional_attr::<String>("pooling_type")?.is_none_or(|kind| kind == "max");
-    match (op.attr("global_pooling")?, op.attr("adaptive")?) {
-        (true, _) => call(AdaptivePool { sizes: Shape::scalar(), max }, x, None),
-        (_, true) => call(AdaptivePool { sizes: kernel, max }, x, None),
-        _ if max => Ok(windows(op, x, kernel, Some(Indices::None))?[0]),
-        _ => Ok(windows(op, x, kernel, None)?[0]),
+    let max = match op.optional_attr::<String>("pooling_type")?.as_deref() {
+        None | Some("max") => true,
+        Some("avg") => false,
+        Some(other) => bail!("pooling_type must be max or avg, but it is {other:?}"),
+    };
+    let is_global: bool = op.attr("global_pooling")?;
+    if op.attr("adaptive")? || is_global {
+        // The windows follow from the sizes, and have no padding.
+        op.ignore(&["strides", "paddings", "padding_algorithm", "ceil_mode", "exclusive"]);
+        return call(AdaptivePool { sizes: if is_global { Shape::scalar() } else { kernel }, max }, x, None);
     }
+    Ok(windows(op, x, kernel, max.then_some(Indices::None))?[0])
 }
 
 /// A max pool with these indices, or else an average pool.
@@ -126,9 +133,10 @@ fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indice
     let ((pads, padding), strides): (_, Vec<i64>) = (padding(op, x)?, op.attr("strides")?);
     let ceil = op.optional_attr("ceil_mode")?.unwrap_or(false);
     let pool = MaxPool { kernel, strides, pads, padding, ceil, ..Default::default() };
+    let exclusive = op.optional_attr("exclusive")?.unwrap_or(true);
     let results = match max {
         Some(indices) => op.builder.call(MaxPool { indices, ..pool.clone() }, &[Some(x)])?,
-        None => values![average(x, pool.clone(), op.attr("exclusive")?)?],
+        None => values![average(x, pool.clone(), exclusive)?],
     };
     if ceil && padding == Padding::Explicit {
         // Paddle keeps a last window that lies wholly in the padding, and fills it with no meaningful number.
@@ -142,13 +150,16 @@ fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indice
     Ok(results)
 }
 
-/// The mean of the windows of `pool`. Unless `exclusive`, padding counts, but no more after an axis than before it.
+/// The mean of the windows of `pool`. Unless `exclusive`, padding counts. After an axis, what counts of the padding
+/// and of a window's overhang is as much as the padding *before* the axis.
 fn average(x: Expr, pool: MaxPool, exclusive: bool) -> Result<Expr> {
     let MaxPool { kernel, strides, pads, dilations, padding, ceil, .. } = pool;
     let slides = Window { strides: &strides, dilations: &[], pads: &pads, padding, ceil }
         .slides(spatial(x.shape())?, &Shape::from(&kernel[..]))?;
     let pool = AvgPool { kernel, strides, dilations, pads, padding, ceil, count_padding: !exclusive };
-    if exclusive || slides.iter().all(|slide| slide.high.surely_at_most(slide.low)) {
+    let counts_its_own_padding =
+        |slide: &Slide| if ceil { slide.high == slide.low } else { slide.high.surely_at_most(slide.low) };
+    if exclusive || slides.iter().all(counts_its_own_padding) {
         return call(pool, x, None);
     }
     let counted = slides.iter().zip(2..).fold(x, |x, (slide, axis)| x.pad_axis(axis, slide.low, slide.low, 0));
@@ -175,32 +186,31 @@ fn max_pool_with_index<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 
 fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let count = x.rank() - 2;
+    // The op's name repeats the method. Of the ways to give a size, the first below overrides the others.
+    op.ignore(&["interp_method", "scale", "out_d", "out_h", "out_w"]);
+    let listed = [2, 1].map(|position| op.has(position).then_some(position));
     let scales: Vec<f64> = match op.optional(3)? {
         Some(scales) => scales.constant().ok_or_else(|| error!("the scale must be a constant"))?.to_vec(),
         None => op.attr("scale")?,
     };
-    // The list of sizes comes first, then the tensor of sizes, the scale, and the attributes.
-    let (sizes, scales) = match ([2, 1].into_iter().find(|&position| op.has(position)), &scales[..]) {
+    let (sizes, scales) = match (listed[0].or(listed[1]), &scales[..]) {
         (Some(position), _) => (op.sizes(position)?, Vec::new()),
         (None, &[scale]) if scale > 0.0 => (Shape::scalar(), vec![scale; count]),
         (None, [scale, ..]) if *scale > 0.0 => (Shape::scalar(), scales),
-        _ => (
-            ["out_d", "out_h", "out_w"]
-                .iter()
-                .skip(3usize.saturating_sub(count))
-                .map(|name| op.attr::<i64>(name))
-                .try_collect()?,
-            Vec::new(),
-        ),
+        _ => {
+            let names = ["out_d", "out_h", "out_w"].into_iter().skip(3usize.saturating_sub(count));
+            (names.map(|name| op.attr::<i64>(name)).try_collect()?, Vec::new())
+        }
     };
-    let mode = match op.name.as_str() {
+    let align_mode: i64 = op.attr("align_mode")?;
+    let mode = match op.name {
         "nearest_interp" => Interpolation::Nearest,
         "bicubic_interp" => Interpolation::Cubic,
         _ => Interpolation::Linear,
     };
     let (coordinates, rounding) = match mode {
         _ if op.attr("align_corners")? => (Coordinates::AlignCorners, Rounding::HalfUp),
-        Interpolation::Linear if op.attr::<i64>("align_mode")? == 1 => (Coordinates::Asymmetric, Rounding::Floor),
+        Interpolation::Linear if align_mode == 1 => (Coordinates::Asymmetric, Rounding::Floor),
         Interpolation::Nearest => (Coordinates::Asymmetric, Rounding::Floor),
         // A result of one pixel reads the first, not the middle.
         Interpolation::Linear if count == 2 => (Coordinates::PytorchHalfPixel, Rounding::Floor),
@@ -223,8 +233,9 @@ fn pad_volume<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let [left, right, top, bottom, front, back] = op.sizes(1)?[..] else { bail!("it needs six amounts of padding") };
     let [low, high] =
         [[front, top, left], [back, bottom, right]].map(|amounts| Shape::from(amounts).splice(0..0, &[Dim::ZERO; 2]));
+    let value: f64 = op.attr("pad_value")?;
     let mode = match op.attr::<String>("mode")?.as_str() {
-        "constant" => return pad_constant(x, low, high, op.builder.scalar(x.dtype(), op.attr::<f64>("pad_value")?)),
+        "constant" => return pad_constant(x, low, high, value),
         "reflect" => Extension::Reflect,
         "replicate" => Extension::Edge,
         "circular" => Extension::Wrap,

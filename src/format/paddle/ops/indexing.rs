@@ -40,19 +40,23 @@ fn line(indices: Expr) -> Expr {
 }
 
 fn embedding<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (ids, table) = (op.input(0)?, op.input(1)?);
-    let rows = table.gather(ids, 0, 0);
+    // How Paddle stores the table's gradient.
+    op.ignore(&["sparse"]);
+    let ids = op.input(0)?;
+    let rows = op.input(1)?.gather(ids, 0, 0);
     one(match op.attr::<i64>("padding_idx")? {
         -1 => rows,
         padding => select(ids.cast(DType::I64).eq(padding).broadcast_in(rows.shape(), &ids.axes()), 0, rows),
     })
 }
 
-/// Without `overwrite`, a row becomes the sum of its updates alone.
+/// Without `overwrite`, a row becomes the sum of its updates alone. Updates beyond the last index are spare.
 fn scatter<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, updates) = (op.input(0)?, op.input(2)?);
+    let x = op.input(0)?;
     let Some(&rows) = x.shape().first() else { bail!("x must have an axis") };
     let indices = wrapped(line(op.input(1)?), rows)?;
+    let updates = op.input(2)?;
+    let updates = indices.shape().first().map_or(updates, |&count| updates.narrow(0, 0, count));
     one(match op.attr("overwrite")? {
         true => x.scatter(indices, updates, 0, 0, None),
         false => {
@@ -69,7 +73,7 @@ fn put_along_axis<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
         "amin" => Combine::Min,
         other => Combine::from_name(other)?,
     };
-    let counts_self = combine == Combine::Replace || op.optional_attr("include_self")? != Some(false);
+    let counts_self = op.optional_attr("include_self")? != Some(false) || combine == Combine::Replace;
     ensure!(counts_self, "include_self=False is not supported");
     let (indices, updates) = (op.input(1)?, op.input(2)?);
     let updates = updates.slice(vec![0; updates.rank()], indices.shape(), &Axes::from_elem(1, updates.rank()));

@@ -4,7 +4,7 @@ use itertools::{Itertools, izip};
 
 use super::{Rule, Site, one};
 use crate::decomp::indexing::crop::Crop;
-use crate::decomp::indexing::layout::{reshape_to, slice_clamped, split, tile, triangle};
+use crate::decomp::indexing::layout::{axes_of_size_one, reshape_to, slice_clamped, split, tile, triangle};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Values, concat, select, stack};
 use crate::shape::{Axes, Dim, Shape, resolve_axis};
@@ -12,7 +12,7 @@ use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
-        "combine" => |op| (0..op.inputs.len()).map(|position| op.input(position)).collect(),
+        "combine" => |op| (0..op.arity()).map(|position| op.input(position)).collect(),
         "unpack" => |op| Ok(op.list(0)?.into()),
         "concat" => |op| one(concat(op.list(0)?, op.axis(1)?)),
         "stack" => |op| one(stack(op.list(0)?, resolve_axis(op.attr("axis")?, op.list(0)?[0].rank() + 1)?)),
@@ -43,9 +43,10 @@ pub fn rule(name: &str) -> Option<Rule> {
         "transpose" => |op| one(op.input(0)?.transpose(&op.axes_attr("perm")?)),
         "flip" => |op| one(op.input(0)?.reverse(&op.axes_attr("axis")?)),
         "expand" => |op| expand(op.input(0)?, op.sizes(1)?),
-        "expand_as" => |op| match op.optional(1)? {
-            Some(like) => expand(op.input(0)?, like.shape()),
-            None => expand(op.input(0)?, op.attr::<Vec<i64>>("target_shape")?.into()),
+        "expand_as" => |op| {
+            let stated = op.optional_attr::<Vec<i64>>("target_shape")?.map(Shape::from);
+            let shape = op.optional(1)?.map(Expr::shape).or(stated);
+            expand(op.input(0)?, shape.ok_or_else(|| error!("it lacks the attribute target_shape"))?)
         },
         "tile" => |op| {
             let (x, repeats) = (op.input(0)?, op.sizes(1)?);
@@ -54,6 +55,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         },
         "repeat_interleave" => |op| {
             let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            // A hint that spares Paddle counting.
+            op.ignore(&["output_size"]);
             let repeated = x.shape().splice(axis + 1..axis + 1, &[op.attr::<i64>("repeats")?.into()]);
             one(x.spread(repeated, &[axis + 1]).reshape(x.shape().with(axis, x.dim(axis) * repeated[axis + 1])))
         },
@@ -75,8 +78,9 @@ pub fn rule(name: &str) -> Option<Rule> {
     })
 }
 
-/// How many tensors its result is declared to have.
+/// How many tensors its result is declared to have, which an attribute `num` only repeats.
 fn length(op: &Site) -> Result<usize> {
+    op.ignore(&["num"]);
     op.outputs.first().and_then(|list| list.length).ok_or_else(|| error!("its result must be a list"))
 }
 
@@ -96,13 +100,14 @@ fn flatten<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     one(x.merge_axes(first..last + 1))
 }
 
-/// A listed axis whose size is not 1 stays, and a dynamic one must be 1. With no list, those known to be 1 go.
+/// A listed axis whose size is not 1 stays, and a dynamic one must be 1. With no list, all of size 1 go.
 fn squeeze<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, listed) = (op.input(0)?, op.integers(1)?);
-    let axes: Axes = match listed.is_empty() || x.rank() == 0 {
-        true => x.axes().into_iter().filter(|&axis| x.dim(axis) == 1).collect(),
-        false => listed.iter().map(|&axis| resolve_axis(axis, x.rank())).try_collect()?,
-    };
+    let x = op.input(0)?;
+    let listed = op.integers(1)?;
+    if listed.is_empty() || x.rank() == 0 {
+        return one(x.squeeze(&axes_of_size_one(x.shape())?));
+    }
+    let axes: Axes = listed.iter().map(|&axis| resolve_axis(axis, x.rank())).try_collect()?;
     one(x.squeeze(&axes.into_iter().unique().filter(|&axis| x.dim(axis).equals(1) != Some(false)).collect::<Axes>()))
 }
 
@@ -134,6 +139,8 @@ fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> 
         [starts.len(), ends.len(), steps.len()] == [axes.len(); 3],
         "it needs bounds for each of the axes {axes:?}"
     );
+    // Which bounds Paddle's shape inference knows.
+    op.ignore(&["infer_flags"]);
     let decreased = decreased(op)?;
     izip!(axes, &*starts, &*ends, steps).try_fold(x, |x, (axis, &start, &end, step)| {
         op.builder.status()?;
@@ -147,16 +154,14 @@ fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> 
 
 /// The axes that are indexed, not sliced, and so are dropped.
 fn decreased(op: &Site) -> Result<Axes> {
-    let name = ["decrease_axis", "decrease_axes"]
-        .into_iter()
-        .find(|name| op.attributes.iter().any(|(given, _)| given == name));
+    let name = ["decrease_axis", "decrease_axes"].into_iter().find(|name| op.raw(name).is_some());
     name.map_or(Ok(Axes::new()), |name| op.axes_attr(name))
 }
 
 /// `x[window] = value`: a scatter at the flat positions that the window holds.
 fn set_value<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let x = op.input(0)?;
-    let (value, first) = match op.name.as_str() {
+    let (value, first) = match op.name {
         "set_value" => (super::creation::literal(op, x.dtype())?, 1),
         _ => (op.input(1)?.cast_like(x), 2),
     };
@@ -185,6 +190,7 @@ fn crop<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 /// A vector becomes a diagonal of a square matrix, and a matrix gives that diagonal.
 fn diag<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let (x, offset) = (op.input(0)?, Dim::from(op.attr::<i64>("offset")?));
+    let padding: f64 = op.attr("padding_value")?;
     match x.rank() {
         2 => one(diagonal(op, [0, 1])?),
         0 | 1 => {
@@ -192,7 +198,7 @@ fn diag<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
             let by_column = x.flatten().pad_axis(0, above, below, 0);
             let shape = Shape::from([x.shape().numel() + above + below; 2]);
             let on_it = (op.builder.positions(shape, 0) + offset).eq(op.builder.positions(shape, 1));
-            one(select(on_it, by_column, op.attr::<f64>("padding_value")?))
+            one(select(on_it, by_column, padding))
         }
         _ => bail!("x must be a vector or a matrix, but it is {}", x.ty()),
     }

@@ -10,6 +10,9 @@ use crate::ir::{Expr, Values, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
 use crate::values;
 
+/// From here on, softplus is x to within f32's precision, so a threshold changes nothing.
+const LINEAR_SOFTPLUS: f64 = 20.0;
+
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
         "relu" => |op| op.call(Relu {}),
@@ -24,12 +27,14 @@ pub fn rule(name: &str) -> Option<Rule> {
         "logsigmoid" => |op| op.call(LogSigmoid {}),
         "silu" | "swish" => |op| op.call(Silu::default()),
         "swiglu" => swiglu,
-        "mish" => |op| op.call(Mish {}),
+        "mish" => |op| match op.attr::<f64>("lambda")? {
+            LINEAR_SOFTPLUS.. => op.call(Mish {}),
+            threshold => widened(op, |x| Ok(x * select(x.gt(threshold), x, x.call(Softplus {})).tanh())),
+        },
         "softsign" => |op| op.call(Softsign {}),
         "softplus" => |op| {
             let (beta, threshold): (f64, f64) = (op.attr("beta")?, op.attr("threshold")?);
-            // From 20 on, softplus is x to within f32's precision anyway.
-            let is_plain = beta == 1.0 && threshold >= 20.0;
+            let is_plain = beta == 1.0 && threshold >= LINEAR_SOFTPLUS;
             let general = |x| Ok(select(Expr::gt(x * beta, threshold), x, Expr::call(x * beta, Softplus {}) / beta));
             if is_plain { op.call(Softplus {}) } else { widened(op, general) }
         },
@@ -74,10 +79,12 @@ pub fn rule(name: &str) -> Option<Rule> {
         },
         "layer_norm" => layer_norm,
         "batch_norm" => batch_norm,
-        "fused_rms_norm_quant" | "rms_norm" => rms_norm,
+        "fused_rms_norm_quant" => fused_rms_norm,
+        // Before Paddle 3.3, this was the name of the fused op.
+        "rms_norm" => |op| if op.raw("normalized_shape").is_some() { rms_norm(op) } else { fused_rms_norm(op) },
 
         "cross_entropy_with_softmax" => cross_entropy,
-        "nll_loss" => |op| op.call(NllLoss { reduction: reduction(op)?, ignore_index: Some(op.attr("ignore_index")?) }),
+        "nll_loss" => nll_loss,
         "sigmoid_cross_entropy_with_logits" => |op| {
             op.call(SigmoidCrossEntropy { ignore_index: op.attr("ignore_index")?, normalize: op.attr("normalize")? })
         },
@@ -148,9 +155,21 @@ fn layer_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     Ok(values![results[0], results[1].squeeze(&axes), (x.widened() - results[1]).square().mean(&axes)])
 }
 
-/// `x + bias + residual` is normalised, and is the second result.
 fn rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    let normalized = Shape::from(op.attr::<Vec<i64>>("normalized_shape")?);
+    let Some(axis) = x.rank().checked_sub(normalized.rank()) else {
+        bail!("{} has fewer axes than normalized_shape, {normalized}", x.ty())
+    };
+    let x = x.assume_shape(x.shape().splice(axis..x.rank(), &normalized));
+    let norm = RmsNorm { axis: axis as i64, epsilon: op.attr("epsilon")? };
+    op.builder.call(norm, &[Some(x), unflattened(op, 1, axis)?])
+}
+
+/// `x + bias + residual` is normalised, and is the second result.
+fn fused_rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     ensure!(op.attr::<f64>("quant_scale")? <= 0.0, "a quantised result is not supported");
+    op.ignore(&["quant_round_type", "quant_max_bound", "quant_min_bound"]);
     let (x, axis) = (op.input(0)?, op.axis_attr("begin_norm_axis")?);
     let sum = [op.optional(2)?, unflattened(op, 1, axis)?]
         .into_iter()
@@ -163,7 +182,9 @@ fn rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 }
 
 fn batch_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let stored = op.attr("use_global_stats")? || op.attr("is_test")? && !op.attr::<bool>("trainable_statistics")?;
+    let is_test: bool = op.attr("is_test")?;
+    let trains_statistics: bool = op.attr("trainable_statistics")?;
+    let stored = op.attr("use_global_stats")? || is_test && !trains_statistics;
     let norm = BatchNorm {
         epsilon: op.attr("epsilon")?,
         momentum: op.attr("momentum")?,
@@ -176,7 +197,7 @@ fn batch_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 
 fn cross_entropy<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let is_last = op.axis_attr("axis")? + 1 == op.input(0)?.rank();
-    ensure!(is_last || op.attr("numeric_stable_mode")?, "without numeric_stable_mode, the axis must be the last");
+    ensure!(op.attr("numeric_stable_mode")? || is_last, "without numeric_stable_mode, the axis must be the last");
     op.call(CrossEntropyWithSoftmax {
         axis: op.attr("axis")?,
         soft_label: op.attr("soft_label")?,
@@ -190,6 +211,22 @@ fn reduction(op: &Site) -> Result<Reduction> {
         "none" => Ok(Reduction::None),
         other => Reduction::from_name(other),
     }
+}
+
+/// Where the labels that count weigh nothing, the mean is the sum.
+fn nll_loss<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let loss = NllLoss { reduction: reduction(op)?, ignore_index: Some(op.attr("ignore_index")?) };
+    if loss.reduction != Reduction::Mean {
+        return op.call(loss);
+    }
+    let sum = |x: Expr<'g>| {
+        let operands = [Some(x), op.optional(1)?, op.optional(2)?];
+        op.builder.call(NllLoss { reduction: Reduction::Sum, ..loss }, &operands).map(|results| results[0])
+    };
+    widened(op, |x| {
+        let total_weight = sum(x.full_like(-1.0))?;
+        Ok(sum(x)? / select(total_weight.eq(0.0), 1.0, total_weight))
+    })
 }
 
 fn kl_divergence<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {

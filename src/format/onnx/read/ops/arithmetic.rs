@@ -25,8 +25,8 @@ pub const RULES: Rules = &[
     ("BitwiseNot", |n| one(!n.x()?)),
     ("BitwiseOr", |n| one(n.x()? | n.input(1)?)),
     ("BitwiseXor", |n| one(n.x()? ^ n.input(1)?)),
-    ("Cast", |n| one(n.x()?.cast(target(n)?))),
-    ("CastLike", |n| one(n.x()?.cast_like(n.input(1)?))),
+    ("Cast", |n| cast(n, target(n)?)),
+    ("CastLike", |n| cast(n, n.input(1)?.dtype())),
     ("Ceil", |n| one(ceil(n.x()?))),
     ("Cos", |n| one(n.x()?.cos())),
     ("Cosh", |n| n.call(Cosh {})),
@@ -50,7 +50,7 @@ pub const RULES: Rules = &[
     ("Log1p", |n| one(n.x()?.log1p())),
     ("MatMul", |n| one(matmul(n.x()?, n.input(1)?)?)),
     ("Max", |n| one(n.all()?[1..].iter().fold(n.x()?, |a, &b| a.maximum(b)))),
-    ("Mean", |n| one((wide_sum(n)? / n.inputs.len() as i64).cast_like(n.x()?))),
+    ("Mean", |n| one((wide_sum(n)? / n.all()?.len() as i64).cast_like(n.x()?))),
     ("Min", |n| one(n.all()?[1..].iter().fold(n.x()?, |a, &b| a.minimum(b)))),
     ("Mod", |n| one(if n.flag("fmod", false)? { n.x()? % n.input(1)? } else { floor_mod(n.x()?, n.input(1)?) })),
     ("Mul", |n| one(n.x()? * n.input(1)?)),
@@ -79,6 +79,12 @@ pub fn as_float(x: Expr) -> Expr {
 
 fn target(n: &Node) -> Result<DType> {
     n.dtype("to")?.ok_or_else(|| error!("it lacks the attribute to"))
+}
+
+fn cast<'g>(n: &Node<'_, '_, 'g>, dtype: DType) -> Result<Values<'g>> {
+    // They apply to 8-bit floats alone.
+    n.ignore(&["saturate", "round_mode"]);
+    one(n.x()?.cast(dtype))
 }
 
 fn wide_sum<'g>(n: &Node<'_, '_, 'g>) -> Result<Expr<'g>> {

@@ -9,15 +9,15 @@ use crate::decomp::image::sample::{AffineGrid, DeformConv, GridSample, Outside};
 use crate::decomp::image::window::{Padding, Window, per_axis, spatial};
 use crate::decomp::norm::LpNorm;
 use crate::error::{Result, bail, ensure};
-use crate::ir::{Type, Values};
-use crate::shape::{Dim, Shape, resolve_axes};
+use crate::ir::{Expr, Type, Values};
+use crate::shape::{Dim, Guard, Shape, resolve_axes};
 
 pub const RULES: Rules = &[
     ("AffineGrid", affine_grid),
     ("AveragePool", average_pool),
     ("CausalConvWithState", causal_conv),
     ("Col2Im", col2im),
-    ("Conv", |n| n.call(convolution(n)?)),
+    ("Conv", |n| n.call(convolution(n, n.input(1)?)?)),
     ("ConvTranspose", conv_transpose),
     ("DeformConv", deform_conv),
     ("GlobalAveragePool", |n| n.call(AdaptivePool::default())),
@@ -35,15 +35,35 @@ pub const RULES: Rules = &[
     ("Upsample", upsample),
 ];
 
-/// The attributes of a convolution, which every op with a sliding window shares.
-pub fn convolution(n: &Node) -> Result<Convolution> {
-    let (padding, pads) = match n.get::<String>("auto_pad")?.as_deref() {
-        None | Some("NOTSET" | "") => (Padding::Explicit, n.list("pads")?),
-        Some("VALID") => (Padding::Explicit, Vec::new()),
-        Some("SAME_UPPER") => (Padding::SameUpper, Vec::new()),
-        Some("SAME_LOWER") => (Padding::SameLower, Vec::new()),
+fn padding(n: &Node) -> Result<(Padding, Vec<i64>)> {
+    let pads: Vec<i64> = n.list("pads")?;
+    let padding = match n.get::<String>("auto_pad")?.as_deref() {
+        None | Some("NOTSET" | "") => return Ok((Padding::Explicit, pads)),
+        Some("VALID") => Padding::Explicit,
+        Some("SAME_UPPER") => Padding::SameUpper,
+        Some("SAME_LOWER") => Padding::SameLower,
         Some(other) => bail!("auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, but it is {other:?}"),
     };
+    ensure!(pads.iter().all(|&pad| pad == 0), "it has both auto_pad and the pads {pads:?}, which exclude each other");
+    Ok((padding, Vec::new()))
+}
+
+/// `kernel_shape` only repeats the sizes of a convolution's weights.
+fn check_kernel(n: &Node, w: Expr) -> Result<()> {
+    let stated: Vec<i64> = n.list("kernel_shape")?;
+    let kernel = spatial(w.shape())?;
+    let cause = || format!("kernel_shape is {stated:?}, but the weights are {}", w.ty());
+    ensure!(stated.is_empty() || stated.len() == kernel.len(), "{}", cause());
+    stated
+        .iter()
+        .zip(kernel)
+        .try_for_each(|(&stated, &size)| n.builder.require(Guard::Equal(stated.into(), size), cause))
+}
+
+/// The attributes of a convolution with these weights.
+pub fn convolution(n: &Node, w: Expr) -> Result<Convolution> {
+    check_kernel(n, w)?;
+    let (padding, pads) = padding(n)?;
     Ok(Convolution {
         strides: n.list("strides")?,
         dilations: n.list("dilations")?,
@@ -54,7 +74,7 @@ pub fn convolution(n: &Node) -> Result<Convolution> {
 }
 
 fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let Convolution { strides, dilations, pads, padding, groups } = convolution(n)?;
+    let Convolution { strides, dilations, pads, padding, groups } = convolution(n, n.input(1)?)?;
     let size: Vec<i64> = n.list("output_shape")?;
     // Some exporters put the batch and the channels first.
     let size = Shape::from(&size[if size.len() == n.x()?.rank() { size.len().min(2) } else { 0 }..]);
@@ -62,8 +82,14 @@ fn conv_transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn deform_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let Convolution { strides, dilations, pads, groups, .. } = convolution(n)?;
-    n.call(DeformConv { strides, dilations, pads, groups, offset_groups: n.or("offset_group", 1)? })
+    check_kernel(n, n.input(1)?)?;
+    n.call(DeformConv {
+        strides: n.list("strides")?,
+        dilations: n.list("dilations")?,
+        pads: n.list("pads")?,
+        groups: n.or("group", 1)?,
+        offset_groups: n.or("offset_group", 1)?,
+    })
 }
 
 fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -76,17 +102,31 @@ fn causal_conv<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn col2im<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let Convolution { ref strides, ref dilations, ref pads, padding, .. } = convolution(n)?;
-    one(fold_columns(n.x()?, &n.shape(1)?, &n.shape(2)?, &Window { strides, dilations, pads, padding, ceil: false })?)
+    let window = Window {
+        strides: &n.list("strides")?,
+        dilations: &n.list("dilations")?,
+        pads: &n.list("pads")?,
+        padding: Padding::Explicit,
+        ceil: false,
+    };
+    one(fold_columns(n.x()?, &n.shape(1)?, &n.shape(2)?, &window)?)
 }
 
 /// The attributes that every pool shares.
 fn pool(n: &Node) -> Result<MaxPool> {
-    let Convolution { strides, dilations, pads, padding, .. } = convolution(n)?;
+    let (padding, pads) = padding(n)?;
     // The formulas for an automatic padding give the same size in either mode.
     let ceil = n.flag("ceil_mode", false)?
         && n.get::<String>("auto_pad")?.is_none_or(|mode| mode == "NOTSET" || mode.is_empty());
-    Ok(MaxPool { kernel: n.required("kernel_shape")?, strides, dilations, pads, padding, ceil, indices: Indices::None })
+    Ok(MaxPool {
+        kernel: n.required("kernel_shape")?,
+        strides: n.list("strides")?,
+        dilations: n.list("dilations")?,
+        pads,
+        padding,
+        ceil,
+        indices: Indices::None,
+    })
 }
 
 fn max_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -112,10 +152,12 @@ fn lp_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn max_unpool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let (x, MaxPool { kernel, strides, pads, .. }) = (n.x()?, pool(n)?);
-    let (sizes, count) = (spatial(x.shape())?, x.rank().saturating_sub(2));
-    let (kernel, strides) = (per_axis("kernel_shape", &kernel, count, 1)?, per_axis("strides", &strides, count, 1)?);
-    let pads = per_axis("pads", &pads, 2 * count, 0)?;
+    let x = n.x()?;
+    let sizes = spatial(x.shape())?;
+    let count = sizes.len();
+    let kernel = per_axis("kernel_shape", &n.required::<Vec<i64>>("kernel_shape")?, count, 1)?;
+    let strides = per_axis("strides", &n.list("strides")?, count, 1)?;
+    let pads = per_axis("pads", &n.list("pads")?, 2 * count, 0)?;
     let size = |axis: usize| (sizes[axis] - 1) * strides[axis] + (kernel[axis] - pads[axis] - pads[count + axis]);
     let least = x.shape().splice(2..x.rank(), &(0..count).map(size).collect::<Shape>());
     let shape = if n.optional(2).is_some() { n.shape(2)? } else { least };
@@ -159,7 +201,7 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         cubic_a: n.or("cubic_coeff_a", -0.75)?,
         antialias: n.flag("antialias", false)?,
         exclude_outside: n.flag("exclude_outside", false)?,
-        crop: if coordinates == Coordinates::CropAndResize && given(1) { n.floats(1)? } else { Vec::new() },
+        crop: if given(1) && coordinates == Coordinates::CropAndResize { n.floats(1)? } else { Vec::new() },
         extrapolation: n.or("extrapolation_value", 0.0)?,
     };
     ensure!(given(2) != given(3), "it needs either scales or sizes");

@@ -9,6 +9,7 @@ use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNorma
 use crate::decomp::reduction::softmax::{Hardmax, LogSoftmax, Softmax};
 use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{Composite, Expr, Values, select};
+use crate::shape::Axes;
 use crate::tensor::DType;
 
 pub const RULES: Rules = &[
@@ -33,8 +34,9 @@ pub const RULES: Rules = &[
     ("NegativeLogLikelihoodLoss", |n| {
         n.call(NllLoss { reduction: reduction(n)?, ignore_index: n.get("ignore_index")? })
     }),
-    ("PRelu", |n| n.call(Prelu {})),
+    ("PRelu", prelu),
     ("RMSNormalization", |n| {
+        n.ignore(STASH_TYPE);
         one(n.call(RmsNorm { axis: n.or("axis", -1)?, epsilon: epsilon(n)? })?[0].cast_like(n.input(1)?))
     }),
     ("Relu", |n| n.call(Relu {})),
@@ -51,6 +53,9 @@ pub const RULES: Rules = &[
     ("Swish", |n| n.call(Silu { alpha: n.or("alpha", 1.0)? })),
     ("ThresholdedRelu", |n| n.call(ThresholdedRelu { alpha: n.or("alpha", 1.0)? })),
 ];
+
+/// The type of a norm's statistics. Ours are f32, or f64 for f64.
+const STASH_TYPE: &[&str] = &["stash_type"];
 
 fn epsilon(n: &Node) -> Result<f64> {
     n.or("epsilon", 1e-5)
@@ -71,8 +76,18 @@ fn uses_tanh(n: &Node) -> Result<bool> {
     }
 }
 
+/// Before opset 7, a vector of slopes lies along the channels and not along the last axis.
+fn prelu<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    let mut slope = n.input(1)?;
+    if n.version < 7 && slope.rank() == 1 {
+        slope = slope.unsqueeze(&(1..x.rank().saturating_sub(1)).collect::<Axes>());
+    }
+    n.call_on(Prelu {}, &[Some(x), Some(slope)])
+}
+
 fn selu<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let usual = Selu::default();
+    let usual = if n.version < 6 { Selu { alpha: 1.6732, gamma: 1.0507 } } else { Selu::default() };
     n.call(Selu { alpha: n.or("alpha", usual.alpha)?, gamma: n.or("gamma", usual.gamma)? })
 }
 
@@ -86,13 +101,14 @@ fn shrink<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     one(as_float(x).call(Shrink { lambda, bias }).cast_like(x))
 }
 
+/// Before opset 11 the bounds are attributes, and by default the ends of f32's finite range.
 fn clip<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let x = n.x()?;
-    let bound = |name, position| match n.version {
-        ..11 => Ok::<_, Error>(n.get::<f64>(name)?.map(|bound| n.builder.scalar(x.dtype(), bound))),
+    let bound = |name, position, default: f32| match n.version {
+        ..11 => Ok::<_, Error>(Some(n.builder.scalar(x.dtype(), n.or(name, f64::from(default))?))),
         _ => Ok(n.scalar(position)),
     };
-    n.call_on(Clip::default(), &[Some(x), bound("min", 1)?, bound("max", 2)?])
+    n.call_on(Clip::default(), &[Some(x), bound("min", 1, f32::MIN)?, bound("max", 2, f32::MAX)?])
 }
 
 /// Before opset 13, the axis and all after it count as one.
@@ -115,6 +131,7 @@ fn layer_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 fn group_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let (x, groups) = (n.x()?, n.required::<i64>("num_groups")?);
     ensure!(x.rank() >= 2, "x must have a batch and a channel axis, but it is {}", x.ty());
+    n.ignore(STASH_TYPE);
     // In opset 18 there is one weight for each group.
     let per_channel = |weight: Expr<'g>| match n.version < 21 && weight.shape().numel() == groups {
         true => weight.spread([groups.into(), x.dim(1) / groups].into(), &[1]).reshape([x.dim(1)]),
@@ -130,20 +147,38 @@ fn batch_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         return Err(n.refuse("the saved statistics of opsets before 14"));
     }
     // A vector has one channel. Without `spatial`, each position is a channel.
-    if x.rank() == 1 || !n.flag("spatial", true)? {
+    if !n.flag("spatial", true)? || x.rank() == 1 {
         operands.iter_mut().for_each(|operand| *operand = operand.flatten());
         operands[0] = x.flatten_around(1);
     }
-    let training = if n.version < 14 { n.wants(1) || n.wants(2) } else { n.flag("training_mode", false)? };
+    let training = match n.version {
+        ..7 => !n.flag("is_test", false)?,
+        7..14 => n.wants(1) || n.wants(2),
+        14.. => n.flag("training_mode", false)?,
+    };
     let norm = BatchNorm { epsilon: epsilon(n)?, momentum: n.or("momentum", 0.9)?, training, channels_last: false };
     let results = n.call_on(norm, &operands.into_iter().map(Some).collect::<Vec<_>>())?;
     results.into_iter().zip([0, 3, 4]).map(|(result, like)| Ok(result.reshape(n.input(like)?.shape()))).collect()
 }
 
 fn mean_variance_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    if n.version < 9 {
+        return experimental_mean_variance_norm(n);
+    }
     let axes = n.or("axes", vec![0, 2, 3])?;
     let axes = if axes.is_empty() { (0..n.x()?.rank() as i64).collect() } else { axes };
     n.call(MeanVarianceNorm { axes, epsilon: n.or("epsilon", 1e-9)? })
+}
+
+/// The statistics are over the whole batch, of each channel or of all. There is no epsilon.
+fn experimental_mean_variance_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    let across_channels = n.flag("across_channels", false)?;
+    let axes: Axes = x.axes().into_iter().filter(|&axis| across_channels || axis != 1).collect();
+    if !n.flag("normalize_variance", true)? {
+        return one(x - x.mean(&axes).spread(x.shape(), &axes));
+    }
+    n.call(MeanVarianceNorm { axes: axes.iter().map(|&axis| axis as i64).collect(), epsilon: 0.0 })
 }
 
 fn lrn<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {

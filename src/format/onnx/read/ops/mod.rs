@@ -1,6 +1,7 @@
 //! The rule of each ONNX op. A rule only translates names, defaults and opsets: what an op means is in `decomp`.
 
 mod arithmetic;
+mod experimental;
 mod image;
 mod index;
 mod layers;
@@ -15,6 +16,7 @@ use std::sync::LazyLock;
 use rustc_hash::FxHashMap;
 
 use super::node::Node;
+use super::opsets::END_OF_EXPERIMENTS;
 use super::refusal::Cure;
 use crate::error::{Result, ensure};
 use crate::format::onnx::is_standard;
@@ -40,13 +42,15 @@ const FAMILIES: [Rules; 9] = [
 
 static BY_NAME: LazyLock<FxHashMap<&str, Rule>> = LazyLock::new(|| FAMILIES.into_iter().flatten().copied().collect());
 
-pub fn rule(op: &str) -> Option<Rule> {
-    BY_NAME.get(op).copied()
+pub fn rule(op: &str, version: i64) -> Option<Rule> {
+    let experimental = || experimental::RULES.iter().find(|(name, _)| version < END_OF_EXPERIMENTS && *name == op);
+    BY_NAME.get(op).copied().or_else(|| experimental().map(|&(_, rule)| rule))
 }
 
 /// The ops of the standard domain that we read, by name.
 pub fn supported() -> Vec<&'static str> {
-    itertools::sorted(BY_NAME.keys().copied().chain(["If"])).collect()
+    let experimental = experimental::RULES.iter().map(|&(name, _)| name);
+    itertools::sorted(BY_NAME.keys().copied().chain(experimental).chain(["If"])).collect()
 }
 
 /// Whether we read an op only where constants or sizes decide it. Elsewhere `--keep` passes it through.
@@ -74,7 +78,9 @@ pub fn chosen_branch<'m>(node: &Node<'_, 'm, '_>) -> Result<&'m GraphProto> {
     let condition = node.x()?;
     ensure!(condition.shape().numel() == 1, "the condition must have one element, but it is {}", condition.ty());
     let holds = node.known(condition.sizes().ok_or_else(|| node.unfixed(condition))?[0], "a choice of branch")?;
-    node.graph(if holds != 0 { "then_branch" } else { "else_branch" })
+    let [taken, other] = if holds != 0 { ["then_branch", "else_branch"] } else { ["else_branch", "then_branch"] };
+    node.ignore(&[other]);
+    node.graph(taken)
 }
 
 /// The results of an op that has one.

@@ -28,7 +28,11 @@ pub const RULES: Rules = &[
 ];
 
 fn quantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let dtype = n.optional(2).map(Expr::dtype).or(n.dtype("output_dtype")?).unwrap_or(DType::U8);
+    // It applies to 8-bit floats alone.
+    n.ignore(&["saturate"]);
+    let stated = n.dtype("output_dtype")?;
+    let dtype = n.optional(2).map(Expr::dtype).or(stated).unwrap_or(DType::U8);
+    ensure!(stated.is_none_or(|stated| stated == dtype), "output_dtype is not the zero point's dtype, {dtype}");
     n.call(Quantize { dtype, axis: n.or("axis", 1)?, block: n.or("block_size", 0)?, precision: n.dtype("precision")? })
 }
 
@@ -63,7 +67,7 @@ fn integer_matmul<'g>(n: &Node<'_, '_, 'g>, a: [usize; 2], b: [usize; 2]) -> Res
 fn integer_conv<'g>(n: &Node<'_, '_, 'g>, x: [usize; 2], w: [usize; 2]) -> Result<Expr<'g>> {
     let (x, w) = (centred(n, x, 0)?, centred(n, w, n.input(w[0])?.rank().saturating_sub(1))?);
     let exact = exact_for_products(w.shape().without(&[0]).numel());
-    let y = convolution(n)?.decompose(Args::new(n.builder, &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
+    let y = convolution(n, w)?.decompose(Args::new(n.builder, &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
     n.builder.status().map(|()| as_integers(y, DType::I32))
 }
 

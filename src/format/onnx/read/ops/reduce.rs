@@ -3,12 +3,12 @@
 use super::arithmetic::as_float;
 use super::{Node, Rules, one};
 use crate::decomp::norm::LpNorm;
+use crate::decomp::reduction::mean::mean;
 use crate::decomp::reduction::order::{TopK, arg_extreme, cumulative};
 use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::Result;
 use crate::ir::{Expr, Reduce, Scan, Values};
 use crate::shape::{resolve_axes, resolve_axis};
-use crate::tensor::DType;
 
 pub const RULES: Rules = &[
     ("ArgMax", |n| position(n, true)),
@@ -33,7 +33,7 @@ pub const RULES: Rules = &[
 fn axes(n: &Node) -> Result<Vec<i64>> {
     let became_input = if n.proto.op_type == "ReduceSum" { 13 } else { 18 };
     let listed = n.listed("axes", became_input, 1)?.unwrap_or_default();
-    let all = listed.is_empty() && !n.flag("noop_with_empty_axes", false)?;
+    let all = !n.flag("noop_with_empty_axes", false)? && listed.is_empty();
     Ok(if all { (0..n.x()?.rank() as i64).collect() } else { listed })
 }
 
@@ -42,13 +42,6 @@ fn reduce<'g>(n: &Node<'_, '_, 'g>, rule: fn(Expr<'g>, &[usize]) -> Expr<'g>) ->
     let axes = resolve_axes(&axes(n)?, x.rank())?;
     let y = rule(x, &axes).cast_like(x);
     one(if n.flag("keepdims", true)? { y.unsqueeze(&axes) } else { y })
-}
-
-fn mean<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
-    match x.dtype() {
-        dtype if dtype.is_float() => x.mean(axes),
-        dtype => x.cast(if dtype.size() < 8 { DType::I64 } else { dtype }).sum(axes) / x.shape().pick(axes).numel(),
-    }
 }
 
 fn norm<'g>(n: &Node<'_, '_, 'g>, p: f64) -> Result<Values<'g>> {
@@ -71,6 +64,8 @@ fn running<'g>(n: &Node<'_, '_, 'g>, op: Scan) -> Result<Values<'g>> {
 }
 
 fn top_k<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    // Unsorted results may come in any order, and so in this one.
+    n.ignore(&["sorted"]);
     let k = if n.version < 10 { n.required("k")? } else { n.size(1)? };
     n.call_on(TopK { k, axis: n.or("axis", -1)?, largest: n.flag("largest", true)? }, &[n.optional(0)])
 }

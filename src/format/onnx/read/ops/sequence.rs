@@ -26,6 +26,8 @@ pub const RULES: Rules = &[
 ];
 
 fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    // The softmax is in f32, or in f64 for f64.
+    n.ignore(&["softmax_precision"]);
     let reach = |name| Ok::<_, Error>(n.get::<i64>(name)?.filter(|&size| size != -1));
     let stage = Scores::ALL[1..].get(n.or("qk_matmul_output_mode", 0usize)?);
     let scores =
@@ -41,7 +43,7 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         scores,
     };
     let (keys, values) = (heads_first(n.input(1)?, attention.kv_heads)?, heads_first(n.input(2)?, attention.kv_heads)?);
-    let mut operands = n.inputs.clone();
+    let mut operands = n.inputs();
     // From opset 24, a short mask is padded. Before, it broadcasts.
     if let Some(mask) = n.optional(3).filter(|mask| n.version < 24 && mask.shape().last() == Some(&Dim::ONE)) {
         let past = n.optional(4).and_then(|past| past.shape().get(2).copied()).unwrap_or(Dim::ZERO);
@@ -68,6 +70,8 @@ fn rotary_embedding<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn linear_attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    // A hint for kernels that work on several steps at once.
+    n.ignore(&["chunk_size"]);
     let rule = n.or("update_rule", String::from("gated_delta"))?;
     let needed = match &rule[..] {
         "linear" => [false, false],
@@ -88,6 +92,12 @@ fn linear_attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 
 /// The attributes that every recurrent layer shares, for one with this many gate functions in a direction.
 fn recurrent(n: &Node, functions: usize) -> Result<Rnn> {
+    if let Some(hidden) = n.get::<i64>("hidden_size")? {
+        let r = n.input(2)?;
+        let width = r.shape().last().copied().unwrap_or(Dim::ZERO);
+        let cause = || format!("hidden_size is {hidden}, but the recurrent weights are {}", r.ty());
+        n.builder.require(Guard::Equal(hidden.into(), width), cause)?;
+    }
     let direction = n.or("direction", Direction::Forward)?;
     let named = |name: String| {
         let known = GateFunction::ALL.iter().copied().find(|gate| gate.name().eq_ignore_ascii_case(&name));
@@ -123,10 +133,10 @@ fn lstm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn dft<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let axis = match n.optional(2) {
-        _ if n.version < 20 => n.or("axis", 1)?,
-        Some(_) => n.known(n.size(2)?, "an axis")?,
-        None => -2,
+    let axis = match n.version {
+        ..20 => n.or("axis", 1)?,
+        _ if n.optional(2).is_some() => n.known(n.size(2)?, "an axis")?,
+        _ => -2,
     };
     let length = n.optional(1).map(|_| n.size(1)).transpose()?;
     n.call_on(

@@ -4,7 +4,7 @@ use itertools::{Itertools, izip};
 
 use super::{Node, Rules, one};
 use crate::decomp::indexing::layout::{self, Extend, Extension, pad_constant, reshape_to, slice_clamped};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
 use crate::tensor::DType;
@@ -22,11 +22,11 @@ pub const RULES: Rules = &[
     ("Reshape", |n| one(reshape_to(n.x()?, &n.shape(1)?, !n.flag("allowzero", false)?)?)),
     ("Shape", shape),
     ("Size", |n| one(n.builder.size(n.x()?.shape().numel()))),
-    ("Slice", slice),
+    ("Slice", |n| slice(n, 10)),
     ("SpaceToDepth", |n| blocks(n, true)),
     ("Split", split),
     ("Squeeze", squeeze),
-    ("Tile", |n| one(layout::tile(n.x()?, &n.sizes(1)?)?)),
+    ("Tile", tile),
     ("Transpose", transpose),
     ("Trilu", |n| one(layout::triangle(n.x()?, n.scalar(1).unwrap_or(n.builder.size(0)), n.flag("upper", true)?)?)),
     ("Unsqueeze", unsqueeze),
@@ -83,11 +83,12 @@ fn transpose<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     one(x.transpose(&n.get::<Axes>("perm")?.unwrap_or_else(|| (0..x.rank()).rev().collect())))
 }
 
-fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let bounds = |name, position| n.listed_sizes(name, 10, position)?.ok_or_else(|| error!("it lacks its {name}"));
+/// The bounds are inputs from the opset `since`, and attributes before it.
+pub fn slice<'g>(n: &Node<'_, '_, 'g>, since: i64) -> Result<Values<'g>> {
+    let bounds = |name, position| n.listed_sizes(name, since, position)?.ok_or_else(|| error!("it lacks its {name}"));
     let (mut x, starts, ends) = (n.x()?, bounds("starts", 1)?, bounds("ends", 2)?);
-    let axes = n.axes_or_first(n.listed("axes", 10, 3)?, starts.len())?;
-    let steps = n.listed("steps", 10, 4)?.unwrap_or_else(|| vec![1; axes.len()]);
+    let axes = n.axes_or_first(n.listed("axes", since, 3)?, starts.len())?;
+    let steps = n.listed("steps", since, 4)?.unwrap_or_else(|| vec![1; axes.len()]);
     ensure!([ends.len(), steps.len()] == [axes.len(); 2], "it needs as many ends and steps as it has starts");
     for (axis, &start, &end, step) in izip!(axes, starts.dims(), ends.dims(), steps) {
         // Going backward from before the first element, ONNX takes that element, and NumPy none.
@@ -97,6 +98,19 @@ fn slice<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         n.builder.status()?;
     }
     one(x)
+}
+
+/// Before opset 6 it repeats one axis, and its inputs are the count and that axis, in any dtype.
+fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let x = n.x()?;
+    if n.version >= 6 {
+        return one(layout::tile(x, &n.sizes(1)?)?);
+    }
+    let (&[count], &[axis]) = (&n.floats(1)?[..], &n.floats(2)?[..]) else {
+        bail!("tiles and axis must each have one element")
+    };
+    let repeats = x.shape().map(|_| Dim::ONE).with(resolve_axis(axis as i64, x.rank())?, count as i64);
+    one(layout::tile(x, &repeats)?)
 }
 
 fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -123,10 +137,14 @@ fn pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     ensure!(pads.len() == 2 * count, "the pads {pads} must hold two amounts for each of {count} axes");
     let axes = n.axes_or_first(listed, count)?;
     let [low, high] = [&pads[..count], &pads[count..]].map(|side| amounts(x, &axes, side.iter().copied()));
+    let value = match n.version {
+        ..11 => n.builder.scalar(x.dtype(), n.or("value", 0.0)?),
+        _ => n.scalar(2).unwrap_or_else(|| n.builder.scalar(x.dtype(), 0)),
+    };
     if let Some(mode) = n.get::<String>("mode")?.filter(|mode| mode != "constant") {
         return n.call_on(Extend { low, high, mode: Extension::from_name(&mode)? }, &[Some(x)]);
     }
-    one(pad_constant(x, low, high, n.scalar(2).unwrap_or(n.builder.scalar(x.dtype(), n.or("value", 0.0)?)))?)
+    one(pad_constant(x, low, high, value)?)
 }
 
 fn center_crop_pad<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {

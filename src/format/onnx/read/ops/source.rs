@@ -1,11 +1,11 @@
 //! Ops that make a tensor from nothing or from chance.
 
 use super::{Node, Rules, one};
-use crate::decomp::math::elementary::ceil;
+use crate::decomp::indexing::range::Bounds;
 use crate::decomp::random::{Bernoulli, Dropout, Multinomial, Normal, Uniform};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Expr, Type, Values};
-use crate::shape::{Dim, Shape};
+use crate::ir::{Type, Values};
+use crate::shape::Shape;
 use crate::tensor::{DType, Tensor};
 use crate::values;
 
@@ -24,13 +24,18 @@ pub const RULES: Rules = &[
 ];
 
 fn constant(n: &Node) -> Result<Tensor> {
-    let Some(&(name, attribute)) = n.attributes.first() else { bail!("it has no value") };
+    let forms = ["value", "sparse_value", "value_float", "value_int", "value_floats", "value_ints"];
+    if n.raw("value_string").or(n.raw("value_strings")).is_some() {
+        return Err(n.refuse("strings"));
+    }
+    let Some((name, attribute)) = forms.into_iter().find_map(|name| Some((name, n.raw(name)?))) else {
+        bail!("it has no value")
+    };
     Ok(match name {
         "value_float" => Tensor::scalar(n.required::<f64>(name)? as f32),
         "value_int" => Tensor::scalar(n.required::<i64>(name)?),
         "value_floats" => Tensor::new(&[attribute.floats.len()], attribute.floats.clone()),
         "value_ints" => Tensor::new(&[attribute.ints.len()], attribute.ints.clone()),
-        "value_string" | "value_strings" => return Err(n.refuse("strings")),
         _ => n.tensor(name)?.ok_or_else(|| error!("it has no value"))?,
     })
 }
@@ -48,22 +53,12 @@ fn eye_like<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn range<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let [start, limit, step] = [n.x()?, n.input(1)?, n.input(2)?].map(|bound| bound.reshape(Shape::scalar()).widened());
-    n.builder.status()?;
-    if start.dtype().is_float() && [start, limit, step].iter().all(|bound| bound.constant().is_some()) {
-        // In the bounds' own precision: 1 to 1.3 by 0.1 has four elements in f64, and three as fractions.
-        let count = ceil((limit - start) / step).constant().map_or(f64::NAN, |count| count.get(0).to_f64());
-        ensure!(count.is_finite(), "its bounds must be finite, and its step must not be 0");
-        return one((n.builder.iota(count.max(0.0) as i64).cast_like(start) * step + start).cast_like(n.x()?));
-    }
-    let fraction = |bound: Expr| bound.fractions().map(|fractions| fractions[0]).ok_or_else(|| n.unfixed(bound));
-    let ([a, b], [c, d], [p, q]) = (fraction(start)?, fraction(limit)?, fraction(step)?);
-    ensure!(p != 0, "its step must not be 0");
-    // `ceil((c / d - a / b) / (p / q))`, where division rounds down.
-    let count = (-((a * d - c * b) * q / (b * d * p))).maximum(0);
-    let steps = n.builder.iota(count).cast_like(start);
-    let steps = if [p, q] == [Dim::ONE; 2] { steps } else { steps * step };
-    one(if a == 0 { steps } else { steps + start }.cast_like(n.x()?))
+    // Half types are stepped in f32, which is its default.
+    n.ignore(&["stash_type"]);
+    let bounds = Bounds::new(n.x()?, n.input(1)?, n.input(2)?)?;
+    // ONNX Runtime and ONNX's evaluator both count in f64, whatever the dtype.
+    let count = bounds.count(DType::F64)?.map_err(|bound| n.unfixed(bound))?;
+    one(bounds.steps(count))
 }
 
 /// The type that the attributes state, with the input's where they do not.
@@ -94,12 +89,19 @@ fn multinomial<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn dropout<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let (x, training) = (n.x()?, n.scalar(2));
+    let x = n.x()?;
+    let seed = seed(n)?;
+    let stated = |ratio: f64| n.builder.scalar(DType::F32, ratio);
+    let (ratio, training) = match n.version {
+        ..7 => (stated(n.or("ratio", 0.5)?), Some(n.builder.scalar(DType::Bool, !n.flag("is_test", false)?))),
+        7..12 => (stated(n.or("ratio", 0.5)?), None),
+        12.. => (n.scalar(1).unwrap_or_else(|| stated(0.5)), n.scalar(2)),
+    };
+    let mask = Type { dtype: if n.version < 10 { x.dtype() } else { DType::Bool }, ..x.ty() };
     let known = training.map_or(Some(Shape::from([0])), |training| training.sizes());
     if known.is_some_and(|training| training.iter().all(|&training| training == 0)) {
-        let mask = Type { dtype: if n.version < 10 { x.dtype() } else { DType::Bool }, ..x.ty() };
         return Ok(values![x, n.builder.full(mask, 1)]);
     }
-    let ratio = n.scalar(1).unwrap_or_else(|| n.builder.scalar(DType::F32, 0.5));
-    n.call_on(Dropout { stream: n.builder.fresh_stream(), seed: seed(n)? }, &[Some(x), Some(ratio), training])
+    let results = n.call_on(Dropout { stream: n.builder.fresh_stream(), seed }, &[Some(x), Some(ratio), training])?;
+    Ok(values![results[0], results[1].cast(mask.dtype)])
 }

@@ -1,0 +1,65 @@
+//! The values of a program as it is read, and where their gradients stop.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::program::{Id, Op, Output};
+use crate::decomp::gradient::StopGradient;
+use crate::ir::{Expr, Values};
+use crate::values;
+
+/// The values so far. A tensor is a list of one.
+pub struct Scope<'g> {
+    values: FxHashMap<Id, Values<'g>>,
+    used: FxHashSet<Id>,
+    complex: FxHashSet<Id>,
+    /// The values that Paddle computes a gradient for.
+    differentiable: FxHashSet<Id>,
+}
+
+impl<'g> Scope<'g> {
+    pub fn new(ops: &[Op]) -> Self {
+        let outputs = ops.iter().flat_map(|op| &op.outputs);
+        Self {
+            values: FxHashMap::default(),
+            used: ops.iter().flat_map(|op| &op.inputs).copied().collect(),
+            complex: outputs.filter(|output| output.is_complex).map(|output| output.id).collect(),
+            differentiable: FxHashSet::default(),
+        }
+    }
+
+    pub fn get(&self, id: Id) -> Option<&[Expr<'g>]> {
+        self.values.get(&id).map(|values| &values[..])
+    }
+
+    pub fn is_used(&self, id: Id) -> bool {
+        self.used.contains(&id)
+    }
+
+    pub fn is_complex(&self, id: Id) -> bool {
+        self.complex.contains(&id)
+    }
+
+    /// Whether an op takes or gives complex numbers.
+    pub fn involves_complex(&self, op: &Op) -> bool {
+        op.inputs.iter().any(|&id| self.is_complex(id)) || op.outputs.iter().any(|output| output.is_complex)
+    }
+
+    /// A list takes all the results. Outputs that a rule does not give stay undefined.
+    pub fn define(&mut self, op: &Op, results: Values<'g>) {
+        match op.outputs.first() {
+            Some(list) if list.length.is_some() => self.insert(op, list, results),
+            _ => op.outputs.iter().zip(results).for_each(|(output, result)| self.insert(op, output, values![result])),
+        }
+    }
+
+    /// Paddle flags all that follows from flagged values too, so a flag is a cut only where an operand has none.
+    fn insert(&mut self, op: &Op, output: &Output, mut tensors: Values<'g>) {
+        if !output.stops_gradient {
+            self.differentiable.insert(output.id);
+        } else if op.name != "share_data" && op.inputs.iter().any(|id| self.differentiable.contains(id)) {
+            let has_gradient = |x: &&mut Expr| x.dtype().is_float() && x.splat().is_none();
+            tensors.iter_mut().filter(has_gradient).for_each(|x| *x = x.call(StopGradient {}));
+        }
+        self.values.insert(output.id, tensors);
+    }
+}
