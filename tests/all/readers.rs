@@ -233,6 +233,13 @@ mod paddle {
     }
 
     #[test]
+    fn a_tensor_that_is_assigned_to_holds_the_new_value() {
+        let assign = op("assign_out_", &[1, 2], json!({}), &[]);
+        let ops = vec![input("x", &[1]), number(0.0, "f32"), assign, op("add", &[2, 3], json!({}), &[])];
+        assert_eq!(run(ops, &[floats(&[4.0])]), floats(&[8.0]));
+    }
+
+    #[test]
     fn arange_and_linspace_cast_their_bounds_first() {
         let spaced = |name: &str, bounds: [f64; 3], dtype: &str| {
             let call = typed(op(name, &[1, 2, 3], json!({}), &[]), dtype);

@@ -46,6 +46,10 @@ impl<'g> Scope<'g> {
 
     /// A list takes all the results. Outputs that a rule does not give stay undefined.
     pub fn define(&mut self, op: &Op, results: Values<'g>) {
+        // Later ops may read what it wrote by the number of the tensor that it wrote into.
+        if let ("assign_out", &[_, target @ (1..)]) = (op.name.as_str(), &op.inputs[..]) {
+            self.values.insert(target, results.clone());
+        }
         match op.outputs.first() {
             Some(list) if list.length.is_some() => self.insert(op, list, results),
             _ => op.outputs.iter().zip(results).for_each(|(output, result)| self.insert(op, output, values![result])),

@@ -61,6 +61,12 @@ impl<'a, 'g> Site<'a, 'g> {
         names.iter().for_each(|name| _ = self.raw(name));
     }
 
+    /// Accepts the tensor that an op in place writes over, whose old elements do not matter.
+    pub fn overwriting(&self, position: usize) -> &Self {
+        self.inputs.read(position);
+        self
+    }
+
     pub fn raw(&self, name: &str) -> Option<&'a Attr> {
         self.attributes.read_named(name)
     }

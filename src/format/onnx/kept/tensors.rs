@@ -88,7 +88,10 @@ fn conv_transpose<'g>(call: Call<'_, 'g>, conv: &ConvTranspose) -> Result<Values
     for (spatial, axis) in (2..x.rank()).enumerate() {
         let size = (x.dim(axis) - 1) * strides[spatial] + (w.dim(axis) - 1) * dilations[spatial] + 1;
         let cut = size + extra[spatial] - result.shape[axis];
-        is_standard &= extra[spatial] < strides[spatial] && (is_explicit || Dim::ZERO.surely_at_most(cut));
+        is_standard &= match is_explicit {
+            true => extra[spatial] < strides[spatial],
+            false => extra[spatial] == 0 && Dim::ZERO.surely_at_most(cut),
+        };
         let near = match conv.size.is_empty() {
             _ if is_explicit => pads[spatial].into(),
             true => conv.padding.near_share(cut),

@@ -12,13 +12,14 @@ use crate::values;
 
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
-        "full" => |op| one(op.full(op.attr::<Vec<i64>>("shape")?.into(), op.attr::<f64>("value")?)?),
+        "full" => |op| one(op.overwriting(0).full(op.attr::<Vec<i64>>("shape")?.into(), op.attr::<f64>("value")?)?),
         "full_int_array" => |op| one(op.builder.sizes(op.attr::<Vec<i64>>("value")?).cast(op.dtype()?)),
         "full_like" => |op| filled(op, 1, op.input(0)?.shape()),
         "full_with_tensor" => |op| filled(op, 0, op.sizes(1)?),
         "full_batch_size_like" => batch_size_like,
-        "assign_value" => |op| one(literal(op, op.dtype()?)?),
-        "assign" | "assign_out" => |op| one(op.input(0)?),
+        "assign_value" => |op| one(literal(op.overwriting(0), op.dtype()?)?),
+        "assign" => |op| one(op.input(0)?),
+        "assign_out" => |op| one(op.overwriting(1).input(0)?),
         // What `detach` is saved as.
         "share_data" => |op| op.call(StopGradient {}),
         "cast" => |op| one(op.input(0)?.cast(op.dtype()?)),

@@ -13,7 +13,11 @@ use crate::tensor::DType;
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
         "combine" => |op| (0..op.arity()).map(|position| op.input(position)).collect(),
-        "unpack" => |op| Ok(op.list(0)?.into()),
+        "unpack" => |op| {
+            // Paddle also unpacks the lists that an op keeps for its gradient, which we do not compute.
+            let is_read = op.has(0) && (0..op.outputs.len()).any(|position| op.is_used(position));
+            Ok(if is_read { op.list(0)?.into() } else { Values::new() })
+        },
         "concat" => |op| one(concat(op.list(0)?, op.axis(1)?)),
         "stack" => |op| one(stack(op.list(0)?, resolve_axis(op.attr("axis")?, op.list(0)?[0].rank() + 1)?)),
         "split" => split_into_sections,
