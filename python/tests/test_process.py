@@ -32,7 +32,7 @@ def scaling(weights: Any) -> onnx.ModelProto:
     model = onnx.parser.parse_model(
         f'<ir_version: 10, opset_import: ["" : 21]> g (float[1] x) => (float[{len(weights)}] y) {{ y = Mul (x, w) }}'
     )
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(weights), "w"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(weights, np.float32), "w"))
     return model
 
 
@@ -119,7 +119,7 @@ def test_ctrl_c_stops_a_run() -> None:
 
 
 def first_output(program: unfuse.Program) -> list[float]:
-    return program.run({"x": np.float32([2])})["y"].tolist()
+    return program.run({"x": np.array([2], np.float32)})["y"].tolist()
 
 
 def test_a_program_pickles_and_copies_with_its_weights() -> None:
@@ -136,7 +136,7 @@ def test_a_program_outlives_its_file(tmp_path: Path) -> None:
     onnx.save(scaling(np.ones(5 << 20)), tmp_path / "model.onnx")
     program = unfuse.load(tmp_path / "model.onnx")
     onnx.save(scaling([3]), tmp_path / "model.onnx")
-    assert (program.run({"x": np.float32([2])})["y"] == 2).all()
+    assert (program.run({"x": np.array([2], np.float32)})["y"] == 2).all()
 
 
 def test_freed_outputs_return_their_memory() -> None:
@@ -151,7 +151,7 @@ def test_freed_outputs_return_their_memory() -> None:
     assert held - megabytes() > 300
 
 
-@pytest.mark.parametrize("op", ["gather(x, i, axis=0)", "scatter(x, i, x, axis=0, combine=max)"])
+@pytest.mark.parametrize("op", ["gather(x, i, axis=0)", "scatter(x, i, x, axis=0, op=max)"])
 def test_indices_that_another_thread_changes_are_never_used_unchecked(op: str) -> None:
     program = unfuse.parse(f"fn main(x: f32[n], i: i64[n]) {{ y = {op} return y }}")
     x, indices = np.ones(1 << 18, np.float32), np.zeros(1 << 18, np.int64)
@@ -171,7 +171,7 @@ def test_indices_that_another_thread_changes_are_never_used_unchecked(op: str) -
 
 def test_any_nonzero_byte_is_true() -> None:
     program = unfuse.parse("fn main(x: bool[3]) { y = cast(x, to=f32) return x, y }")
-    outputs = program.run({"x": np.uint8([0, 2, 255]).view(np.bool_)})
+    outputs = program.run({"x": np.array([0, 2, 255], np.uint8).view(np.bool_)})
     assert outputs["x"].view(np.uint8).tolist() == outputs["y"].tolist() == [0, 1, 1]
 
 
