@@ -1,17 +1,17 @@
 //! Checks, once for each plan, that every step stays within its buffers.
 //!
 //! The check uses only the numbers that the step will run with. So the unsafe code depends on nothing that was proved
-//! about sizes, and on no pass or rule.
+//! about sizes, and on no rewrite or rule.
 
 use super::buffer::{Buffer, Home, View};
 use super::routine::Routine;
-use super::step::{Pass, Step};
+use super::step::{LoopNest, Step};
 use crate::error::{Result, ensure};
 
 pub fn check_step(step: &Step, buffers: &[Buffer]) -> Result<()> {
     match step {
-        Step::Pass(pass) => check_pass(pass, buffers),
-        Step::Call(call) => check_routine(&*call.routine, buffers),
+        Step::Nest(nest) => check_nest(nest, buffers),
+        Step::Routine(call) => check_routine(&*call.routine, buffers),
     }
 }
 
@@ -20,11 +20,11 @@ pub fn check_routine(routine: &dyn Routine, buffers: &[Buffer]) -> Result<()> {
     check_write(&routine.writes(), buffers)
 }
 
-fn check_pass(pass: &Pass, buffers: &[Buffer]) -> Result<()> {
-    let fills_loop = |view: &View| view.layout.count() == pass.count;
-    ensure!(pass.views().all(fills_loop), "a loop over {} elements has a view of another size", pass.count);
-    pass.terms.views().try_for_each(|view| check_read(view, buffers))?;
-    pass.writes.iter().try_for_each(|write| check_write(&write.view, buffers))
+fn check_nest(nest: &LoopNest, buffers: &[Buffer]) -> Result<()> {
+    let fills_loop = |view: &View| view.layout.count() == nest.count;
+    ensure!(nest.views().all(fills_loop), "a loop over {} elements has a view of another size", nest.count);
+    nest.terms.views().try_for_each(|view| check_read(view, buffers))?;
+    nest.writes.iter().try_for_each(|write| check_write(&write.view, buffers))
 }
 
 fn check_read(view: &View, buffers: &[Buffer]) -> Result<()> {
@@ -52,8 +52,8 @@ mod tests {
     fn check_copy(from: View, to: View) -> Result<(), String> {
         let buffers = [Home::Input(0), Home::Output].map(|home| Buffer { dtype: DType::F32, len: 6, home });
         let Formula { terms, root, .. } = Formula::load(from);
-        let pass = Pass { count: 4, terms, writes: vec![Write { term: root, view: to, fold: None }] };
-        check_step(&Step::Pass(pass), &buffers).map_err(|error| error.to_string())
+        let nest = LoopNest { count: 4, terms, writes: vec![Write { term: root, view: to, reduction: None }] };
+        check_step(&Step::Nest(nest), &buffers).map_err(|error| error.to_string())
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::layout::{Layout, Movement};
+use super::layout::{Layout, Reindexing};
 use super::memory::Block;
 use crate::tensor::{DType, Tensor};
 
@@ -54,7 +54,7 @@ impl View {
         Self { layout, ..*self }
     }
 
-    pub fn moved(&self, shape: &[usize], movement: &Movement) -> Option<Self> {
-        Some(self.with(self.layout.moved(shape, movement)?))
+    pub fn reindexed(&self, shape: &[usize], reindexing: &Reindexing) -> Option<Self> {
+        Some(self.with(self.layout.reindexed(shape, reindexing)?))
     }
 }

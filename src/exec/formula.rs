@@ -1,40 +1,40 @@
 //! A value that has not been computed yet: elementwise primitives over strided views of buffers.
 //!
-//! Moving such a value only changes its views. All views of a formula have a common shape.
+//! Reindexing such a value only changes its views. All views of a formula have a common shape.
 
 use smallvec::SmallVec;
 
 use super::buffer::View;
-use super::layout::{Layout, Movement, Sizes, common_shape};
+use super::layout::{Extents, Layout, Reindexing, common_shape};
 use super::row::{Elementwise, Kind};
 use crate::ir::{Binary, Unary};
 use crate::tensor::{DType, Scalar};
 
 /// The position of a term.
-pub type TermId = usize;
+pub type SubtermId = usize;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Term {
+pub enum Subterm {
     Load(View),
     /// As its dtype's `Kind` holds it.
     Constant(u64, DType),
     /// With the dtype of the result.
-    Apply(Elementwise, SmallVec<[TermId; 3]>, DType),
+    Apply(Elementwise, SmallVec<[SubtermId; 3]>, DType),
 }
 
 /// Distinct terms, each after those that it reads.
 #[derive(Clone, Debug, Default)]
-pub struct Terms(Vec<Term>);
+pub struct Subterms(Vec<Subterm>);
 
 #[derive(Clone, Debug)]
 pub struct Formula {
-    pub terms: Terms,
-    pub root: TermId,
+    pub terms: Subterms,
+    pub root: SubtermId,
     /// The number of elements.
     pub count: usize,
 }
 
-impl Term {
+impl Subterm {
     pub fn dtype(&self) -> DType {
         match *self {
             Self::Load(View { dtype, .. }) | Self::Constant(_, dtype) | Self::Apply(_, _, dtype) => dtype,
@@ -43,20 +43,26 @@ impl Term {
 
     /// Roughly its number of vector instructions.
     fn cost(&self) -> usize {
-        use Unary::*;
-        match self {
-            Self::Constant(..) => 0,
-            Self::Apply(Elementwise::Unary(Exp | Expm1), ..) => 14,
-            Self::Apply(Elementwise::Unary(Log | Log1p | Tanh | Erf | Sin | Cos), ..) => 24,
-            Self::Apply(Elementwise::Binary(Binary::Pow | Binary::Rem | Binary::Atan2), ..) => 48,
-            Self::Apply(Elementwise::Unary(Sqrt | Rsqrt) | Elementwise::Binary(Binary::Div), ..) => 4,
-            Self::Load(_) | Self::Apply(..) => 1,
+        use {Binary::*, Unary::*};
+        let op = match *self {
+            Self::Constant(..) => return 0,
+            Self::Load(_) => return 1,
+            Self::Apply(op, ..) => op,
+        };
+        match op {
+            Elementwise::Binary(Pow | Rem | Atan2) => 48,
+            Elementwise::Unary(Log | Log1p | Tanh | Erf | Sin | Cos) => 24,
+            Elementwise::Unary(Exp | Expm1) => 14,
+            Elementwise::Unary(Sqrt | Rsqrt) | Elementwise::Binary(Div) => 4,
+            Elementwise::Unary(Neg | Abs | Sign | Floor | Round | Not) => 1,
+            Elementwise::Binary(Add | Sub | Mul | Max | Min) => 1,
+            Elementwise::Compare(_) | Elementwise::Bitwise(_) | Elementwise::Select | Elementwise::Cast(_) => 1,
         }
     }
 }
 
-impl Terms {
-    pub fn push(&mut self, term: Term) -> TermId {
+impl Subterms {
+    pub fn push(&mut self, term: Subterm) -> SubtermId {
         self.0.iter().position(|known| *known == term).unwrap_or_else(|| {
             self.0.push(term);
             self.0.len() - 1
@@ -64,60 +70,60 @@ impl Terms {
     }
 
     /// Adds the terms of another, and gives their new positions. `load` adds the term that stands for a view.
-    pub fn import(&mut self, other: &Self, mut load: impl FnMut(&mut Self, &View) -> TermId) -> Vec<TermId> {
+    pub fn import(&mut self, other: &Self, mut load: impl FnMut(&mut Self, &View) -> SubtermId) -> Vec<SubtermId> {
         let mut ids = Vec::with_capacity(other.len());
         for term in other.iter() {
             ids.push(match term {
-                Term::Load(view) => load(self, view),
-                Term::Constant(..) => self.push(term.clone()),
-                Term::Apply(op, args, dtype) => {
-                    self.push(Term::Apply(*op, args.iter().map(|&arg| ids[arg]).collect(), *dtype))
+                Subterm::Load(view) => load(self, view),
+                Subterm::Constant(..) => self.push(term.clone()),
+                Subterm::Apply(op, args, dtype) => {
+                    self.push(Subterm::Apply(*op, args.iter().map(|&arg| ids[arg]).collect(), *dtype))
                 }
             });
         }
         ids
     }
 
-    pub fn load(&mut self, view: &View) -> TermId {
-        self.push(Term::Load(view.clone()))
+    pub fn load(&mut self, view: &View) -> SubtermId {
+        self.push(Subterm::Load(view.clone()))
     }
 
     pub fn views(&self) -> impl Iterator<Item = &View> + Clone {
-        self.iter().filter_map(|term| if let Term::Load(view) = term { Some(view) } else { None })
+        self.iter().filter_map(|term| if let Subterm::Load(view) = term { Some(view) } else { None })
     }
 
     pub fn views_mut(&mut self) -> impl Iterator<Item = &mut View> {
-        self.0.iter_mut().filter_map(|term| if let Term::Load(view) = term { Some(view) } else { None })
+        self.0.iter_mut().filter_map(|term| if let Subterm::Load(view) = term { Some(view) } else { None })
     }
 
     pub fn cost(&self) -> usize {
-        self.iter().map(Term::cost).sum()
+        self.iter().map(Subterm::cost).sum()
     }
 }
 
-impl std::ops::Deref for Terms {
-    type Target = [Term];
+impl std::ops::Deref for Subterms {
+    type Target = [Subterm];
 
-    fn deref(&self) -> &[Term] {
+    fn deref(&self) -> &[Subterm] {
         &self.0
     }
 }
 
 impl Formula {
     pub fn load(view: View) -> Self {
-        Self { count: view.layout.count(), terms: Terms(vec![Term::Load(view)]), root: 0 }
+        Self { count: view.layout.count(), terms: Subterms(vec![Subterm::Load(view)]), root: 0 }
     }
 
     pub fn constant(value: Scalar, dtype: DType, count: usize) -> Self {
-        Self { terms: Terms(vec![Term::Constant(Kind::of(dtype).bits(value), dtype)]), root: 0, count }
+        Self { terms: Subterms(vec![Subterm::Constant(Kind::of(dtype).bits(value), dtype)]), root: 0, count }
     }
 
     /// A primitive on operands whose views have a common shape.
     pub fn apply(op: Elementwise, dtype: DType, first: Self, rest: &[Self]) -> Self {
         let Self { mut terms, root, count } = first;
-        let rest = rest.iter().map(|operand| terms.import(&operand.terms, Terms::load)[operand.root]);
+        let rest = rest.iter().map(|operand| terms.import(&operand.terms, Subterms::load)[operand.root]);
         let args = std::iter::once(root).chain(rest).collect();
-        Self { root: terms.push(Term::Apply(op, args, dtype)), terms, count }
+        Self { root: terms.push(Subterm::Apply(op, args, dtype)), terms, count }
     }
 
     /// A binary primitive on this and an operand whose views have a common shape with its own.
@@ -135,11 +141,11 @@ impl Formula {
 
     /// The view that it is, if it computes nothing.
     pub fn as_view(&self) -> Option<&View> {
-        if let Term::Load(view) = &self.terms[self.root] { Some(view) } else { None }
+        if let Subterm::Load(view) = &self.terms[self.root] { Some(view) } else { None }
     }
 
     pub fn computes(&self) -> bool {
-        matches!(self.terms[self.root], Term::Apply(..))
+        matches!(self.terms[self.root], Subterm::Apply(..))
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = &Layout> + Clone {
@@ -147,7 +153,7 @@ impl Formula {
     }
 
     /// The common shape of its views and some more layouts.
-    pub fn shape_with<'a>(&'a self, others: impl IntoIterator<Item = &'a Layout>) -> Option<Sizes> {
+    pub fn shape_with<'a>(&'a self, others: impl IntoIterator<Item = &'a Layout>) -> Option<Extents> {
         common_shape(self.count, self.layouts().chain(others))
     }
 
@@ -158,7 +164,9 @@ impl Formula {
 
     /// The layout that reads the most memory, and so should set the order of a loop. Windows count for little.
     pub fn dominant(&self) -> Option<&Layout> {
-        let weight = |layout: &Layout| if layout.overlaps() { layout.reach() / 16 } else { layout.distinct() };
+        const WINDOW_DISCOUNT: usize = 16;
+        let weight =
+            |layout: &Layout| if layout.overlaps() { layout.reach() / WINDOW_DISCOUNT } else { layout.distinct() };
         self.layouts().min_by_key(|layout| std::cmp::Reverse(weight(layout)))
     }
 
@@ -171,7 +179,7 @@ impl Formula {
         Some(formula)
     }
 
-    pub fn moved(&self, shape: &[usize], movement: &Movement) -> Option<Self> {
-        self.with_views(movement.axes.iter().map(|walk| walk.size).product(), |view| view.moved(shape, movement))
+    pub fn reindexed(&self, shape: &[usize], reindexing: &Reindexing) -> Option<Self> {
+        self.with_views(reindexing.axes.iter().map(|map| map.size).product(), |view| view.reindexed(shape, reindexing))
     }
 }

@@ -4,7 +4,7 @@
 
 use smallvec::SmallVec;
 
-pub type Sizes = SmallVec<[usize; 6]>;
+pub type Extents = SmallVec<[usize; 6]>;
 pub type Strides = SmallVec<[isize; 6]>;
 pub type Runs = SmallVec<[Run; 4]>;
 
@@ -24,21 +24,21 @@ pub struct Layout {
 
 /// A transpose, broadcast, slice, reversal or sliding window, or any mixture of them.
 #[derive(Clone, Default)]
-pub struct Movement {
+pub struct Reindexing {
     /// The first position on each axis of the operand. Missing ones are 0.
-    pub starts: Sizes,
-    pub axes: SmallVec<[Walk; 6]>,
+    pub starts: Extents,
+    pub axes: SmallVec<[AxisMap; 6]>,
 }
 
-/// An axis of a movement's result.
+/// An axis of a reindexing's result.
 #[derive(Clone, Copy)]
-pub struct Walk {
+pub struct AxisMap {
     pub size: usize,
-    /// The operand's axis that it moves along, and by how much. Without one it repeats.
+    /// The operand's axis that it runs along, and by how much. Without one it repeats.
     pub along: Option<(usize, isize)>,
 }
 
-impl Walk {
+impl AxisMap {
     pub fn along(axis: usize, size: usize, step: isize) -> Self {
         Self { size, along: Some((axis, step)) }
     }
@@ -48,14 +48,14 @@ impl Walk {
     }
 }
 
-impl Movement {
-    pub fn new(axes: impl IntoIterator<Item = Walk>) -> Self {
-        Self { starts: Sizes::new(), axes: axes.into_iter().collect() }
+impl Reindexing {
+    pub fn new(axes: impl IntoIterator<Item = AxisMap>) -> Self {
+        Self { starts: Extents::new(), axes: axes.into_iter().collect() }
     }
 
     /// These axes of a shape, whole and in this order. The others stay at position 0.
     pub fn pick(shape: &[usize], axes: impl IntoIterator<Item = usize>) -> Self {
-        Self::new(axes.into_iter().map(|axis| Walk::along(axis, shape[axis], 1)))
+        Self::new(axes.into_iter().map(|axis| AxisMap::along(axis, shape[axis], 1)))
     }
 
     pub fn window(starts: &[usize], sizes: &[usize]) -> Self {
@@ -181,13 +181,13 @@ impl Layout {
         Some(self.split(shape)?.iter().map(|runs| runs.last().map_or(0, |run| run.stride)).collect())
     }
 
-    /// The layout after a movement of a value of this shape, if there is one.
-    pub fn moved(&self, shape: &[usize], movement: &Movement) -> Option<Self> {
+    /// The layout after a reindexing of a value of this shape, if there is one.
+    pub fn reindexed(&self, shape: &[usize], reindexing: &Reindexing) -> Option<Self> {
         let source = self.split(shape)?;
         let start = |(runs, &start): (&Runs, &usize)| Self { offset: 0, runs: runs.clone() }.at(start);
-        let offset = self.offset + source.iter().zip(&movement.starts).map(start).sum::<isize>();
+        let offset = self.offset + source.iter().zip(&reindexing.starts).map(start).sum::<isize>();
         let mut runs = Runs::new();
-        for &Walk { size, along } in movement.axes.iter().filter(|walk| walk.size != 1) {
+        for &AxisMap { size, along } in reindexing.axes.iter().filter(|map| map.size != 1) {
             match along.map(|(axis, step)| (&source[axis][..], step, shape[axis])) {
                 None => runs.push(Run { size, stride: 0 }),
                 Some(([run], step, _)) => runs.push(Run { size, stride: run.stride * step }),
@@ -222,8 +222,8 @@ fn extent(runs: &[Run]) -> (isize, isize) {
 }
 
 /// The shape with the fewest axes on which every layout has one stride for each axis, if there is one.
-pub fn common_shape<'a>(count: usize, layouts: impl IntoIterator<Item = &'a Layout>) -> Option<Sizes> {
-    let mut cuts = Sizes::from_slice(&[1, count]);
+pub fn common_shape<'a>(count: usize, layouts: impl IntoIterator<Item = &'a Layout>) -> Option<Extents> {
+    let mut cuts = Extents::from_slice(&[1, count]);
     for layout in layouts {
         layout.runs.iter().rev().fold(1, |inner, run| {
             if !cuts.contains(&inner) {
@@ -238,12 +238,12 @@ pub fn common_shape<'a>(count: usize, layouts: impl IntoIterator<Item = &'a Layo
 }
 
 /// The axes from the largest stride to the smallest. One without a stride stays behind the axis before it.
-pub fn memory_order(strides: &[isize]) -> Sizes {
-    let mut keys = Sizes::new();
+pub fn memory_order(strides: &[isize]) -> Extents {
+    let mut keys = Extents::new();
     for stride in strides {
         keys.push(if *stride == 0 { keys.last().copied().unwrap_or(usize::MAX) } else { stride.unsigned_abs() });
     }
-    let mut order: Sizes = (0..strides.len()).collect();
+    let mut order: Extents = (0..strides.len()).collect();
     order.sort_by_key(|&axis| std::cmp::Reverse(keys[axis]));
     order
 }

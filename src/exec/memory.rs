@@ -6,7 +6,7 @@ use crate::error::{Result, error};
 use crate::process;
 
 /// Blocks start at a cache line, and so do the buffers in them.
-pub const LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// Blocks of this size and more get pages of their own, and huge ones where the system has them.
 const HUGE_PAGE: usize = 2 << 20;
@@ -26,7 +26,7 @@ enum Storage {
 impl Block {
     pub fn new(len: usize) -> Result<Self> {
         let (storage, alignment) = match len < HUGE_PAGE {
-            true => (bytemuck::try_zeroed_vec(len + LINE).ok().map(Storage::Heap), LINE),
+            true => (bytemuck::try_zeroed_vec(len + CACHE_LINE).ok().map(Storage::Heap), CACHE_LINE),
             false => (huge_pages(len).map(Storage::Pages), HUGE_PAGE),
         };
         let mut block = Self { storage: storage.ok_or_else(|| too_large(len))?, start: 0, len };

@@ -35,6 +35,7 @@ use self::context::Settings;
 pub use self::context::ShouldStop;
 use self::plan::Plan;
 use self::pool::Pool;
+use self::row::Backend;
 use self::translate::{Situation, WeightCache};
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Origin};
@@ -60,14 +61,6 @@ struct Cache {
     /// The most recently used is last.
     plans: Vec<(Situation, Arc<Plan>)>,
     weights: WeightCache,
-}
-
-/// How row programs run.
-#[derive(Clone, Copy, Debug)]
-struct Backend {
-    arch: Arch,
-    /// Whether they are compiled to machine code, where that is possible.
-    jit: bool,
 }
 
 impl Executable {

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::buffer::{Buffer, BufferId, Home};
-use super::memory::LINE;
+use super::memory::CACHE_LINE;
 use super::schedule::Stage;
 
 /// Only the largest outputs are hosts, and none below this size.
@@ -26,8 +26,9 @@ pub fn place(buffers: &[Buffer], stages: &[Stage]) -> (Vec<Spot>, usize) {
     for (position, stage) in stages.iter().enumerate() {
         stage.buffers().into_iter().for_each(|id| lives[id].get_or_insert([position; 2])[1] = position);
     }
-    let (mut births, mut deaths, mut hosts) =
-        (vec![Vec::new(); stages.len()], vec![Vec::new(); stages.len()], Vec::new());
+    let mut births = vec![Vec::new(); stages.len()];
+    let mut deaths = vec![Vec::new(); stages.len()];
+    let mut hosts = Vec::new();
     for (id, life) in lives.iter().enumerate() {
         match (&buffers[id].home, *life, buffers[id].bytes()) {
             (Home::Temporary, Some([first, last]), _) => births[first].push((id, last)),
@@ -45,7 +46,7 @@ pub fn place(buffers: &[Buffer], stages: &[Stage]) -> (Vec<Spot>, usize) {
     let mut spots = vec![Spot::default(); buffers.len()];
     for (position, born) in births.into_iter().enumerate() {
         for (id, last) in born {
-            let size = buffers[id].bytes().max(1).next_multiple_of(LINE);
+            let size = buffers[id].bytes().max(1).next_multiple_of(CACHE_LINE);
             let mut open = rooms.iter_mut().enumerate().filter(|(_, room)| last < room.until);
             let (room, offset) =
                 open.find_map(|(at, room)| Some((at, room.take(size)?))).expect("the arena has no end");

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Backend;
 use super::bounds;
 use super::buffer::{Buffer, BufferId, Home};
 use super::context::{Context, Settings};
 use super::memory;
 use super::placement::{Spot, place};
 use super::pool::Pool;
+use super::row::Backend;
 use super::schedule::{Stage, schedule};
 use super::translate::{Output, Translation};
 use crate::error::Result;
@@ -64,11 +64,13 @@ impl Plan {
 
         let context = Context::new(&starts, settings);
         for stage in &self.stages {
-            // SAFETY: each start has its buffer's bytes behind it. `bounds` has checked that the steps stay within those
-            // and write only temporaries and outputs, and `place` overlaps no two buffers that are live at once.
+            // SAFETY: each start has its buffer's bytes behind it. `bounds` has checked that the steps stay within
+            // those and write only temporaries and outputs, and `place` overlaps no two buffers that are live at once.
             match stage {
                 Stage::Group(group) => unsafe { group.run(&context) },
-                Stage::Call(call) => unsafe { call.routine.run(&context) }.map_err(|e| graph.blame(call.origin, e))?,
+                Stage::Routine(call) => {
+                    unsafe { call.routine.run(&context) }.map_err(|e| graph.blame(call.origin, e))?
+                }
             }
             context.check_complete()?;
         }

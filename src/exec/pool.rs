@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::memory::{Block, LINE};
+use super::memory::{Block, CACHE_LINE};
 use crate::error::Result;
 use crate::process::fork;
 
@@ -55,7 +55,8 @@ impl Idle {
     fn take(&mut self, len: usize) -> Result<Block> {
         // The newest of equals is the likeliest to be in the cache.
         let lengths = self.blocks.iter().map(Block::len).enumerate().rev();
-        let best = lengths.filter(|(_, found)| (len..=2 * len + LINE).contains(found)).min_by_key(|&(_, found)| found);
+        let best =
+            lengths.filter(|(_, found)| (len..=2 * len + CACHE_LINE).contains(found)).min_by_key(|&(_, found)| found);
         if let Some(block) = best.and_then(|(position, _)| self.blocks.remove(position)) {
             self.bytes -= block.len();
             return Ok(block);

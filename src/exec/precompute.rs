@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Backend;
 use super::buffer::{Buffer, Home};
 use super::context::Settings;
 use super::plan::Plan;
+use super::row::Backend;
 use super::step::Step;
 use super::translate::{Output, Translation};
 use crate::error::Result;
@@ -20,8 +20,9 @@ pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend
     let mut varies: Vec<bool> = buffers.iter().map(|b| matches!(b.home, Home::Input(_) | Home::Output)).collect();
     let mut bytes = 0;
     for step in &*steps {
-        let (result, size) = (step.result(), buffers[step.result()].bytes());
-        let repeats = matches!(step, Step::Call(call) if call.routine.repeats());
+        let result = step.result();
+        let size = buffers[step.result()].bytes();
+        let repeats = matches!(step, Step::Routine(call) if call.routine.repeats());
         varies[result] = repeats || bytes + size > MAX_BYTES || step.buffers().into_iter().any(|buffer| varies[buffer]);
         bytes += if varies[result] { 0 } else { size };
     }

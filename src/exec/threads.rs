@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use crate::process::{StandardFloatMode, fork};
 
 const WATCH: Duration = Duration::from_micros(300);
+const SPINS_PER_CLOCK_READING: usize = 64;
 
 /// The worker that the calling thread is.
 pub const CALLER: usize = 0;
@@ -132,8 +133,8 @@ impl Team {
             wait_until(|| self.jobs_posted.load(SeqCst) != seen, thread::park);
             seen = self.jobs_posted.load(SeqCst);
             self.visitors.fetch_add(1, SeqCst);
-            // SAFETY: the caller keeps its job alive until it has withdrawn it and has then seen no visitor. This thread
-            // became a visitor before it read the pointer, so either it reads null or the caller waits for it.
+            // SAFETY: the caller keeps its job alive until it has withdrawn it and has then seen no visitor. This
+            // thread became a visitor before it read the pointer, so either it reads null or the caller waits for it.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() }.filter(|job| worker < job.shares.len()) {
                 job.work(worker);
             }
@@ -147,7 +148,7 @@ impl Team {
 fn wait_until(holds: impl Fn() -> bool, rest: fn()) {
     let mut since = None;
     loop {
-        for _ in 0..64 {
+        for _ in 0..SPINS_PER_CLOCK_READING {
             if holds() {
                 return;
             }

@@ -6,6 +6,8 @@ use super::{Atom, Dim, MAX_SIZE, Symbol, Term};
 
 /// How many nested `min`, `max` and quotients a proof may open.
 const PROOF_DEPTH: u32 = 3;
+/// How many terms of one sum it may try to open.
+const PROOF_WIDTH: usize = 4;
 
 /// The closed range that a size lies in. Its arithmetic saturates.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,7 +90,7 @@ impl Dim {
             return low >= 0;
         }
         let holds = |dim: Self| dim.surely_not_negative(depth - 1);
-        let mut linear = self.terms().into_iter().filter(|term| term.factors.len() == 1).take(4);
+        let mut linear = self.terms().into_iter().filter(|term| term.factors.len() == 1).take(PROOF_WIDTH);
         linear.any(|Term { factors, coefficient }| {
             let rest = self - Self::from(factors[0]) * coefficient;
             let with = |dim: Self| holds(rest + dim * coefficient);

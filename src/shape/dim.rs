@@ -13,6 +13,8 @@ use crate::process::fork;
 
 /// The most atoms that one size may spell out. It bounds every walk over a size, in time and in depth.
 const MAX_WEIGHT: usize = 600;
+/// Two sizes whose weights multiply to more than this are not multiplied out.
+const MAX_PRODUCT_WEIGHT: usize = 4 * MAX_WEIGHT;
 
 /// A size, or any integer computed from sizes. `/` and `%` round down, and take the divisor not to be 0.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -273,7 +275,9 @@ impl Dim {
     /// Long division by leading terms, in graded order.
     fn exact_quotient(self, divisor: Self) -> Option<Self> {
         let leading = |dim: Self| dim.terms().into_iter().max_by_key(|term| (term.factors.len(), term.factors.clone()));
-        let (unit, mut rest, mut quotient) = (leading(divisor)?, self, Self::ZERO);
+        let unit = leading(divisor)?;
+        let mut rest = self;
+        let mut quotient = Self::ZERO;
         while let Some(term) = leading(rest) {
             let step = Self::from_terms([term.divided_by(&unit)?]);
             (quotient, rest) = (quotient + step, rest - step * divisor);
@@ -375,7 +379,7 @@ impl<D: Into<Dim>> Mul<D> for Dim {
         match (self, other.into()) {
             (Self::Known(a), Self::Known(b)) => a.checked_mul(b).map_or_else(Self::overflow, Self::Known),
             (Self::ONE, dim) | (dim, Self::ONE) => dim,
-            (a, b) if a.weight() * b.weight() > 4 * MAX_WEIGHT => Self::overflow(),
+            (a, b) if a.weight() * b.weight() > MAX_PRODUCT_WEIGHT => Self::overflow(),
             (a, b) => {
                 let products = a.terms().into_iter().cartesian_product(b.terms()).map(|(a, b)| {
                     let factors = a.factors.into_iter().merge(b.factors).collect();
@@ -429,7 +433,8 @@ impl std::iter::Sum for Dim {
 impl std::iter::Product for Dim {
     fn product<I: Iterator<Item = Self>>(dims: I) -> Self {
         // Nearly every size is one term, and a product of those is interned once.
-        let (mut single, mut rest) = (Term { factors: SmallVec::new(), coefficient: 1 }, Self::ONE);
+        let mut single = Term { factors: SmallVec::new(), coefficient: 1 };
+        let mut rest = Self::ONE;
         for dim in dims {
             let (factors, coefficient) = match &dim {
                 Self::Known(value) => (&[][..], Some(*value)),

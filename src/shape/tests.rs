@@ -9,6 +9,8 @@ const ELEMENTS: [i64; 12] = [i64::MIN, -1 << 41, -7, -2, -1, 0, 1, 1, 2, 5, 1 <<
 const LITERALS: [i64; 12] = [-3, -1, 0, 1, 1, 2, 2, 3, 4, 6, MAX_SIZE, i64::MAX];
 const POINTS: usize = 24;
 
+type OnValues<T> = fn(i64, i64) -> T;
+
 /// A size, and its true value at each point. It has none where it overflows, divides by 0 or cannot broadcast.
 #[derive(Clone, Copy)]
 struct Sample {
@@ -21,7 +23,7 @@ fn floor_div(a: i64, b: i64) -> Option<i64> {
 }
 
 fn combine(rng: &mut Rng, a: Sample, b: Sample) -> Sample {
-    let (dim, value): (Dim, fn(i64, i64) -> Option<i64>) = match rng.u8(..9) {
+    let (dim, value): (Dim, OnValues<Option<i64>>) = match rng.u8(..9) {
         0 => (a.dim + b.dim, i64::checked_add),
         1 => (a.dim - b.dim, i64::checked_sub),
         2 => (a.dim * b.dim, i64::checked_mul),
@@ -88,7 +90,7 @@ fn what_is_proved_holds() {
         let evaluate = |sample: &Sample| (sample.dim, points.each_ref().map(|point| point.apply(sample.dim).known()));
         let evaluated: Vec<_> = samples.iter().map(evaluate).collect();
         for ((a, a_values), (b, b_values)) in itertools::iproduct!(&evaluated, &evaluated) {
-            let guards: [(Guard, fn(i64, i64) -> bool); 3] = [
+            let guards: [(Guard, OnValues<bool>); 3] = [
                 (Guard::AtMost(*a, *b), |a, b| a <= b),
                 (Guard::Equal(*a, *b), |a, b| a == b),
                 (Guard::Stretches(*a, *b), |a, b| a == 1 || a == b),

@@ -4,23 +4,61 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-/// The type of a tensor's elements.
-#[allow(missing_docs)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum DType {
+/// What sort of number an element is.
+#[derive(PartialEq)]
+enum Class {
     Bool,
-    I8,
-    I16,
-    I32,
-    I64,
-    U8,
-    U16,
-    U32,
-    U64,
-    F16,
-    BF16,
-    F32,
-    F64,
+    Signed,
+    Unsigned,
+    /// A float that is stored in 16 bits, and computed in f32.
+    Half,
+    Float,
+}
+
+macro_rules! dtypes {
+    ($($variant:ident $name:literal $class:ident,)*) => {
+        /// The type of a tensor's elements.
+        #[allow(missing_docs)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum DType {
+            $($variant,)*
+        }
+
+        impl DType {
+            /// Every element type.
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant),*];
+
+            /// Its name in the text form, such as `f32`.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            fn class(self) -> Class {
+                match self {
+                    $(Self::$variant => Class::$class,)*
+                }
+            }
+        }
+    };
+}
+
+// A new dtype starts as a row here. The compiler then names each match that must learn of it.
+dtypes! {
+    Bool "bool" Bool,
+    I8 "i8" Signed,
+    I16 "i16" Signed,
+    I32 "i32" Signed,
+    I64 "i64" Signed,
+    U8 "u8" Unsigned,
+    U16 "u16" Unsigned,
+    U32 "u32" Unsigned,
+    U64 "u64" Unsigned,
+    F16 "f16" Half,
+    BF16 "bf16" Half,
+    F32 "f32" Float,
+    F64 "f64" Float,
 }
 
 /// Evaluates `$body` with `$T` as the Rust type of a [`DType`].
@@ -42,17 +80,6 @@ macro_rules! with_element {
 pub(crate) use with_element;
 
 impl DType {
-    /// Every element type.
-    pub const ALL: [Self; 13] = {
-        use DType::*;
-        [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64]
-    };
-
-    /// Its name in the text form, such as `f32`.
-    pub fn name(self) -> &'static str {
-        ["bool", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64"][self as usize]
-    }
-
     /// The type of this name.
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|dtype| dtype.name() == name)
@@ -65,22 +92,22 @@ impl DType {
 
     /// Whether it is f16, bf16, f32 or f64.
     pub fn is_float(self) -> bool {
-        self >= Self::F16
+        matches!(self.class(), Class::Half | Class::Float)
     }
 
     /// Whether it is f16 or bf16.
     pub fn is_half(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16)
+        self.class() == Class::Half
     }
 
     /// Whether it is a signed or an unsigned integer. bool is neither.
     pub fn is_integer(self) -> bool {
-        (Self::I8..=Self::U64).contains(&self)
+        matches!(self.class(), Class::Signed | Class::Unsigned)
     }
 
     /// Whether it is an unsigned integer.
     pub fn is_unsigned(self) -> bool {
-        (Self::U8..=Self::U64).contains(&self)
+        self.class() == Class::Unsigned
     }
 
     /// The type that it is computed in: f32 for f16 and bf16, else itself.

@@ -39,9 +39,9 @@ struct Data {
     aligned: OnceLock<Vec<u64>>,
 }
 
-struct Elements<T>(Vec<T>);
+struct OwnedElements<T>(Vec<T>);
 
-impl<T: Element> AsRef<[u8]> for Elements<T> {
+impl<T: Element> AsRef<[u8]> for OwnedElements<T> {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(&self.0)
     }
@@ -58,7 +58,7 @@ impl Tensor {
     /// If their number is not the product of the shape.
     pub fn new<T: Element>(shape: &[usize], elements: Vec<T>) -> Self {
         assert_eq!(checked_numel(shape), Some(elements.len()), "the elements must fill the shape {shape:?}");
-        Self::wrap(T::DTYPE, shape, Bytes::from_owner(Elements(elements)))
+        Self::wrap(T::DTYPE, shape, Bytes::from_owner(OwnedElements(elements)))
     }
 
     /// A tensor with no axes.
@@ -91,7 +91,7 @@ impl Tensor {
         Self::from_scalars(dtype, array.shape(), array.iter().copied())
     }
 
-    // One copy of the thirteen loops serves every iterator.
+    // One copy of the loop for each dtype serves every iterator.
     fn collect(dtype: DType, shape: &[usize], values: &mut dyn Iterator<Item = Scalar>) -> Self {
         with_element!(dtype, T => Self::new(shape, values.map(T::from_scalar).collect()))
     }
@@ -109,8 +109,9 @@ impl Tensor {
 
     /// A copy that shares nothing with a mapped file, and starts on a cache line.
     pub(crate) fn to_owned_memory(&self) -> Self {
-        let mut room = vec![0u8; self.bytes().len() + 64];
-        let start = room.as_ptr().addr().wrapping_neg() % 64;
+        const CACHE_LINE: usize = 64;
+        let mut room = vec![0u8; self.bytes().len() + CACHE_LINE];
+        let start = room.as_ptr().addr().wrapping_neg() % CACHE_LINE;
         let range = start..start + self.bytes().len();
         room[range.clone()].copy_from_slice(self.bytes());
         Self::wrap(self.dtype(), self.shape(), Bytes::from(room).slice(range))
@@ -216,14 +217,16 @@ impl Hash for Tensor {
     /// Samples the data, so that hashing never pages in a mapped file.
     fn hash<H: Hasher>(&self, state: &mut H) {
         let bytes = self.bytes();
-        let sample = bytes.len().min(256);
+        const SAMPLED_BYTES: usize = 256;
+        let sample = bytes.len().min(SAMPLED_BYTES);
         (self.dtype(), self.shape(), &bytes[..sample], &bytes[bytes.len() - sample..]).hash(state);
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let shown = self.scalars().take(8).map(Scalar::to_f64).collect::<Vec<_>>();
-        write!(f, "{}{:?} {shown:?}{}", self.dtype(), self.shape(), if self.numel() > 8 { "..." } else { "" })
+        const MOST_SHOWN: usize = 8;
+        let shown = self.scalars().take(MOST_SHOWN).map(Scalar::to_f64).collect::<Vec<_>>();
+        write!(f, "{}{:?} {shown:?}{}", self.dtype(), self.shape(), if self.numel() > MOST_SHOWN { "..." } else { "" })
     }
 }

@@ -115,10 +115,13 @@ impl Along {
         columns: Range<usize>,
     ) -> Result<()> {
         let [_, len, inner] = self.sizes;
-        let (strip, start) = (Strip { len, width: columns.len(), pitch: inner }, block * len * inner + columns.start);
+        let strip = Strip { len, width: columns.len(), pitch: inner };
+        let start = block * len * inner + columns.start;
         let operand = |view: &View| context.elements::<T>(view.buffer).offset(view.layout.offset).skip(start);
-        let (first, x) = (operand(&self.operands[0]), operand(&self.operands[self.operands.len() - 1]));
-        let (indices, y) = (context.elements(self.result), context.elements::<T>(self.result).skip(start));
+        let first = operand(&self.operands[0]);
+        let x = operand(&self.operands[self.operands.len() - 1]);
+        let indices = context.elements(self.result);
+        let y = context.elements::<T>(self.result).skip(start);
         // SAFETY: the strip is within the operands and the result.
         unsafe {
             match self.op {
@@ -194,7 +197,8 @@ impl Strip {
             if pitch == 1 {
                 return result.set(0, first_largest(x, len) as i64);
             }
-            let (best, rows) = (&mut [T::zeroed(); STRIP][..width], &mut [0; STRIP][..width]);
+            let best = &mut [T::zeroed(); STRIP][..width];
+            let rows = &mut [0; STRIP][..width];
             best.iter_mut().enumerate().for_each(|(column, best)| *best = x.get(column));
             for row in 1..len {
                 for (column, (best, best_row)) in best.iter_mut().zip(rows.iter_mut()).enumerate() {
@@ -218,7 +222,8 @@ impl Strip {
         let mut entries = memory::reserve::<Candidate>(most_candidates(needed).min(self.len))?;
         for column in 0..self.width {
             // SAFETY: every position is within the strip.
-            let (value_at, mut bar) = (|row: usize| unsafe { x.get(row * self.pitch + column) }, None);
+            let value_at = |row: usize| unsafe { x.get(row * self.pitch + column) };
+            let mut bar = None;
             for row in 0..self.len {
                 let value = value_at(row);
                 if bar.is_some_and(|bar| if descends { value < bar } else { value > bar }) {
@@ -249,8 +254,10 @@ impl Strip {
 #[inline(always)]
 unsafe fn first_largest<T: Number>(x: Elements<T>, len: usize) -> usize {
     // SAFETY: the caller's, for whole vectors below `len` and for single elements.
-    let (vector, element) = (|at: usize| unsafe { Elements(x.0.cast::<[T; 16]>()).get(at) }, |at| unsafe { x.get(at) });
-    let (vectors, mut lanes) = (len / 16, [element(0); 16]);
+    let vector = |at: usize| unsafe { Elements(x.0.cast::<[T; 16]>()).get(at) };
+    let element = |at| unsafe { x.get(at) };
+    let vectors = len / 16;
+    let mut lanes = [element(0); 16];
     for at in 0..vectors {
         lanes.iter_mut().zip(vector(at)).for_each(|(lane, value)| *lane = lane.larger(value));
     }

@@ -27,7 +27,7 @@ pub struct Indices {
 }
 
 /// One task's access to the indices of `slabs` slabs, of which each batch has equally many.
-pub(super) struct Reader {
+pub(super) struct IndexReader {
     indices: Indices,
     source: Elements<i64>,
     slabs_per_batch: usize,
@@ -42,9 +42,9 @@ impl Indices {
         View { buffer: self.buffer, dtype: DType::I64, layout }
     }
 
-    pub(super) fn reader(&self, context: &Context, slabs: usize) -> Reader {
+    pub(super) fn reader(&self, context: &Context, slabs: usize) -> IndexReader {
         let source = context.elements(self.buffer).offset(self.offset);
-        Reader {
+        IndexReader {
             indices: *self,
             source,
             slabs_per_batch: slabs / (self.count / self.picks),
@@ -54,7 +54,7 @@ impl Indices {
     }
 }
 
-impl Reader {
+impl IndexReader {
     pub fn batch_of(&self, slab: usize) -> usize {
         slab / self.slabs_per_batch
     }
@@ -109,7 +109,7 @@ impl Reader {
     }
 }
 
-/// Fails on an index that is out of range, where a gather or a scatter has nothing to move.
+/// Fails on an index that is out of range, where a gather or a scatter has nothing to copy.
 pub struct CheckIndices {
     /// One batch.
     pub indices: Indices,

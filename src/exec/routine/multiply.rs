@@ -25,6 +25,9 @@ const MAX_DEPTH: usize = 512;
 const MAX_BLOCKS: usize = 256;
 /// The multiplications that are worth a task.
 const TASK_PRODUCTS: usize = 1 << 19;
+const TASKS_PER_THREAD: usize = 16;
+/// A task reads each of its panels for at least so many tiles.
+const MIN_TASK_TILES: usize = 4;
 
 pub struct Multiply {
     /// `a`, the panels of `b`, and `c`, whose columns are dense.
@@ -70,18 +73,20 @@ impl Routine for Multiply {
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let (batches, rows, panels) = (self.batches[0].count(), self.rows[0].count(), self.panels.count());
+        let batches = self.batches[0].count();
+        let rows = self.rows[0].count();
+        let panels = self.panels.count();
         let tiles = rows.div_ceil(TILE_ROWS);
-        // Each element's sum has one order however the work is cut, so the cuts may follow the threads.
+        // Each element's sum has one order however the work is cut, so the cuts may depend on the threads.
         let products = (batches * rows * self.depths.len()).saturating_mul(panels * self.panels.width);
-        let wanted = (products / TASK_PRODUCTS).clamp(1, 16 * context.threads());
+        let wanted = (products / TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD * context.threads());
         let mut row_blocks = rows.div_ceil(MAX_ROWS);
         let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels);
-        row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(4)));
+        row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(MIN_TASK_TILES)));
         context.for_each_task(batches * row_blocks * panel_blocks, &|task, _| {
             let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
             let tiles = part(tiles, task / panel_blocks % row_blocks, row_blocks);
-            self.arch.dispatch(Task {
+            self.arch.dispatch(MultiplyTask {
                 multiply: self,
                 context,
                 batch: task / (panel_blocks * row_blocks),
@@ -94,7 +99,7 @@ impl Routine for Multiply {
 }
 
 /// A block of `c` that no other task has, with the contract of `Routine::run`.
-struct Task<'a> {
+struct MultiplyTask<'a> {
     multiply: &'a Multiply,
     context: &'a Context<'a>,
     batch: usize,
@@ -102,7 +107,7 @@ struct Task<'a> {
     panels: Range<usize>,
 }
 
-impl WithSimd for Task<'_> {
+impl WithSimd for MultiplyTask<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -118,23 +123,28 @@ impl WithSimd for Task<'_> {
     }
 }
 
-impl Task<'_> {
+impl MultiplyTask<'_> {
     /// # Safety
     /// `T` is the dtype of the panels.
     #[inline(always)]
     unsafe fn run<S: Simd, T: Lane<S>>(&self, simd: S) {
         let Multiply { buffers, batches, rows, depths, panels, .. } = self.multiply;
         let [a, b, c] = buffers.map(|buffer| self.context.elements::<T>(buffer));
-        let (a, c) = (a.offset(batches[0].at(self.batch)), c.offset(batches[1].at(self.batch)));
+        let a = a.offset(batches[0].at(self.batch));
+        let c = c.offset(batches[1].at(self.batch));
         // A short last tile repeats the last row.
-        let (mut a_rows, mut c_rows) = ([a; MAX_ROWS], [c; MAX_ROWS]);
+        let mut a_rows = [a; MAX_ROWS];
+        let mut c_rows = [c; MAX_ROWS];
         let padded = self.rows.len().next_multiple_of(TILE_ROWS);
         for position in 0..padded {
             let row = (self.rows.start + position).min(self.rows.end - 1);
-            (a_rows[position], c_rows[position]) = (a.offset(rows[0].at(row)), c.offset(rows[1].at(row)));
+            a_rows[position] = a.offset(rows[0].at(row));
+            c_rows[position] = c.offset(rows[1].at(row));
         }
-        let (a_tiles, c_tiles) = (a_rows[..padded].as_chunks().0, c_rows[..padded].as_chunks().0);
-        let (width, block) = (panels.width, depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH)));
+        let a_tiles = a_rows[..padded].as_chunks().0;
+        let c_tiles = c_rows[..padded].as_chunks().0;
+        let width = panels.width;
+        let block = depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH));
         let panel_at =
             |panel: usize, k: usize| b.skip(((self.batch * panels.count() + panel) * depths.len() + k) * width);
         let blocks = depths.len().div_ceil(block);
@@ -154,7 +164,7 @@ impl Task<'_> {
                     } else {
                         panel_at(panel, k)
                     };
-                    let tile = Tile {
+                    let tile = RegisterTile {
                         a,
                         depths,
                         b: panel_at(panel, k),
@@ -201,7 +211,7 @@ impl Task<'_> {
     }
 }
 
-struct Tile<'a, T> {
+struct RegisterTile<'a, T> {
     a: [Elements<T>; TILE_ROWS],
     depths: &'a [isize],
     b: Elements<T>,
@@ -214,7 +224,7 @@ struct Tile<'a, T> {
     adds: bool,
 }
 
-impl<T: Copy> Tile<'_, T> {
+impl<T: Copy> RegisterTile<'_, T> {
     /// # Safety
     /// As for `sum`, with so many vectors.
     #[inline(always)]
@@ -244,7 +254,8 @@ impl<T: Copy> Tile<'_, T> {
     where
         T: Lane<S>,
     {
-        let (b, ahead) = (Elements(self.b.0.cast::<[T::Vector; VECTORS]>()), self.ahead.0.cast::<T::Vector>());
+        let b = Elements(self.b.0.cast::<[T::Vector; VECTORS]>());
+        let ahead = self.ahead.0.cast::<T::Vector>();
         let mut sums = [[T::zeroed().splat(simd); VECTORS]; TILE_ROWS];
         // SAFETY: the caller's.
         unsafe {

@@ -6,12 +6,18 @@ use pulp::Arch;
 use super::{Context, Routine, pieces};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
-use crate::exec::layout::{Layout, Movement};
+use crate::exec::layout::{Layout, Reindexing};
 use crate::exec::memory;
 use crate::tensor::DType;
 
 /// Rows are copied this many at a time, so that a transposed source is read in whole cache lines.
 const ROWS: usize = 16;
+/// The elements in a row of the widest panel.
+const MAX_WIDTH: usize = 64;
+/// The relative time of one step along the depth, for a panel of 1, 2, 3 and 4 vectors.
+const STEP_TIMES: [usize; 4] = [4, 5, 7, 9];
+/// Vectors run along the depth only if it fills so many.
+const MIN_DEEP_VECTORS: usize = 4;
 
 /// The form of a packed operand, and where it comes from.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,18 +41,19 @@ impl Panels {
         let mut run = 1;
         // A few columns would leave most lanes empty.
         if 2 * columns <= lanes
-            && depth >= 4 * lanes
+            && depth >= MIN_DEEP_VECTORS * lanes
             && dense_depths.is_multiple_of(lanes)
             && let shape = [depth / lanes, lanes]
             && let [Some(outer), Some(inner)] =
-                [0, 1].map(|axis| source[1].moved(&shape, &Movement::pick(&shape, [axis])))
+                [0, 1].map(|axis| source[1].reindexed(&shape, &Reindexing::pick(&shape, [axis])))
         {
             source[2] = Layout::new(0, source[2].runs().iter().chain(inner.runs()).copied());
-            (source[1], run) = (outer, lanes);
+            source[1] = outer;
+            run = lanes;
         }
         let needed = source[2].count().div_ceil(lanes);
         // Wide panels are quicker, unless much of the last one is empty.
-        let effort = |&vectors: &usize| needed.div_ceil(vectors) * [0, 4, 5, 7, 9][vectors];
+        let effort = |&vectors: &usize| needed.div_ceil(vectors) * STEP_TIMES[vectors - 1];
         let vectors = (1..=most).rev().min_by_key(effort).unwrap_or(1);
         Self { source, source_dtype, vectors, width: vectors * lanes, run }
     }
@@ -91,7 +98,7 @@ pub struct Pack {
     pub source: BufferId,
     pub result: BufferId,
     /// The panels are not worth their memory between calls.
-    pub is_fleeting: bool,
+    pub repacks_every_run: bool,
 }
 
 impl Pack {
@@ -99,13 +106,16 @@ impl Pack {
     /// As for `Routine::run`. `S` is the source's dtype, and `T` that of the panels.
     unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, widen: impl Fn(S) -> T + Sync) {
         let [batches, depths, columns] = &self.panels.source;
-        let (depth, count, width) = (self.panels.depth(), self.panels.count(), self.panels.width);
+        let depth = self.panels.depth();
+        let count = self.panels.count();
+        let width = self.panels.width;
         let blocks = depth.div_ceil(ROWS);
         context.for_ranges(batches.count() * count * blocks, ROWS * width / 2, &|range| {
             for (panel, blocks) in pieces(range, blocks) {
                 let source = context.elements::<S>(self.source).offset(batches.at(panel / count));
                 let first = panel % count * width;
-                let (mut offsets, used) = ([0; 64], width.min(columns.count() - first));
+                let mut offsets = [0; MAX_WIDTH];
+                let used = width.min(columns.count() - first);
                 offsets[..used].iter_mut().zip(first..).for_each(|(offset, column)| *offset = columns.at(column));
                 let is_dense = offsets[..used].windows(2).all(|pair| pair[1] == pair[0] + 1);
                 for row in blocks.start * ROWS..depth.min(blocks.end * ROWS) {
@@ -159,6 +169,6 @@ impl Routine for Pack {
     }
 
     fn repeats(&self) -> bool {
-        self.is_fleeting
+        self.repacks_every_run
     }
 }

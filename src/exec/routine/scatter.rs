@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::indices::Reader;
+use super::indices::IndexReader;
 use super::{Context, Elements, Indices, Routine, pieces};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
@@ -133,7 +133,7 @@ impl Scatter {
     fn share_parts<T: Copy>(
         &self,
         context: &Context,
-        work: impl Fn(&mut dyn Iterator<Item = Part<T>>, &mut Reader) -> Result<()> + Sync,
+        work: impl Fn(&mut dyn Iterator<Item = Part<T>>, &mut IndexReader) -> Result<()> + Sync,
     ) -> Result<()> {
         let Indices { picks, size, .. } = self.indices;
         let wanted = if self.len >= LONG_UPDATE { TASKS_PER_THREAD * context.threads() } else { 1 };
@@ -158,7 +158,7 @@ impl Scatter {
     unsafe fn update_part<T: Copy>(
         &self,
         part: &Part<T>,
-        reader: &mut Reader,
+        reader: &mut IndexReader,
         combine: impl Fn(T, T) -> T,
         mut is_taken: impl FnMut(usize, Elements<T>) -> bool,
     ) -> Result<()> {
@@ -177,7 +177,8 @@ impl Scatter {
                     return;
                 }
                 for (pick, place) in picks.filter(|(_, place)| own.contains(place)) {
-                    let (to, from) = (result.skip(place * len), updates.skip(pick * len));
+                    let to = result.skip(place * len);
+                    let from = updates.skip(pick * len);
                     if !is_taken(place, from) {
                         (0..len).for_each(|i| to.set(i, combine(to.get(i), from.get(i))));
                     }

@@ -1,12 +1,12 @@
 //! Builds row programs, and spells the elementwise primitives in their operations.
 //!
-//! Nothing here changes a rounding: a product and a sum of the graph never become one `Fma`. So a value that two passes
-//! both compute is the same in both.
+//! Nothing here changes a rounding: a product and a sum of the graph never become one `Fma`. So a value that two loop
+//! nests both compute is the same in both.
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
-use super::{Id, Inst, Kind, Op, Operand, Program};
+use super::{Id, Inst, Kind, RowOp, RowOperand, RowProgram};
 use crate::ir::{Binary, Bitwise, Compare, Unary};
 use crate::tensor::{DType, Scalar};
 
@@ -23,32 +23,33 @@ pub enum Elementwise {
 
 /// A program so far. Equal instructions are merged.
 #[derive(Default)]
-pub struct Builder {
+pub struct RowBuilder {
     insts: IndexSet<Inst, FxBuildHasher>,
 }
 
-impl Builder {
-    pub fn push(&mut self, op: Op, kind: Kind, args: &[Id]) -> Id {
+impl RowBuilder {
+    pub fn push(&mut self, op: RowOp, kind: Kind, args: &[Id]) -> Id {
         self.insts.insert_full(Inst { op, kind, args: args.into() }).0
     }
 
     /// The program, without the instructions that nothing needs.
-    pub fn finish(self, operands: Vec<Operand>, width: usize) -> Program {
+    pub fn finish(self, operands: Vec<RowOperand>, width: usize) -> RowProgram {
         let mut needed = vec![false; self.insts.len()];
         for (id, inst) in self.insts.iter().enumerate().rev() {
-            needed[id] |= matches!(inst.op, Op::Store(_) | Op::Fold(..) | Op::Prefetch(_));
+            needed[id] |= matches!(inst.op, RowOp::Store(_) | RowOp::Accumulate(..) | RowOp::Prefetch(_));
             if needed[id] {
                 inst.args.iter().for_each(|&arg| needed[arg] = true);
             }
         }
-        let (mut renamed, mut insts) = (Vec::new(), Vec::new());
+        let mut renamed = Vec::new();
+        let mut insts = Vec::new();
         for (inst, needed) in self.insts.into_iter().zip(needed) {
             renamed.push(insts.len());
             if needed {
                 insts.push(Inst { args: inst.args.iter().map(|&arg| renamed[arg]).collect(), ..inst });
             }
         }
-        Program { operands, insts, width }
+        RowProgram { operands, insts, width }
     }
 
     /// Applies a primitive whose last operand has this dtype.
@@ -62,7 +63,7 @@ impl Builder {
             Elementwise::Cast(to) => self.cast(args[0], dtype, to),
         };
         let result = if let Elementwise::Cast(to) = op { to } else { dtype };
-        spelt.unwrap_or_else(|| self.push(Op::Plain(op, dtype), Kind::of(result), args))
+        spelt.unwrap_or_else(|| self.push(RowOp::Plain(op, dtype), Kind::of(result), args))
     }
 
     pub(super) fn kind(&self, value: Id) -> Kind {
@@ -70,12 +71,12 @@ impl Builder {
     }
 
     /// An operation whose result is of its first argument's kind.
-    pub(super) fn op(&mut self, op: Op, args: &[Id]) -> Id {
+    pub(super) fn op(&mut self, op: RowOp, args: &[Id]) -> Id {
         self.push(op, self.kind(args[0]), args)
     }
 
     /// An operation on a value and a literal.
-    pub(super) fn with(&mut self, op: Op, x: Id, literal: f64) -> Id {
+    pub(super) fn with(&mut self, op: RowOp, x: Id, literal: f64) -> Id {
         let literal = self.like(x, literal);
         self.op(op, &[x, literal])
     }
@@ -86,29 +87,29 @@ impl Builder {
     }
 
     pub(super) fn choose(&mut self, op: Compare, [a, b]: [Id; 2], then: Id, otherwise: Id) -> Id {
-        self.push(Op::Choose(op), self.kind(then), &[a, b, then, otherwise])
+        self.push(RowOp::Choose(op), self.kind(then), &[a, b, then, otherwise])
     }
 
     pub(super) fn convert(&mut self, x: Id, kind: Kind) -> Id {
-        if self.kind(x) == kind { x } else { self.push(Op::Convert, kind, &[x]) }
+        if self.kind(x) == kind { x } else { self.push(RowOp::Convert, kind, &[x]) }
     }
 
     /// `x` held within two literals. NaN passes.
     pub(super) fn clamp(&mut self, x: Id, low: f64, high: f64) -> Id {
         let (low, high) = (self.like(x, low), self.like(x, high));
-        let above = self.op(Op::Greater, &[low, x]);
-        self.op(Op::Lesser, &[high, above])
+        let above = self.op(RowOp::Greater, &[low, x]);
+        self.op(RowOp::Lesser, &[high, above])
     }
 
     /// The magnitude of a float.
     pub(super) fn abs(&mut self, x: Id) -> Id {
         let kind = self.kind(x);
-        let mask = self.push(Op::Constant(kind.bits(Scalar::Float(-0.0)) - 1), kind, &[]);
-        self.op(Op::And, &[x, mask])
+        let mask = self.push(RowOp::Constant(kind.bits(Scalar::Float(-0.0)) - 1), kind, &[]);
+        self.op(RowOp::And, &[x, mask])
     }
 
     fn constant(&mut self, kind: Kind, value: Scalar) -> Id {
-        self.push(Op::Constant(kind.bits(value)), kind, &[])
+        self.push(RowOp::Constant(kind.bits(value)), kind, &[])
     }
 
     fn integer(&mut self, value: i64) -> Id {
@@ -118,7 +119,7 @@ impl Builder {
     /// The value of a float that is a literal.
     pub(super) fn literal(&self, value: Id) -> Option<f64> {
         match self.insts[value] {
-            Inst { op: Op::Constant(bits), kind, .. } => kind.float(bits),
+            Inst { op: RowOp::Constant(bits), kind, .. } => kind.float(bits),
             _ => None,
         }
     }
@@ -126,33 +127,34 @@ impl Builder {
     /// Rounds or wraps a result to its dtype.
     fn narrow(&mut self, x: Id, dtype: DType) -> Id {
         if dtype.is_half() {
-            return self.op(Op::Narrow(dtype), &[x]);
+            return self.op(RowOp::Narrow(dtype), &[x]);
         }
         if !dtype.is_integer() || dtype.size() == 8 {
             return x;
         }
         let modulus = (1u64 << (8 * dtype.size())) as f64;
-        let low = self.with(Op::And, x, modulus - 1.0);
+        let low = self.with(RowOp::And, x, modulus - 1.0);
         if dtype.is_unsigned() {
             return low;
         }
-        let biased = self.with(Op::Xor, low, modulus / 2.0);
-        self.with(Op::Sub, biased, modulus / 2.0)
+        let biased = self.with(RowOp::Xor, low, modulus / 2.0);
+        self.with(RowOp::Sub, biased, modulus / 2.0)
     }
 
     fn unary(&mut self, op: Unary, dtype: DType, x: Id) -> Option<Id> {
-        let (zero, one) = (self.like(x, 0.0), self.like(x, 1.0));
+        let zero = self.like(x, 0.0);
+        let one = self.like(x, 1.0);
         let float = dtype.is_float();
         let result = match op {
             Unary::Not if dtype == DType::Bool => return Some(self.select(x, zero, one)),
-            Unary::Not => self.with(Op::Xor, x, -1.0),
-            Unary::Neg if float => return Some(self.with(Op::Xor, x, -0.0)),
-            Unary::Neg => self.op(Op::Sub, &[zero, x]),
+            Unary::Not => self.with(RowOp::Xor, x, -1.0),
+            Unary::Neg if float => return Some(self.with(RowOp::Xor, x, -0.0)),
+            Unary::Neg => self.op(RowOp::Sub, &[zero, x]),
             Unary::Abs if float => return Some(self.abs(x)),
             Unary::Abs | Unary::Sign if dtype == DType::U64 => return None,
             Unary::Abs => {
-                let negated = self.op(Op::Sub, &[zero, x]);
-                self.op(Op::Greater, &[x, negated])
+                let negated = self.op(RowOp::Sub, &[zero, x]);
+                self.op(RowOp::Greater, &[x, negated])
             }
             Unary::Sign => {
                 let minus_one = self.like(x, -1.0);
@@ -160,12 +162,12 @@ impl Builder {
                 self.choose(Compare::Lt, [zero, x], one, rest)
             }
             _ if !float => return None,
-            Unary::Floor => self.op(Op::Floor, &[x]),
-            Unary::Round => self.op(Op::Round, &[x]),
-            Unary::Sqrt => self.op(Op::Sqrt, &[x]),
+            Unary::Floor => self.op(RowOp::Floor, &[x]),
+            Unary::Round => self.op(RowOp::Round, &[x]),
+            Unary::Sqrt => self.op(RowOp::Sqrt, &[x]),
             Unary::Rsqrt => {
-                let root = self.op(Op::Sqrt, &[x]);
-                self.op(Op::Div, &[one, root])
+                let root = self.op(RowOp::Sqrt, &[x]);
+                self.op(RowOp::Div, &[one, root])
             }
             Unary::Exp => self.exp(x),
             Unary::Expm1 => self.expm1(x),
@@ -183,13 +185,13 @@ impl Builder {
     fn binary(&mut self, op: Binary, dtype: DType, a: Id, b: Id) -> Option<Id> {
         let result = match op {
             Binary::Max | Binary::Min if dtype == DType::U64 => return None,
-            Binary::Max => return Some(self.extreme(Op::Greater, a, b)),
-            Binary::Min => return Some(self.extreme(Op::Lesser, a, b)),
+            Binary::Max => return Some(self.extreme(RowOp::Greater, a, b)),
+            Binary::Min => return Some(self.extreme(RowOp::Lesser, a, b)),
             _ if dtype == DType::Bool => return None,
-            Binary::Add => self.op(Op::Add, &[a, b]),
-            Binary::Sub => self.op(Op::Sub, &[a, b]),
-            Binary::Mul => self.op(Op::Mul, &[a, b]),
-            Binary::Div if dtype.is_float() => self.op(Op::Div, &[a, b]),
+            Binary::Add => self.op(RowOp::Add, &[a, b]),
+            Binary::Sub => self.op(RowOp::Sub, &[a, b]),
+            Binary::Mul => self.op(RowOp::Mul, &[a, b]),
+            Binary::Div if dtype.is_float() => self.op(RowOp::Div, &[a, b]),
             Binary::Pow if dtype.is_float() => self.pow(a, b)?,
             Binary::Atan2 => self.atan2(a, b),
             Binary::Div | Binary::Pow | Binary::Rem => return None,
@@ -198,7 +200,7 @@ impl Builder {
     }
 
     /// `max` or `min`. The operation itself passes on a NaN only in its second place.
-    fn extreme(&mut self, op: Op, a: Id, b: Id) -> Id {
+    fn extreme(&mut self, op: RowOp, a: Id, b: Id) -> Id {
         let is_number = |value| self.kind(value) == Kind::Int || self.literal(value).is_some_and(|x| !x.is_nan());
         match (is_number(a), is_number(b)) {
             (true, _) => self.op(op, &[a, b]),
@@ -212,16 +214,16 @@ impl Builder {
 
     fn bitwise(&mut self, op: Bitwise, a: Id, b: Id) -> Option<Id> {
         match op {
-            Bitwise::And => Some(self.op(Op::And, &[a, b])),
-            Bitwise::Or => Some(self.op(Op::Or, &[a, b])),
-            Bitwise::Xor => Some(self.op(Op::Xor, &[a, b])),
+            Bitwise::And => Some(self.op(RowOp::And, &[a, b])),
+            Bitwise::Or => Some(self.op(RowOp::Or, &[a, b])),
+            Bitwise::Xor => Some(self.op(RowOp::Xor, &[a, b])),
             Bitwise::Shl | Bitwise::Shr => None,
         }
     }
 
     fn compare(&mut self, op: Compare, dtype: DType, a: Id, b: Id) -> Id {
         // Flipping the top bit turns the unsigned order into the signed one.
-        let sides = [a, b].map(|x| if dtype == DType::U64 { self.with(Op::Xor, x, i64::MIN as f64) } else { x });
+        let sides = [a, b].map(|x| if dtype == DType::U64 { self.with(RowOp::Xor, x, i64::MIN as f64) } else { x });
         let [yes, no] = [1, 0].map(|truth| self.constant(Kind::F32, Scalar::Int(truth)));
         self.choose(op, sides, yes, no)
     }
@@ -229,7 +231,7 @@ impl Builder {
     /// A condition that is itself a choice between true and false hands over its comparison.
     fn select(&mut self, condition: Id, then: Id, otherwise: Id) -> Id {
         let zero = self.like(condition, 0.0);
-        if let Inst { op: Op::Choose(op), ref args, .. } = self.insts[condition] {
+        if let Inst { op: RowOp::Choose(op), ref args, .. } = self.insts[condition] {
             match (self.literal(args[2]), self.literal(args[3])) {
                 (Some(1.0), Some(0.0)) => return self.choose(op, [args[0], args[1]], then, otherwise),
                 (Some(0.0), Some(1.0)) => return self.choose(op, [args[0], args[1]], otherwise, then),
@@ -260,7 +262,8 @@ impl Builder {
     /// A float as an integer: truncated, held within the dtype, and 0 for NaN.
     fn saturate(&mut self, x: Id, dtype: DType) -> Id {
         let x = self.convert(x, Kind::F64);
-        let (zero, end) = (self.like(x, 0.0), self.like(x, i64::MAX as f64));
+        let zero = self.like(x, 0.0);
+        let end = self.like(x, i64::MAX as f64);
         let number = self.choose(Compare::Eq, [x, x], x, zero);
         let held = self.clamp(number, dtype.lowest().to_f64(), dtype.highest().to_f64());
         let whole = self.convert(held, Kind::Int);

@@ -4,9 +4,9 @@
 
 use std::f64::consts::{FRAC_PI_2, LN_2, LOG2_E, PI, SQRT_2};
 
-use super::Op::{self, Add, And, Div, Fma, Mul, Or, Scale, Sub, Xor};
+use super::RowOp::{self, Add, And, Div, Fma, Mul, Or, Scale, Sub, Xor};
 use super::tables::{self, Table};
-use super::{Builder, Id, Kind};
+use super::{Id, Kind, RowBuilder};
 use crate::ir::Compare::{Eq, Le, Lt, Ne};
 
 /// What differs between the two precisions.
@@ -38,7 +38,7 @@ const DOUBLE: Precision = Precision {
     erf_end: 6.0,
 };
 
-impl Builder {
+impl RowBuilder {
     /// `2^n exp(r)`.
     pub(super) fn exp(&mut self, x: Id) -> Id {
         let [low, high] = self.precision(x).exp_range;
@@ -79,7 +79,7 @@ impl Builder {
         let size = self.magnitude_up_to(x, self.precision(x).erf_end);
         let t = self.with(Sub, size, 1.0);
         let exponent = self.polynomial(t, &[], tables::ERF_FAR);
-        let n = self.op(Op::Round, &[exponent]);
+        let n = self.op(RowOp::Round, &[exponent]);
         let fraction = self.op(Sub, &[exponent, n]);
         let power = self.polynomial(fraction, &[1.0], tables::EXP2);
         let complement = self.op(Scale, &[power, n]);
@@ -122,14 +122,14 @@ impl Builder {
             turns = self.add_multiple(wide, piece / 2.0, turns);
             // The later pieces add less than a turn.
             if place < 6 {
-                let whole = self.op(Op::Round, &[turns]);
+                let whole = self.op(RowOp::Round, &[turns]);
                 turns = self.op(Sub, &[turns, whole]);
             }
         }
         // sin(pi (n + t)) = (-1)^n sin(pi t)
         let phase_shift = self.like(wide, phase);
         let halves = self.add_multiple(turns, 2.0, phase_shift);
-        let n = self.op(Op::Round, &[halves]);
+        let n = self.op(RowOp::Round, &[halves]);
         let t = self.op(Sub, &[halves, n]);
         let [n, t] = [n, t].map(|value| self.convert(value, Kind::F32));
         let square = self.op(Mul, &[t, t]);
@@ -142,7 +142,8 @@ impl Builder {
         if phase != 0.0 {
             return result;
         }
-        let (size, tiny) = (self.abs(x), self.like(x, 1e-4));
+        let size = self.abs(x);
+        let tiny = self.like(x, 1e-4);
         self.choose(Lt, [size, tiny], x, result)
     }
 
@@ -150,24 +151,28 @@ impl Builder {
     pub(super) fn atan2(&mut self, y: Id, x: Id) -> Id {
         let [zero, one, quarter, half] = [0.0, 1.0, FRAC_PI_2, PI].map(|value| self.like(x, value));
         let sides = [x, y].map(|side| self.abs(side));
-        let (short, long) = (self.choose(Lt, sides, sides[0], sides[1]), self.choose(Lt, sides, sides[1], sides[0]));
+        let short = self.choose(Lt, sides, sides[0], sides[1]);
+        let long = self.choose(Lt, sides, sides[1], sides[0]);
         let ratio = self.op(Div, &[short, long]);
         // Two zeros and two infinities have no ratio.
         let of_equals = self.choose(Eq, [long, zero], zero, one);
         let t = self.choose(Eq, sides, of_equals, ratio);
         let square = self.op(Mul, &[t, t]);
-        let (curve, cube) = (self.polynomial(square, &[], tables::ATAN), self.op(Mul, &[square, t]));
+        let curve = self.polynomial(square, &[], tables::ATAN);
+        let cube = self.op(Mul, &[square, t]);
         let angle = self.op(Fma, &[cube, curve, t]);
         let steep = self.op(Sub, &[quarter, angle]);
         let angle = self.choose(Lt, sides, steep, angle);
-        let (direction, backward) = (self.signed_as(one, x), self.op(Sub, &[half, angle]));
+        let direction = self.signed_as(one, x);
+        let backward = self.op(Sub, &[half, angle]);
         let angle = self.choose(Lt, [direction, zero], backward, angle);
         self.signed_as(angle, y)
     }
 
     /// `x^y` as C defines it. For f64 there are only the exponents that need no logarithm.
     pub(super) fn pow(&mut self, x: Id, y: Id) -> Option<Id> {
-        let (zero, one) = (self.like(x, 0.0), self.like(x, 1.0));
+        let zero = self.like(x, 0.0);
+        let one = self.like(x, 1.0);
         let square = self.op(Mul, &[x, x]);
         match self.literal(y) {
             Some(1.0) => return Some(x),
@@ -176,7 +181,7 @@ impl Builder {
             Some(-1.0) => return Some(self.op(Div, &[one, x])),
             Some(0.5) => {
                 let [lowest, infinity] = [f64::NEG_INFINITY, f64::INFINITY].map(|value| self.like(x, value));
-                let root = self.op(Op::Sqrt, &[x]);
+                let root = self.op(RowOp::Sqrt, &[x]);
                 let root = self.abs(root);
                 return Some(self.choose(Eq, [x, lowest], infinity, root));
             }
@@ -199,7 +204,7 @@ impl Builder {
         let [nan, infinity] = [f64::NAN, f64::INFINITY].map(|value| self.like(x, value));
         let of_negative = self.choose(Eq, [size, infinity], power, nan);
         let for_fraction = self.choose(Lt, [x, zero], of_negative, power);
-        let floor = self.op(Op::Floor, &[y]);
+        let floor = self.op(RowOp::Floor, &[y]);
         let result = self.choose(Ne, [floor, y], for_fraction, for_whole);
         let result = self.choose(Eq, [x, one], one, result);
         Some(self.choose(Eq, [y, zero], one, result))
@@ -250,7 +255,7 @@ impl Builder {
             _ => [-1074.0, 1024.0],
         };
         let raised = self.with(Mul, x, SQRT_2);
-        let n = self.op(Op::Exponent, &[raised]);
+        let n = self.op(RowOp::Exponent, &[raised]);
         let n = self.clamp(n, least, most);
         let down = self.with(Xor, n, -0.0);
         (n, self.op(Scale, &[x, down]))
@@ -275,8 +280,9 @@ impl Builder {
 
     /// `min(|x|, end)`. NaN passes.
     fn magnitude_up_to(&mut self, x: Id, end: f64) -> Id {
-        let (size, end) = (self.abs(x), self.like(x, end));
-        self.op(Op::Lesser, &[end, size])
+        let size = self.abs(x);
+        let end = self.like(x, end);
+        self.op(RowOp::Lesser, &[end, size])
     }
 
     /// A magnitude with the sign of `x`.
@@ -288,6 +294,6 @@ impl Builder {
     /// Two values that are equal if the whole number `n` is even.
     fn even_test(&mut self, n: Id) -> [Id; 2] {
         let half = self.with(Mul, n, 0.5);
-        [half, self.op(Op::Floor, &[half])]
+        [half, self.op(RowOp::Floor, &[half])]
     }
 }

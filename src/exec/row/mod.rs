@@ -1,7 +1,7 @@
 //! Row programs: straight-line vector code that runs over `lines x lanes` elements of strided operands.
 //!
 //! A program knows three kinds of number and about twenty operations. `build` and `math` spell every elementwise
-//! primitive in those, once. The interpreter and the JIT then give the same bits, but for the order of a fold.
+//! primitive in those, once. The interpreter and the JIT then give the same bits, but for the order of a reduction.
 
 mod build;
 mod interpret;
@@ -12,12 +12,13 @@ mod tables;
 
 use std::sync::Arc;
 
+use pulp::Arch;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-pub use build::{Builder, Elementwise};
+pub use build::{Elementwise, RowBuilder};
 pub use interpret::Tiles;
 
-use super::Backend;
 use crate::ir::{Compare, Reduce};
 use crate::tensor::{DType, Scalar};
 
@@ -34,8 +35,9 @@ impl Kind {
     pub fn of(dtype: DType) -> Self {
         match dtype {
             DType::F64 => Self::F64,
-            _ if dtype.is_integer() => Self::Int,
-            _ => Self::F32,
+            DType::Bool | DType::F16 | DType::BF16 | DType::F32 => Self::F32,
+            DType::I8 | DType::I16 | DType::I32 | DType::I64 => Self::Int,
+            DType::U8 | DType::U16 | DType::U32 | DType::U64 => Self::Int,
         }
     }
 
@@ -76,9 +78,9 @@ impl Kind {
 /// The position of an instruction, which stands for its result.
 pub type Id = usize;
 
-/// A pointer, and the bytes that it moves from one lane and from one line to the next.
+/// A pointer, and the bytes that it advances from one lane and from one line to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Operand {
+pub struct RowOperand {
     pub lane: isize,
     pub line: isize,
     /// Stores may bypass the cache. All such operands of a program are equally far from a cache line's start.
@@ -94,13 +96,13 @@ pub struct Access {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Op {
+pub enum RowOp {
     Constant(u64),
     Load(Access),
     Store(Access),
     /// Combines the argument into memory, which many lanes or lines may share. Its dtype is the kind's own, but
     /// that a sum of `F32` whose lanes share an element may go to f64. Equal numbers then add up without rounding.
-    Fold(Reduce, Access),
+    Accumulate(Reduce, Access),
     /// A hint. The memory need not exist.
     Prefetch(Access),
 
@@ -136,21 +138,21 @@ pub enum Op {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Inst {
-    pub op: Op,
+    pub op: RowOp,
     pub kind: Kind,
     pub args: SmallVec<[Id; 4]>,
 }
 
 /// Instructions in order. No memory that one of them writes is loaded by another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Program {
-    pub operands: Vec<Operand>,
+pub struct RowProgram {
+    pub operands: Vec<RowOperand>,
     pub insts: Vec<Inst>,
     /// A power of two: lines are no longer than this, or else they are too long for their length to matter.
     pub width: usize,
 }
 
-impl Program {
+impl RowProgram {
     /// The `width` of lines that are as long as any.
     pub const WIDE: usize = 1024;
 
@@ -164,6 +166,30 @@ impl Program {
     }
 }
 
+/// How row programs run.
+#[derive(Clone, Copy, Debug)]
+pub struct Backend {
+    pub arch: Arch,
+    /// Whether they are compiled to machine code, where that is possible.
+    pub jit: bool,
+}
+
+/// The kernels of one plan. The layers of a model repeat, and so do their programs.
+pub struct KernelCache {
+    backend: Backend,
+    kernels: FxHashMap<RowProgram, Arc<Kernel>>,
+}
+
+impl KernelCache {
+    pub fn new(backend: Backend) -> Self {
+        Self { backend, kernels: FxHashMap::default() }
+    }
+
+    pub fn get(&mut self, program: RowProgram) -> Arc<Kernel> {
+        self.kernels.entry(program).or_insert_with_key(|program| Kernel::new(program, self.backend)).clone()
+    }
+}
+
 /// A program that is ready to run.
 pub enum Kernel {
     Interpreted(interpret::Interpreter),
@@ -173,7 +199,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// Compiles the program where the back end can, and leaves the rest to the interpreter.
-    pub fn new(program: &Program, backend: Backend) -> Arc<Self> {
+    pub fn new(program: &RowProgram, backend: Backend) -> Arc<Self> {
         if backend.jit {
             #[cfg(target_arch = "x86_64")]
             if let Some(compiled) = jit::compile(program, backend.arch) {

@@ -1,7 +1,7 @@
-//! Gathers passes that share data into clusters, and puts the clusters in an order that respects their dependencies.
+//! Gathers nests that share data into clusters, and puts the clusters in an order that respects their dependencies.
 //!
-//! Each pass in turn tries to merge with the clusters that touch its buffers, the largest buffer first. So a gradient
-//! joins the forward pass that reads the same tensor, wherever the graph has placed the two.
+//! Each nest in turn tries to merge with the clusters that touch its buffers, the largest buffer first. So a gradient
+//! joins the forward computation that reads the same tensor, wherever the graph has placed the two.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,12 +11,15 @@ use smallvec::SmallVec;
 
 use super::rows::count_rows;
 use crate::exec::buffer::Buffer;
-use crate::exec::step::{Pass, Step};
+use crate::exec::step::{LoopNest, Step};
 
 /// These bound the time of planning.
-const MAX_PASSES: usize = 48;
+const MAX_NESTS: usize = 48;
 const MAX_SEARCH: usize = 48;
 const MAX_CANDIDATES: usize = 4;
+
+/// A tensor is small if a loop is more than this many times as long.
+const SMALL_FRACTION: usize = 4;
 
 /// A cluster has the number of its first step.
 struct Clusters<'a> {
@@ -29,14 +32,16 @@ struct Clusters<'a> {
     dependents: Vec<SmallVec<[usize; 4]>>,
 }
 
-/// Each cluster is one call, or passes in an order that they can run in.
+/// Each cluster is one routine, or nests in an order that they can run in.
 pub fn cluster(steps: Vec<Step>, buffers: &[Buffer]) -> Vec<Vec<Step>> {
     let count = steps.len();
-    let (cluster_of, members) = ((0..count).collect(), (0..count).map(|step| vec![step]).collect());
+    let cluster_of = (0..count).collect();
+    let members = (0..count).map(|step| vec![step]).collect();
     let mut clusters =
         Clusters { steps: &steps, buffers, cluster_of, members, dependents: vec![SmallVec::new(); count] };
     // Each writer waits for the one before, so a reader need only wait for the last.
-    let (mut last_writers, mut users) = (vec![None::<usize>; buffers.len()], vec![Vec::new(); buffers.len()]);
+    let mut last_writers = vec![None::<usize>; buffers.len()];
+    let mut users = vec![Vec::new(); buffers.len()];
     for (position, step) in steps.iter().enumerate() {
         let mut touched = step.buffers();
         touched.sort_by_key(|&buffer| (Reverse(buffers[buffer].bytes()), buffer));
@@ -46,11 +51,11 @@ pub fn cluster(steps: Vec<Step>, buffers: &[Buffer]) -> Vec<Vec<Step>> {
             .filter_map(|&buffer| last_writers[buffer])
             .for_each(|writer| clusters.dependents[writer].push(position));
         last_writers[step.result()] = Some(position);
-        let Step::Pass(pass) = step else { continue };
+        let Step::Nest(nest) = step else { continue };
         for &buffer in &touched {
             // Only reading the same small tensor is no reason to run together.
             let is_worthwhile =
-                |&other: &usize| steps[other].result() == buffer || buffers[buffer].len * 4 >= pass.count;
+                |&other: &usize| steps[other].result() == buffer || buffers[buffer].len * SMALL_FRACTION >= nest.count;
             for other in users[buffer].iter().copied().rev().take(MAX_CANDIDATES).filter(is_worthwhile) {
                 clusters.try_merge(clusters.cluster_of[other], clusters.cluster_of[position]);
             }
@@ -66,16 +71,16 @@ impl Clusters<'_> {
     fn try_merge(&mut self, a: usize, b: usize) {
         let (first, second) = (a.min(b), a.max(b));
         if a == b
-            || self.members[a].len() + self.members[b].len() > MAX_PASSES
+            || self.members[a].len() + self.members[b].len() > MAX_NESTS
             || self.detours(a, b)
             || self.detours(b, a)
         {
             return;
         }
         let members: Vec<usize> = self.members[a].iter().merge(&self.members[b]).copied().collect();
-        let pass = |&step: &usize| if let Step::Pass(pass) = &self.steps[step] { Some(pass) } else { None };
-        let passes: Vec<&Pass> = members.iter().filter_map(pass).collect();
-        if count_rows(&passes, self.buffers).is_some() {
+        let nest = |&step: &usize| if let Step::Nest(nest) = &self.steps[step] { Some(nest) } else { None };
+        let nests: Vec<&LoopNest> = members.iter().filter_map(nest).collect();
+        if count_rows(&nests, self.buffers).is_some() {
             std::mem::take(&mut self.members[second]).into_iter().for_each(|step| self.cluster_of[step] = first);
             self.members[first] = members;
         }
@@ -88,7 +93,8 @@ impl Clusters<'_> {
 
     /// Whether `to` may wait for `from` by way of a third cluster.
     fn detours(&self, from: usize, to: usize) -> bool {
-        let (mut reached, mut visited) = (vec![from], 0);
+        let mut reached = vec![from];
+        let mut visited = 0;
         while let Some(&cluster) = reached.get(visited) {
             for next in self.successors(cluster) {
                 if next == to && cluster != from || reached.len() > MAX_SEARCH {

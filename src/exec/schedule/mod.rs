@@ -1,28 +1,27 @@
-//! Orders the steps, and fuses passes at two levels.
+//! Orders the steps, and fuses nests at two levels.
 //!
-//! `cluster` gathers passes that can take turns on one block of rows while it is in the cache, as `rows` decides. Within
-//! such a group, `fuse` joins the passes that can be one loop. `group` and `nest` then compile and run them.
+//! `cluster` gathers nests that can take turns on one block of rows while it is in the cache, as `rows` decides. Within
+//! such a group, `fuse` joins the nests that can be one loop. `assemble` then compiles a `group`, which runs.
 
+mod assemble;
 mod cluster;
 mod fuse;
 mod group;
 mod nest;
+mod place;
 mod prefetch;
 mod rows;
+mod tiling;
 
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
+use self::assemble::Assembler;
 use self::group::Group;
-use super::Backend;
 use super::buffer::{Buffer, BufferId, Home};
-use super::row::{Kernel, Program};
-use super::step::{Call, Step};
+use super::row::{Backend, KernelCache};
+use super::step::{RoutineCall, Step};
 
 pub enum Stage {
     Group(Group),
-    Call(Call),
+    Routine(RoutineCall),
 }
 
 impl Stage {
@@ -30,7 +29,7 @@ impl Stage {
     pub fn buffers(&self) -> Vec<BufferId> {
         match self {
             Self::Group(group) => group.buffers().collect(),
-            Self::Call(call) => call.buffers().collect(),
+            Self::Routine(call) => call.buffers().collect(),
         }
     }
 
@@ -38,18 +37,9 @@ impl Stage {
     pub fn scratch_bytes(&self) -> usize {
         match self {
             Self::Group(_) => 0,
-            Self::Call(call) => call.routine.scratch_bytes(),
+            Self::Routine(call) => call.routine.scratch_bytes(),
         }
     }
-}
-
-/// What the stages of one plan are made with.
-struct Scheduler<'a> {
-    buffers: &'a mut Vec<Buffer>,
-    backend: Backend,
-    /// The layers of a model repeat, and so do their programs.
-    kernels: FxHashMap<Program, Arc<Kernel>>,
-    stages: Vec<Stage>,
 }
 
 /// The stages in the order that they run. It may add temporaries, and shrink those that one group keeps to itself.
@@ -63,16 +53,18 @@ pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, backend: Backend) -
             is_private[buffer] &= *owners[buffer].get_or_insert(position) == position;
         }
     }
-    let mut scheduler = Scheduler { buffers, backend, kernels: FxHashMap::default(), stages: Vec::new() };
+    let mut assembler = Assembler { buffers, kernels: KernelCache::new(backend) };
+    let mut stages = Vec::new();
     for steps in clusters {
-        let mut passes = Vec::new();
+        let mut nests = Vec::new();
         for step in steps {
             match step {
-                Step::Pass(pass) => passes.push(pass),
-                Step::Call(call) => scheduler.stages.push(Stage::Call(call)),
+                Step::Nest(nest) => nests.push(nest),
+                Step::Routine(call) => stages.push(Stage::Routine(call)),
             }
         }
-        scheduler.add_group(passes, &|buffer| is_private.get(buffer) == Some(&true));
+        let groups = assembler.groups(nests, &|buffer| is_private.get(buffer) == Some(&true));
+        stages.extend(groups.into_iter().map(Stage::Group));
     }
-    scheduler.stages
+    stages
 }

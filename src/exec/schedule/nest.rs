@@ -1,51 +1,22 @@
-//! A pass as a row program, and the outer loops around it.
+//! A loop nest as a row program, and the outer loops around it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::Scheduler;
+use super::place::{Place, Position};
 use super::prefetch::Prefetch;
+use super::tiling::LONGEST_REDUCED_LINE;
 use crate::exec::buffer::{BufferId, View};
-use crate::exec::context::Context;
-use crate::exec::formula::Term;
-use crate::exec::layout::{Layout, Sizes, Strides};
-use crate::exec::row::{Access, Builder, Kernel, Kind, Op, Operand, Program, Tiles};
-use crate::exec::step::Pass;
+use crate::exec::formula::Subterm;
+use crate::exec::layout::{Extents, Layout, Strides};
+use crate::exec::row::{Access, Kernel, KernelCache, Kind, RowBuilder, RowOp, RowOperand, RowProgram, Tiles};
+use crate::exec::step::LoopNest;
 use crate::tensor::DType;
 
 /// Views of one buffer that start this near each other share a pointer.
 const NEARBY_BYTES: usize = 1 << 28;
-
-/// Where a buffer's first element is for a block: so many bytes further for each task, worker and row before it.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Place {
-    pub buffer: BufferId,
-    pub per_task: usize,
-    pub per_worker: usize,
-    pub per_row: isize,
-}
-
-/// The block that a thread is at.
-pub struct Position<'a> {
-    pub context: &'a Context<'a>,
-    pub task: usize,
-    pub worker: usize,
-    pub row: usize,
-}
-
-impl Place {
-    pub fn whole(buffer: BufferId) -> Self {
-        Self { buffer, per_task: 0, per_worker: 0, per_row: 0 }
-    }
-
-    #[inline]
-    pub fn start(&self, at: &Position) -> *mut u8 {
-        let own = at.context.starts[self.buffer].wrapping_add(at.task * self.per_task + at.worker * self.per_worker);
-        own.wrapping_offset(at.row as isize * self.per_row)
-    }
-}
 
 /// An operand of the program, in bytes.
 struct Pointer {
@@ -55,10 +26,10 @@ struct Pointer {
     stream: bool,
 }
 
-pub struct Nest {
+pub struct CompiledNest {
     kernel: Arc<Kernel>,
     /// At least two: the last are the lines and the lanes.
-    shape: Sizes,
+    shape: Extents,
     pointers: Vec<Pointer>,
     /// The elements of the loop in each row of the group.
     row_len: usize,
@@ -66,65 +37,61 @@ pub struct Nest {
     longest: usize,
 }
 
-impl Nest {
-    /// Lines that are summed are cut to this length, so that no lane adds up very many elements.
-    pub const LONGEST_FOLD: usize = 1 << 14;
-
+impl CompiledNest {
     /// `places` has the buffers that are not simply whole.
-    pub(super) fn new(
-        scheduler: &mut Scheduler,
-        pass: &Pass,
+    pub fn new(
+        kernels: &mut KernelCache,
+        nest: &LoopNest,
         rows: usize,
         places: &[Place],
         streamed: &[BufferId],
         prefetches: &[Prefetch],
     ) -> Self {
-        let mut shape = pass.shape();
+        let mut shape = nest.shape();
         shape.insert_many(0, std::iter::repeat_n(1, 2usize.saturating_sub(shape.len())));
         let mut operands = Operands { shape: &shape, places, streamed, pointers: Vec::new() };
-        // Operands that move along the lanes come first, where the JIT has registers for them.
-        for view in pass.views().filter(|view| view.layout.runs().last().is_some_and(|run| run.stride != 0)) {
+        // Operands that advance along the lanes come first, where the JIT has registers for them.
+        for view in nest.views().filter(|view| view.layout.runs().last().is_some_and(|run| run.stride != 0)) {
             operands.access(view);
         }
-        let mut builder = Builder::default();
+        let mut builder = RowBuilder::default();
         for prefetch in prefetches {
-            builder.push(Op::Prefetch(operands.ahead(prefetch, pass.count)), Kind::F32, &[]);
+            builder.push(RowOp::Prefetch(operands.ahead(prefetch, nest.count)), Kind::F32, &[]);
         }
-        let mut values = Vec::with_capacity(pass.terms.len());
-        for (id, term) in pass.terms.iter().enumerate() {
+        let mut values = Vec::with_capacity(nest.terms.len());
+        for (id, term) in nest.terms.iter().enumerate() {
             let kind = Kind::of(term.dtype());
             let value = match term {
-                Term::Load(view) => builder.push(Op::Load(operands.access(view)), kind, &[]),
-                Term::Constant(bits, _) => builder.push(Op::Constant(*bits), kind, &[]),
-                Term::Apply(op, args, _) => {
-                    let dtype = pass.terms[args[args.len() - 1]].dtype();
+                Subterm::Load(view) => builder.push(RowOp::Load(operands.access(view)), kind, &[]),
+                Subterm::Constant(bits, _) => builder.push(RowOp::Constant(*bits), kind, &[]),
+                Subterm::Apply(op, args, _) => {
+                    let dtype = nest.terms[args[args.len() - 1]].dtype();
                     builder.apply(*op, dtype, &args.iter().map(|&arg| values[arg]).collect::<SmallVec<[_; 3]>>())
                 }
             };
             values.push(value);
-            for write in pass.writes.iter().filter(|write| write.term == id) {
+            for write in nest.writes.iter().filter(|write| write.term == id) {
                 let access = operands.access(&write.view);
-                let op = write.fold.map_or(Op::Store(access), |op| Op::Fold(op, access));
+                let op = write.reduction.map_or(RowOp::Store(access), |op| RowOp::Accumulate(op, access));
                 let stored_kind = Kind::of(access.dtype);
                 // Only lanes that share a total are added before they are widened.
                 if stored_kind != kind && !operands.lanes_share(access) {
-                    let widened = builder.push(Op::Convert, stored_kind, &[value]);
+                    let widened = builder.push(RowOp::Convert, stored_kind, &[value]);
                     builder.push(op, stored_kind, &[widened]);
                 } else {
                     builder.push(op, kind, &[value]);
                 }
             }
         }
-        let (pointers, [lines, lanes]) = (operands.pointers, [2, 1].map(|back| shape.len() - back));
-        let operand = |p: &Pointer| Operand { lane: p.strides[lanes], line: p.strides[lines], stream: p.stream };
-        let width = shape[lanes].next_power_of_two().min(Program::WIDE);
+        let pointers = operands.pointers;
+        let [lines, lanes] = [2, 1].map(|back| shape.len() - back);
+        let operand = |p: &Pointer| RowOperand { lane: p.strides[lanes], line: p.strides[lines], stream: p.stream };
+        let width = shape[lanes].next_power_of_two().min(RowProgram::WIDE);
         let program = builder.finish(pointers.iter().map(operand).collect(), width);
-        let backend = scheduler.backend;
-        let kernel =
-            scheduler.kernels.entry(program).or_insert_with_key(|program| Kernel::new(program, backend)).clone();
+        let kernel = kernels.get(program);
         let longest =
-            if pass.writes.iter().any(|write| write.fold.is_some()) { Self::LONGEST_FOLD } else { usize::MAX };
-        Self { kernel, shape, pointers, row_len: pass.count / rows, longest }
+            if nest.writes.iter().any(|write| write.reduction.is_some()) { LONGEST_REDUCED_LINE } else { usize::MAX };
+        Self { kernel, shape, pointers, row_len: nest.count / rows, longest }
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = BufferId> {
@@ -134,13 +101,18 @@ impl Nest {
     /// # Safety
     /// The context's starts are those of the plan's buffers, and these rows are this thread's to compute.
     pub unsafe fn run(&self, position: &Position, rows: Range<usize>, tiles: &mut Tiles) {
-        let (mut at, end, rank) = (rows.start * self.row_len, rows.end * self.row_len, self.shape.len());
-        let (mut index, mut pointers) = (Sizes::from_elem(0, rank), SmallVec::<[_; 16]>::new());
-        let (shape, index) = (&self.shape[..], &mut index[..]);
+        let mut at = rows.start * self.row_len;
+        let end = rows.end * self.row_len;
+        let rank = self.shape.len();
+        let mut index = Extents::from_elem(0, rank);
+        let mut pointers = SmallVec::<[_; 16]>::new();
+        let shape = &self.shape[..];
+        let index = &mut index[..];
         while at < end {
             let mut rest = at;
             for axis in (1..rank).rev() {
-                (index[axis], rest) = (rest % shape[axis], rest / shape[axis]);
+                index[axis] = rest % shape[axis];
+                rest /= shape[axis];
             }
             index[0] = rest;
             let lanes = (shape[rank - 1] - index[rank - 1]).min(end - at).min(self.longest);
@@ -148,10 +120,11 @@ impl Nest {
                 if lanes == shape[rank - 1] { ((end - at) / lanes).min(shape[rank - 2] - index[rank - 2]) } else { 1 };
             pointers.clear();
             for pointer in &self.pointers {
-                let moved: isize = pointer.strides.iter().zip(&*index).map(|(stride, &i)| stride * i as isize).sum();
-                pointers.push(pointer.place.start(position).wrapping_offset(pointer.offset + moved));
+                let reindexed: isize =
+                    pointer.strides.iter().zip(&*index).map(|(stride, &i)| stride * i as isize).sum();
+                pointers.push(pointer.place.start(position).wrapping_offset(pointer.offset + reindexed));
             }
-            // SAFETY: these lanes of these lines are elements of the pass's views, within the caller's rows.
+            // SAFETY: these lanes of these lines are elements of the nest's views, within the caller's rows.
             unsafe { self.kernel.run(&mut pointers, lanes, lines, tiles) };
             at += lanes * lines;
         }

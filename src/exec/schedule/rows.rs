@@ -1,11 +1,11 @@
-//! Decides into how many rows a group of passes can be cut.
+//! Decides into how many rows a group of nests can be cut.
 //!
-//! Row `i` of a pass is the `i`-th equal part of its loop. Whatever one pass of the group writes and another touches
+//! Row `i` of a nest is the `i`-th equal part of its loop. Whatever one nest of the group writes and another touches
 //! must have row `i` in the `i`-th equal part of its buffer. Then a row needs nothing from any other.
 
 use crate::exec::buffer::{Buffer, BufferId, View};
 use crate::exec::layout::gcd;
-use crate::exec::step::Pass;
+use crate::exec::step::LoopNest;
 
 /// Rows up to this size are fine however few they are.
 const SMALL_ROW_BYTES: usize = 96 << 10;
@@ -16,43 +16,47 @@ const ENOUGH_ROWS: usize = 8;
 /// Totals that all rows add to are kept once for each task. A task must read this many times their size.
 pub const READS_PER_TOTAL: usize = 16;
 
-/// The number of rows, unless the passes are better off apart. A single pass always has one.
-pub fn count_rows(passes: &[&Pass], buffers: &[Buffer]) -> Option<usize> {
+/// Totals are small if that holds for so many tasks.
+const FEW_TASKS: usize = 4;
+
+/// The number of rows, unless the nests are better off apart. A single nest always has one.
+pub fn count_rows(nests: &[&LoopNest], buffers: &[Buffer]) -> Option<usize> {
     let parts = |view: &View| view.layout.aligned_parts(buffers[view.buffer].len);
-    let mut rows = passes.iter().fold(0, |rows, pass| gcd(rows, pass.count));
+    let mut rows = nests.iter().fold(0, |rows, nest| gcd(rows, nest.count));
     let mut totals = Vec::new();
-    for (writer, pass) in passes.iter().enumerate() {
-        for write in &pass.writes {
-            let others = passes.iter().enumerate().filter(|&(other, _)| other != writer);
+    for (writer, nest) in nests.iter().enumerate() {
+        for write in &nest.writes {
+            let others = nests.iter().enumerate().filter(|&(other, _)| other != writer);
             let mut touches =
                 others.flat_map(|(_, other)| other.views()).filter(|view| view.buffer == write.view.buffer).peekable();
             if touches.peek().is_some() {
                 rows = touches.chain([&write.view]).fold(rows, |rows, view| gcd(rows, parts(view)));
-            } else if write.fold.is_some() {
-                totals.push((pass.count, &write.view));
+            } else if write.reduction.is_some() {
+                totals.push((nest.count, &write.view));
             }
         }
     }
-    let bytes = footprint(passes, buffers, |_| true);
+    let bytes = footprint(nests, buffers, |_| true);
     let is_fine = |rows: usize| bytes / rows <= if rows >= ENOUGH_ROWS { LARGE_ROW_BYTES } else { SMALL_ROW_BYTES };
     for (count, view) in totals {
-        let (own_rows, is_small) = (gcd(rows, parts(view)), buffers[view.buffer].len * READS_PER_TOTAL * 4 <= count);
+        let own_rows = gcd(rows, parts(view));
+        let is_small = buffers[view.buffer].len * READS_PER_TOTAL * FEW_TASKS <= count;
         // Coarser rows spare the totals their copies, but small totals are not worth large rows.
         if is_fine(own_rows) && (!is_small || bytes / own_rows <= SMALL_ROW_BYTES)
             || !is_small && own_rows >= ENOUGH_ROWS
         {
             rows = own_rows;
-        } else if !is_small && passes.len() > 1 {
+        } else if !is_small && nests.len() > 1 {
             return None;
         }
     }
-    (passes.len() == 1 || is_fine(rows)).then_some(rows)
+    (nests.len() == 1 || is_fine(rows)).then_some(rows)
 }
 
-/// The bytes that the passes touch in the chosen buffers.
-pub fn footprint(passes: &[&Pass], buffers: &[Buffer], is_chosen: impl Fn(BufferId) -> bool) -> usize {
+/// The bytes that the nests touch in the chosen buffers.
+pub fn footprint(nests: &[&LoopNest], buffers: &[Buffer], is_chosen: impl Fn(BufferId) -> bool) -> usize {
     let mut touched: Vec<(BufferId, usize)> = Vec::new();
-    for view in passes.iter().flat_map(|pass| pass.views()).filter(|view| is_chosen(view.buffer)) {
+    for view in nests.iter().flat_map(|nest| nest.views()).filter(|view| is_chosen(view.buffer)) {
         let bytes = buffers[view.buffer].bytes().min(view.layout.distinct() * view.dtype.size());
         match touched.iter_mut().find(|(buffer, _)| *buffer == view.buffer) {
             Some((_, most)) => *most = bytes.max(*most),

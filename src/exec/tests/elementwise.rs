@@ -1,4 +1,4 @@
-//! Every elementwise primitive and every fold on every dtype, at special values and across the whole range.
+//! Every elementwise primitive and every reduction on every dtype, at special values and across the whole range.
 
 use fastrand::Rng;
 use itertools::iproduct;
@@ -19,7 +19,8 @@ fn special(dtype: DType) -> Vec<Scalar> {
 
 /// Every pair of special values, and then as many random ones of all magnitudes.
 fn pairs(dtype: DType) -> [Tensor; 2] {
-    let (rng, special) = (&mut Rng::with_seed(SEED), special(dtype));
+    let rng = &mut Rng::with_seed(SEED);
+    let special = special(dtype);
     let mut random = || {
         let reach = [1, 4, 10, 40, 1100][rng.usize(..5)];
         Scalar::Float(libm::ldexp(rng.f64() * 2.0 - 1.0, rng.i32(-reach..=reach)))
@@ -106,7 +107,7 @@ fn extremes_and_orders_see_every_special_value() {
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn the_jit_takes_the_float_maths_at_any_stride() {
-    use crate::exec::row::{Access, Builder, Elementwise, Kernel, Kind, Op, Operand, Program};
+    use crate::exec::row::{Access, Elementwise, Kernel, Kind, RowBuilder, RowOp, RowOperand, RowProgram};
 
     let backends = backends().into_iter().filter(|backend| backend.jit && !matches!(backend.arch, pulp::Arch::Scalar));
     let ops = [Unary::Exp, Unary::Expm1, Unary::Log1p, Unary::Tanh, Unary::Erf, Unary::Rsqrt, Unary::Sign];
@@ -115,15 +116,16 @@ fn the_jit_takes_the_float_maths_at_any_stride() {
         if dtype == DType::F64 && matches!(backend.arch, pulp::Arch::V3(_)) {
             continue;
         }
-        let (mut builder, kind) = (Builder::default(), Kind::of(dtype));
+        let mut builder = RowBuilder::default();
+        let kind = Kind::of(dtype);
         let access = |operand, dtype| Access { operand, offset: 0, dtype };
-        let x = builder.push(Op::Load(access(0, dtype)), kind, &[]);
+        let x = builder.push(RowOp::Load(access(0, dtype)), kind, &[]);
         let y = builder.apply(Elementwise::Unary(op), dtype, &[x]);
-        builder.push(Op::Store(access(1, dtype)), kind, &[y]);
-        builder.push(Op::Fold(Reduce::Max, access(2, kind.dtype())), kind, &[y]);
+        builder.push(RowOp::Store(access(1, dtype)), kind, &[y]);
+        builder.push(RowOp::Accumulate(Reduce::Max, access(2, kind.dtype())), kind, &[y]);
         let operands =
-            [step, step, 0].map(|step| Operand { lane: step * dtype.size() as isize, line: 0, stream: false });
-        let kernel = Kernel::new(&builder.finish(operands.into(), Program::WIDE), backend);
+            [step, step, 0].map(|step| RowOperand { lane: step * dtype.size() as isize, line: 0, stream: false });
+        let kernel = Kernel::new(&builder.finish(operands.into(), RowProgram::WIDE), backend);
         assert!(matches!(*kernel, Kernel::Compiled(_)), "{op:?} of {dtype} in steps of {step} on {backend:?}");
     }
 }

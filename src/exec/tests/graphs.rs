@@ -1,4 +1,4 @@
-//! Random graphs of all the primitives that move and combine. Their elements are small whole numbers, so that every
+//! Random graphs of all the primitives that reindex and combine. Their elements are small whole numbers, so that every
 //! order of summing is exact and the results must be equal.
 
 use fastrand::Rng;
@@ -94,7 +94,8 @@ impl<'g> Generator<'g> {
 
     fn step(&mut self) -> Expr<'g> {
         let x = self.values[self.values.len() - 1 - self.rng.usize(..self.values.len().min(3))];
-        let (shape, dtype) = (sizes(x), x.dtype());
+        let shape = sizes(x);
+        let dtype = x.dtype();
         let room = self.limit / shape.iter().product::<usize>().max(1);
         match self.rng.usize(..16) {
             0 => bounded(x + self.operand(dtype, &shape)),
@@ -114,7 +115,7 @@ impl<'g> Generator<'g> {
             }
             11 => self.dot(x, room),
             _ if shape.is_empty() || shape.contains(&0) => self.new_value(dtype),
-            12 | 13 => self.movement(x, room),
+            12 | 13 => self.reindexing(x, room),
             14 => self.index(x, room),
             _ => self.along(x),
         }
@@ -162,8 +163,9 @@ impl<'g> Generator<'g> {
         }
     }
 
-    fn movement(&mut self, x: Expr<'g>, room: usize) -> Expr<'g> {
-        let (mut shape, axis) = (sizes(x), self.rng.usize(..x.rank()));
+    fn reindexing(&mut self, x: Expr<'g>, room: usize) -> Expr<'g> {
+        let mut shape = sizes(x);
+        let axis = self.rng.usize(..x.rank());
         match self.rng.usize(..4) {
             0 if room > 0 => {
                 let [low, high] =
@@ -176,15 +178,18 @@ impl<'g> Generator<'g> {
             }
             2 => x.reverse(&self.some_axes(x.rank())),
             _ => {
-                let (start, step) = (self.rng.usize(..shape[axis].min(3)), self.pick(&[1, 1, 2, 3]));
+                let start = self.rng.usize(..shape[axis].min(3));
+                let step = self.pick(&[1, 1, 2, 3]);
                 x.strided(axis, start, (shape[axis] - start).div_ceil(step), step)
             }
         }
     }
 
     fn index(&mut self, x: Expr<'g>, room: usize) -> Expr<'g> {
-        let (shape, axis) = (sizes(x), self.rng.usize(..x.rank()));
-        let (batch, rank) = (self.rng.usize(..=axis), self.rng.usize(..3));
+        let shape = sizes(x);
+        let axis = self.rng.usize(..x.rank());
+        let batch = self.rng.usize(..=axis);
+        let rank = self.rng.usize(..3);
         let picks = [&shape[..batch], &self.shape(rank, shape[axis] * room.clamp(1, 2))].concat();
         let indices = self.source(DType::I64, &picks, 0..shape[axis] as i64);
         let gathered = x.gather(indices, axis, batch);
@@ -216,7 +221,8 @@ impl<'g> Generator<'g> {
     }
 
     fn dot(&mut self, x: Expr<'g>, room: usize) -> Expr<'g> {
-        let (shape, order) = (sizes(x), self.order(x.rank()));
+        let shape = sizes(x);
+        let order = self.order(x.rank());
         let paired = self.rng.usize(..=order.len());
         let (batch, contract) = order[..paired].split_at(self.rng.usize(..=paired / 2));
         let free: usize = other_axes(x.rank(), &order[..paired]).iter().map(|&axis| shape[axis].max(1)).product();
@@ -224,7 +230,8 @@ impl<'g> Generator<'g> {
         let rank = self.rng.usize(..3);
         let own = self.shape(rank, (room.max(1) * depth.min(free)).min(80));
         let other: Vec<usize> = order[..paired].iter().map(|&axis| shape[axis]).chain(own).collect();
-        let (y, axes) = (self.operand(x.dtype(), &other), Axes::from_iter(0..paired));
+        let y = self.operand(x.dtype(), &other);
+        let axes = Axes::from_iter(0..paired);
         let (y_batch, y_contract) = axes.split_at(batch.len());
         bounded(match self.rng.bool() {
             true => x.dot(y, [batch, y_batch], [contract, y_contract]),
@@ -233,7 +240,9 @@ impl<'g> Generator<'g> {
     }
 
     fn conv(&mut self) -> Expr<'g> {
-        let (rank, groups, dtype) = (self.rng.usize(1..4), self.pick(&[1, 1, 2, 5]), self.pick(&DType::ALL[9..]));
+        let rank = self.rng.usize(1..4);
+        let groups = self.pick(&[1, 1, 2, 5]);
+        let dtype = self.pick(&DType::ALL[9..]);
         let [batch, channels, filters] = [3, 18, 18].map(|most| self.size(most / groups));
         let [channels, filters] = [channels, filters].map(|size| self.pick(&[size, size, size, 16]));
         let [image, taps, outputs] = [60, 12, 60].map(|room| self.shape(rank, room));

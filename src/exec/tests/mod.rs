@@ -47,7 +47,8 @@ impl Case {
     }
 
     fn expected(&self) -> Vec<Tensor> {
-        let (mut values, mut inputs) = (Vec::<Tensor>::new(), self.inputs.iter());
+        let mut values = Vec::<Tensor>::new();
+        let mut inputs = self.inputs.iter();
         for node in self.graph.nodes() {
             let args: Vec<_> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
             values.push(match node.op.clone() {
@@ -132,7 +133,8 @@ fn totals_over_many_tasks_are_the_same_on_any_threads() {
 
 #[test]
 fn streamed_rows_of_odd_length_are_whole() {
-    let (rows, len) = (8191, 771);
+    let rows = 8191;
+    let len = 771;
     let x = Tensor::new(&[rows, len], (0..rows * len).map(|index| (index % 251) as f32).collect());
     let case = Case::of(&[x], |x| vec![x[0] - x[0].max(&[1]).spread(x[0].shape(), &[1])]);
     for backend in backends().into_iter().filter(|backend| backend.jit && !matches!(backend.arch, Arch::Scalar)) {

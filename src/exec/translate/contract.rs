@@ -1,14 +1,15 @@
 //! Sums of products, which is what `dot` and all of `conv` come to.
 //!
-//! Both operands are moved to one index space: the result's axes, then the summed ones. If each is reused often enough
-//! there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any other.
+//! Both operands are reindexed to one index space: the result's axes, then the summed ones. If each is reused often
+//! enough there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any
+//! other.
 
-use super::store::runs_on;
+use super::store::{LANES, runs_on};
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
 use crate::exec::buffer::{BufferId, Home, View};
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Layout, Movement, Run, Sizes, Walk};
+use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, Run};
 use crate::exec::memory;
 use crate::exec::routine::{Multiply, Pack, Panels};
 use crate::exec::row::Elementwise;
@@ -18,8 +19,16 @@ use crate::tensor::{DType, Scalar};
 /// With this many rows, packing takes a small part of a product's time.
 const ROWS_THAT_HIDE_PACKING: usize = 512;
 
-/// An operand, and its movement to the common index space.
-pub type Factor<'a> = (&'a mut Lazy, Movement);
+/// Up to so many uses of an element, or terms of a sum, are not worth storing an operand or a matrix product.
+const FEW: usize = 2;
+/// A matrix product pays if the elements of one operand are used so often, and those of the other more than `FEW`
+/// times.
+const MANY_USES: usize = 8;
+/// A sum of more terms than this hides the cost of packing.
+const DEEP: usize = 64;
+
+/// An operand, and its reindexing to the common index space.
+pub type Factor<'a> = (&'a mut Lazy, Reindexing);
 
 impl Translator<'_> {
     pub(super) fn dot(&mut self, dot: &Dot, args: &mut [Lazy], count: usize) -> Result<Formula> {
@@ -29,12 +38,12 @@ impl Translator<'_> {
         }
         let shapes = [&left.shape, &right.shape];
         let [to_left, to_right] = [0, 1].map(|side| {
-            let own = |axis: &usize| Walk::along(*axis, shapes[side][*axis], 1);
+            let own = |axis: &usize| AxisMap::along(*axis, shapes[side][*axis], 1);
             let free = [0, 1].into_iter().flat_map(|owner| {
                 let axes = dot.free(owner, shapes[owner].len()).into_iter();
-                axes.map(move |axis| if owner == side { own(&axis) } else { Walk::repeat(shapes[owner][axis]) })
+                axes.map(move |axis| if owner == side { own(&axis) } else { AxisMap::repeat(shapes[owner][axis]) })
             });
-            Movement::new(dot.batch[side].iter().map(own).chain(free).chain(dot.contract[side].iter().map(own)))
+            Reindexing::new(dot.batch[side].iter().map(own).chain(free).chain(dot.contract[side].iter().map(own)))
         });
         self.contract([(left, to_left), (right, to_right)], dot.contract[0].len())
     }
@@ -46,61 +55,61 @@ impl Translator<'_> {
         let kept = shape.len() - summed;
         let depth: usize = shape[kept..].iter().product();
         // How often each element of an operand is used.
-        let [left_uses, right_uses] = factors.each_ref().map(|(_, movement)| {
-            movement.axes[..kept].iter().filter(|walk| walk.along.is_none()).map(|walk| walk.size).product::<usize>()
+        let [left_uses, right_uses] = factors.each_ref().map(|(_, reindexing)| {
+            reindexing.axes[..kept].iter().filter(|map| map.along.is_none()).map(|map| map.size).product::<usize>()
         });
         let dtype = factors[0].0.formula.dtype();
         let [left_is_weight, right_is_weight] = factors.each_ref().map(|(x, _)| self.is_weight(&x.formula));
-        let is_reused = left_uses.min(right_uses) > 2 && left_uses.max(right_uses) >= 8;
-        let is_wide_weight = right_is_weight && left_uses >= 16 || left_is_weight && right_uses >= 16;
-        let is_deep_window = summed > 1 && depth > 64 && shape[kept].is_multiple_of(16) && right_uses >= 16;
-        let is_matrix = dtype.is_float() && depth > 2 && (is_reused || is_wide_weight || is_deep_window);
+        let is_reused = left_uses.min(right_uses) > FEW && left_uses.max(right_uses) >= MANY_USES;
+        let is_wide_weight = right_is_weight && left_uses >= LANES || left_is_weight && right_uses >= LANES;
+        let is_deep_window = summed > 1 && depth > DEEP && shape[kept].is_multiple_of(LANES) && right_uses >= LANES;
+        let is_matrix = dtype.is_float() && depth > FEW && (is_reused || is_wide_weight || is_deep_window);
 
-        for (x, movement) in &mut factors {
+        for (x, reindexing) in &mut factors {
             if is_matrix {
                 self.view(&mut x.formula);
-            } else if movement.axes.iter().any(|walk| walk.along.is_none() && walk.size > 2) || summed > 1 {
+            } else if reindexing.axes.iter().any(|map| map.along.is_none() && map.size > FEW) || summed > 1 {
                 self.store(&mut x.formula);
             }
         }
         let results = Layout::packed(&[products / depth, depth], &[0]);
-        let mut moved = factors.each_mut().map(|(x, movement)| self.moved(x, movement));
-        if moved[0].shape_with(moved[1].layouts().chain([&results])).is_none() {
-            moved = factors.each_mut().map(|(x, movement)| {
+        let mut reindexed = factors.each_mut().map(|(x, reindexing)| self.reindexed(x, reindexing));
+        if reindexed[0].shape_with(reindexed[1].layouts().chain([&results])).is_none() {
+            reindexed = factors.each_mut().map(|(x, reindexing)| {
                 self.store_row_major(&mut x.formula);
-                self.moved(x, movement)
+                self.reindexed(x, reindexing)
             });
         }
         if !is_matrix {
-            let [a, b] = moved.map(|x| x.cast(dtype.widened()));
+            let [a, b] = reindexed.map(|x| x.cast(dtype.widened()));
             return Ok(self
                 .reduce(Reduce::Sum, a.binary(Binary::Mul, b), &[products / depth, depth], &[1])
                 .cast(dtype));
         }
-        let [a, b] = moved.each_ref().map(|x| x.as_view().expect("both operands are stored"));
+        let [a, b] = reindexed.each_ref().map(|x| x.as_view().expect("both operands are stored"));
         // Vectors run along the right operand's own axes, and that operand is packed: for a weight, only once.
         let swaps = match (a.layout.overlaps(), b.layout.overlaps()) {
             (false, false) if left_is_weight != right_is_weight && is_wide_weight => left_is_weight,
-            (false, false) => left_uses < 16 && right_uses > 2 * left_uses && depth < 64,
+            (false, false) => left_uses < LANES && right_uses > 2 * left_uses && depth < DEEP,
             (_, right_slides) => right_slides,
         };
         let (a, b) = if swaps { (b, a) } else { (a, b) };
         Ok(Formula::load(self.multiply(a, b, &results)?).cast(dtype))
     }
 
-    /// The same without the products where `mask`, which moves as the first operand does, is false. It is slow.
+    /// The same without the products where `mask`, which is reindexed as the first operand is, is false. It is slow.
     pub(super) fn contract_where(&mut self, mask: &mut Lazy, factors: [Factor; 2], summed: usize) -> Result<Formula> {
         let [(a, to_a), (b, to_b)] = factors;
         let shape = index_space(&to_a)?;
         let dtype = a.formula.dtype();
-        let [mask, a, b] = [(mask, &to_a), (a, &to_a), (b, &to_b)].map(|(x, movement)| {
+        let [mask, a, b] = [(mask, &to_a), (a, &to_a), (b, &to_b)].map(|(x, reindexing)| {
             self.store_row_major(&mut x.formula);
-            self.moved(x, movement)
+            self.reindexed(x, reindexing)
         });
         let products = a.cast(dtype.widened()).binary(Binary::Mul, b.cast(dtype.widened()));
         let zeros = Formula::constant(Scalar::Int(0), products.dtype(), products.count);
         let kept = Formula::apply(Elementwise::Select, products.dtype(), mask, &[products, zeros]);
-        let axes: Sizes = (shape.len() - summed..shape.len()).collect();
+        let axes: Extents = (shape.len() - summed..shape.len()).collect();
         Ok(self.reduce(Reduce::Sum, kept, &shape, &axes).cast(dtype))
     }
 
@@ -114,7 +123,10 @@ impl Translator<'_> {
         let shape =
             Formula::load(a.clone()).shape_with([&b.layout, results]).expect("the operands have a common shape");
         let [a_runs, b_runs, result_runs] = [&a.layout, &b.layout, results].map(|layout| runs_on(layout, &shape));
-        let (mut batch, mut rows, mut columns, mut depth) = (Sizes::new(), Sizes::new(), Sizes::new(), Sizes::new());
+        let mut batch = Extents::new();
+        let mut rows = Extents::new();
+        let mut columns = Extents::new();
+        let mut depth = Extents::new();
         for axis in 0..shape.len() {
             match (result_runs[axis].stride, a_runs[axis].stride, b_runs[axis].stride) {
                 (0, _, _) => depth.push(axis),
@@ -138,7 +150,8 @@ impl Translator<'_> {
         let interleaves = a.layout.overlaps() || batch.first() > rows.first() && !rows.is_empty();
         let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
-        let (result, stored_runs) = (self.temporary(dtype, results.distinct()), runs_on(&stored, &shape));
+        let result = self.temporary(dtype, results.distinct());
+        let stored_runs = runs_on(&stored, &shape);
         let multiply = Multiply {
             buffers: [left, packed, result.buffer],
             batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
@@ -160,7 +173,9 @@ impl Translator<'_> {
 
     /// Packs an operand that so many rows are multiplied with.
     fn pack(&mut self, source: BufferId, panels: &Panels, rows: usize) -> Result<BufferId> {
-        let (dtype, panels, len) = (panels.dtype(), panels.clone(), panels.len());
+        let dtype = panels.dtype();
+        let panels = panels.clone();
+        let len = panels.len();
         memory::check_room(len.saturating_mul(dtype.size()))?;
         let weight = match &self.buffers[source].home {
             Home::Constant(weight) => Some(weight.clone()),
@@ -168,10 +183,10 @@ impl Translator<'_> {
         };
         // A gradient needs each weight in a second form, which would be a third copy of the model.
         let is_second = weight.is_some() && self.packed.entry(source).or_insert_with(|| panels.clone()) != &panels;
-        let is_fleeting = is_second && rows >= ROWS_THAT_HIDE_PACKING;
-        let Some(weight) = weight.filter(|_| !is_fleeting) else {
+        let repacks_every_run = is_second && rows >= ROWS_THAT_HIDE_PACKING;
+        let Some(weight) = weight.filter(|_| !repacks_every_run) else {
             let result = self.temporary(dtype, len).buffer;
-            self.call(Pack { panels, source, result, is_fleeting });
+            self.call(Pack { panels, source, result, repacks_every_run });
             return Ok(result);
         };
         let block = self.weights.packed(&weight, panels, self.threads)?;
@@ -179,10 +194,10 @@ impl Translator<'_> {
     }
 }
 
-/// The sizes of the axes that an operand is moved to.
-fn index_space(movement: &Movement) -> Result<Sizes> {
+/// The sizes of the axes that an operand is reindexed to.
+fn index_space(reindexing: &Reindexing) -> Result<Extents> {
     const MAX_PRODUCTS: u64 = 1 << 52;
-    let shape: Sizes = movement.axes.iter().map(|walk| walk.size).collect();
+    let shape: Extents = reindexing.axes.iter().map(|map| map.size).collect();
     let products = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));
     ensure!(products <= MAX_PRODUCTS, "it takes more than 2^52 multiplications");
     Ok(shape)

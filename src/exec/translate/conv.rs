@@ -5,11 +5,11 @@
 use itertools::Itertools;
 
 use super::padding::Image;
-use super::store::axis_order;
+use super::store::{LANES, axis_order};
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Layout, Movement, Sizes, Walk, gcd};
+use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, gcd};
 use crate::exec::memory;
 use crate::ir::{Conv, ConvRole};
 use crate::shape::MAX_SIZE;
@@ -34,8 +34,8 @@ struct Slide {
 impl Slide {
     /// The least and the greatest position.
     fn reach(&self) -> [i128; 2] {
-        let (along, across) =
-            ((self.outputs - 1) as i128 * self.stride as i128, (self.taps - 1) as i128 * self.step as i128);
+        let along = (self.outputs - 1) as i128 * self.stride as i128;
+        let across = (self.taps - 1) as i128 * self.step as i128;
         [self.start + across.min(0), self.start + along + across.max(0)]
     }
 }
@@ -66,13 +66,14 @@ impl Translator<'_> {
             };
             (0..pads.len()).map(slide).collect()
         };
-        let (mut first, filter_or_y) = (grouped(&args[0], 1, conv.groups), &args[1]);
+        let mut first = grouped(&args[0], 1, conv.groups);
+        let filter_or_y = &args[1];
         match conv.role {
             ConvRole::Output => {
                 let mut slides = slides(shape, &filter_or_y.shape);
                 let mut image = self.surround(&mut first, &mut slides, shape[1] / conv.groups, filter_or_y)?;
                 let mut filter = grouped(filter_or_y, 0, conv.groups);
-                let taps = Movement::pick(&filter.shape, 0..filter.shape.len());
+                let taps = Reindexing::pick(&filter.shape, 0..filter.shape.len());
                 self.correlate(&mut image, &slides, &mut filter, taps)
             }
             ConvRole::Filter => {
@@ -91,30 +92,33 @@ impl Translator<'_> {
     /// several slides for each axis: the axes take turns. It will be multiplied with `other`.
     fn surround(&mut self, image: &mut Lazy, slides: &mut [Slide], filters: usize, other: &Lazy) -> Result<Image> {
         let spatial = image.shape.len() - SPATIAL;
-        let (mut low, mut shape) = (Sizes::from_elem(0, image.shape.len()), image.shape.clone());
+        let mut low = Extents::from_elem(0, image.shape.len());
+        let mut shape = image.shape.clone();
         for axis in 0..spatial {
             let reaches = slides.iter().skip(axis).step_by(spatial).flat_map(Slide::reach);
             let (least, most) =
                 reaches.fold((0, shape[SPATIAL + axis] as i128 - 1), |(a, b), at| (at.min(a), at.max(b)));
             slides.iter_mut().skip(axis).step_by(spatial).for_each(|slide| slide.start -= least);
             let fit = |size: i128| usize::try_from(size).unwrap_or(usize::MAX);
-            (low[SPATIAL + axis], shape[SPATIAL + axis]) = (fit(-least), fit(most - least + 1));
+            low[SPATIAL + axis] = fit(-least);
+            shape[SPATIAL + axis] = fit(most - least + 1);
         }
         let count = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size));
         ensure!(count as u64 <= MAX_SIZE as u64, "with its padding, the image is over the limit of 2^40 elements");
         let has_plain_axes = |layout: &Layout| {
-            let line = |axis| layout.moved(&shape, &Movement::pick(&shape, [axis]));
+            let line = |axis| layout.reindexed(&shape, &Reindexing::pick(&shape, [axis]));
             (SPATIAL..shape.len()).all(|axis| line(axis).is_some_and(|line| line.runs().len() <= 1))
         };
         // With too few filters to fill a vector, vectors run along the channels, which must then be side by side.
         let mut order = axis_order(&image.formula, &image.shape);
-        let moves_channels =
-            filters <= 8 && shape[2].is_multiple_of(16) && order.iter().rfind(|&&axis| shape[axis] > 1) != Some(&2);
-        if moves_channels {
+        let puts_channels_last = filters <= LANES / 2
+            && shape[2].is_multiple_of(LANES)
+            && order.iter().rfind(|&&axis| shape[axis] > 1) != Some(&2);
+        if puts_channels_last {
             order = [0].into_iter().chain(SPATIAL..shape.len()).chain([1, 2]).collect();
         }
         let padding = self.padding(&image.shape, &low, &shape, &other.formula);
-        if shape != image.shape || moves_channels {
+        if shape != image.shape || puts_channels_last {
             let zeros = Formula::constant(Scalar::Int(0), image.formula.dtype(), count);
             let formula = self.pad(image, &low, &shape, &order, zeros);
             return Ok(Image { pixels: Lazy { formula, shape }, padding });
@@ -125,29 +129,35 @@ impl Translator<'_> {
         Ok(Image { pixels: image.clone(), padding })
     }
 
-    /// The result is `[batch, groups, filters, outputs..]`. `taps` moves the filter to
+    /// The result is `[batch, groups, filters, outputs..]`. `taps` reindexes the filter to
     /// `[groups, filters, channels, taps..]`.
-    fn correlate(&mut self, image: &mut Image, slides: &[Slide], filter: &mut Lazy, taps: Movement) -> Result<Formula> {
-        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.pixels.shape[axis], 1));
-        let kept = [batch, groups, Walk::repeat(taps.axes[1].size)].into_iter().chain(outputs(slides));
+    fn correlate(
+        &mut self,
+        image: &mut Image,
+        slides: &[Slide],
+        filter: &mut Lazy,
+        taps: Reindexing,
+    ) -> Result<Formula> {
+        let [batch, groups, channels] = [0, 1, 2].map(|axis| AxisMap::along(axis, image.pixels.shape[axis], 1));
+        let kept = [batch, groups, AxisMap::repeat(taps.axes[1].size)].into_iter().chain(outputs(slides));
         let from_image =
-            Movement { starts: starts(slides), axes: kept.chain([channels]).chain(tap_walks(slides)).collect() };
+            Reindexing { starts: starts(slides), axes: kept.chain([channels]).chain(tap_axes(slides)).collect() };
         let mut from_filter = taps;
-        from_filter.axes.insert_many(2, outputs(slides).map(|walk| Walk::repeat(walk.size)));
-        from_filter.axes.insert(0, Walk::repeat(batch.size));
+        from_filter.axes.insert_many(2, outputs(slides).map(|map| AxisMap::repeat(map.size)));
+        from_filter.axes.insert(0, AxisMap::repeat(batch.size));
         self.sum_windows(image, from_image, (filter, from_filter), 1 + slides.len())
     }
 
     /// The result is `[groups, filters, channels, taps..]`, summed over the batch and the outputs.
     fn filter_gradient(&mut self, image: &mut Image, slides: &[Slide], y: &mut Lazy) -> Result<Formula> {
-        let [batch, groups, channels] = [0, 1, 2].map(|axis| Walk::along(axis, image.pixels.shape[axis], 1));
-        let filters = Walk::along(2, y.shape[2], 1);
-        let kept = [groups, Walk::repeat(filters.size), channels].into_iter().chain(tap_walks(slides));
+        let [batch, groups, channels] = [0, 1, 2].map(|axis| AxisMap::along(axis, image.pixels.shape[axis], 1));
+        let filters = AxisMap::along(2, y.shape[2], 1);
+        let kept = [groups, AxisMap::repeat(filters.size), channels].into_iter().chain(tap_axes(slides));
         let from_image =
-            Movement { starts: starts(slides), axes: kept.chain([batch]).chain(outputs(slides)).collect() };
-        let repeats = [channels].into_iter().chain(tap_walks(slides)).map(|walk| Walk::repeat(walk.size));
-        let positions = (SPATIAL..y.shape.len()).map(|axis| Walk::along(axis, y.shape[axis], 1));
-        let from_y = Movement::new([groups, filters].into_iter().chain(repeats).chain([batch]).chain(positions));
+            Reindexing { starts: starts(slides), axes: kept.chain([batch]).chain(outputs(slides)).collect() };
+        let repeats = [channels].into_iter().chain(tap_axes(slides)).map(|map| AxisMap::repeat(map.size));
+        let positions = (SPATIAL..y.shape.len()).map(|axis| AxisMap::along(axis, y.shape[axis], 1));
+        let from_y = Reindexing::new([groups, filters].into_iter().chain(repeats).chain([batch]).chain(positions));
         self.sum_windows(image, from_image, (y, from_y), 1 + slides.len())
     }
 
@@ -163,17 +173,19 @@ impl Translator<'_> {
         }
         let mut all_slides: Vec<Slide> = combinations.iter().flatten().map(|phase| phase.slide).collect();
         let mut image = self.surround(y, &mut all_slides, filter.shape[2], filter)?;
-        let shape: Sizes =
+        let shape: Extents =
             [y.shape[0], y.shape[1], filter.shape[2]].into_iter().chain(slides.iter().map(|s| s.outputs)).collect();
         let mut parts = Vec::new();
         for (phases, phase_slides) in combinations.iter().zip(all_slides.chunks(slides.len())) {
-            let (mut taps, mut part) = (Movement::pick(&filter.shape, [0, 2, 1]), Movement::pick(&shape, 0..SPATIAL));
-            (taps.starts, part.starts) = (Sizes::from_elem(0, SPATIAL), Sizes::from_elem(0, SPATIAL));
+            let mut taps = Reindexing::pick(&filter.shape, [0, 2, 1]);
+            let mut part = Reindexing::pick(&shape, 0..SPATIAL);
+            taps.starts = Extents::from_elem(0, SPATIAL);
+            part.starts = Extents::from_elem(0, SPATIAL);
             for ((axis, phase), slide) in (SPATIAL..).zip(phases).zip(slides) {
                 taps.starts.push(phase.first_tap);
-                taps.axes.push(Walk::along(axis, phase.slide.taps, phase.tap_step as isize));
+                taps.axes.push(AxisMap::along(axis, phase.slide.taps, phase.tap_step as isize));
                 part.starts.push(phase.first_position);
-                part.axes.push(Walk::along(axis, phase.slide.outputs, slide.stride as isize));
+                part.axes.push(AxisMap::along(axis, phase.slide.outputs, slide.stride as isize));
             }
             parts.push((self.correlate(&mut image, phase_slides, filter, taps)?, part));
         }
@@ -181,7 +193,7 @@ impl Translator<'_> {
         if first.count == zeros.count {
             return Ok(first.clone());
         }
-        let order = axis_order(first, &part.axes.iter().map(|walk| walk.size).collect::<Sizes>());
+        let order = axis_order(first, &part.axes.iter().map(|map| map.size).collect::<Extents>());
         let whole = self.temporary(zeros.dtype(), zeros.count).with(Layout::packed(&shape, &order));
         if parts.iter().map(|(formula, _)| formula.count).sum::<usize>() < zeros.count {
             self.write(zeros, whole.clone());
@@ -220,14 +232,14 @@ fn grouped(x: &Lazy, axis: usize, groups: usize) -> Lazy {
     x
 }
 
-fn starts(slides: &[Slide]) -> Sizes {
+fn starts(slides: &[Slide]) -> Extents {
     [0; SPATIAL].into_iter().chain(slides.iter().map(|slide| slide.start as usize)).collect()
 }
 
-fn outputs(slides: &[Slide]) -> impl Iterator<Item = Walk> {
-    (SPATIAL..).zip(slides).map(|(axis, slide)| Walk::along(axis, slide.outputs, slide.stride as isize))
+fn outputs(slides: &[Slide]) -> impl Iterator<Item = AxisMap> {
+    (SPATIAL..).zip(slides).map(|(axis, slide)| AxisMap::along(axis, slide.outputs, slide.stride as isize))
 }
 
-fn tap_walks(slides: &[Slide]) -> impl Iterator<Item = Walk> {
-    (SPATIAL..).zip(slides).map(|(axis, slide)| Walk::along(axis, slide.taps, slide.step))
+fn tap_axes(slides: &[Slide]) -> impl Iterator<Item = AxisMap> {
+    (SPATIAL..).zip(slides).map(|(axis, slide)| AxisMap::along(axis, slide.taps, slide.step))
 }

@@ -7,15 +7,18 @@ use super::store::axis_order;
 use super::{Lazy, Translator};
 use crate::exec::buffer::View;
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Layout, Movement, Run, Sizes, memory_order};
+use crate::exec::layout::{Extents, Layout, Reindexing, Run, memory_order};
 use crate::exec::number::MAX_ROUNDINGS;
 use crate::exec::routine::{Along, AlongOp, CheckIndices, Gather, Indices, Scatter};
 use crate::ir::{Graph, Prim, Reduce, Scan, Value};
 use crate::shape::Bindings;
 use crate::tensor::{DType, Scalar};
 
+/// A gather that takes less than one element in so many reads them before they are computed.
+const SPARSE_GATHER: usize = 8;
+
 impl Translator<'_> {
-    /// Makes a run fail on an index that is out of range, though nothing is moved.
+    /// Makes a run fail on an index that is out of range, though nothing is copied.
     pub(super) fn check_indices(&mut self, indices: &mut Lazy, size: usize) {
         let indices = self.indices(indices, 1, size);
         let result = self.temporary(DType::Bool, 0);
@@ -36,14 +39,14 @@ impl Translator<'_> {
             return uniform.unwrap_or_else(|| Formula::constant(Scalar::Int(0), x.formula.dtype(), count));
         }
         // A few elements of a formula are the formula of those elements of its views.
-        if count * 8 > x.formula.count {
+        if count * SPARSE_GATHER > x.formula.count {
             self.store(&mut x.formula);
         }
         let sizes = |axes: &[usize]| axes.iter().product::<usize>();
         let shape = [&x.shape[..batch], &x.shape[batch..axis], &x.shape[axis..=axis], &x.shape[axis + 1..]].map(sizes);
         let parts = Layout::new(0, shape.iter().zip([0, 1, 0, 1]).map(|(&size, stride)| Run { size, stride }));
         let has_one_run = |layout: &Layout| {
-            let along = layout.moved(&shape, &Movement::pick(&shape, [2]));
+            let along = layout.reindexed(&shape, &Reindexing::pick(&shape, [2]));
             along.is_some_and(|along| along.runs().len() <= 1)
         };
         if x.formula.shape_with([&parts]).is_none() || !x.formula.layouts().all(has_one_run) {
@@ -56,7 +59,8 @@ impl Translator<'_> {
 
     /// Gathers from a view of shape `[batch, before, axis, after]`. What is inside the axis in memory stays inside.
     fn gather_view(&mut self, x: &View, shape: [usize; 4], indices: Indices) -> View {
-        let part = |axis| x.layout.moved(&shape, &Movement::pick(&shape, [axis])).expect("the shape suits the view");
+        let part =
+            |axis| x.layout.reindexed(&shape, &Reindexing::pick(&shape, [axis])).expect("the shape suits the view");
         let [batches, before, along, after] = [0, 1, 2, 3].map(part);
         let step = along.runs().first().map_or(0, |run| run.stride);
         let picks = indices.picks;
@@ -73,14 +77,15 @@ impl Translator<'_> {
         self.call(Gather { source: x.buffer, result: result.buffer, dtype: x.dtype, slabs: outer, step, len, indices });
 
         runs.insert(0, Run { size: shape[0], stride: 0 });
-        let stored: Sizes =
+        let stored: Extents =
             [0].into_iter().chain(order.into_iter().chain([picked]).chain(inside).map(|axis| axis + 1)).collect();
-        result.with(Layout::packed(&runs.iter().map(|run| run.size).collect::<Sizes>(), &stored))
+        result.with(Layout::packed(&runs.iter().map(|run| run.size).collect::<Extents>(), &stored))
     }
 
     pub(super) fn scatter(&mut self, args: &mut [Lazy], axis: usize, batch: usize, combine: Option<Reduce>) -> Formula {
         let [x, indices, updates] = args else { unreachable!("scatter has three operands") };
-        let (dtype, shape) = (x.formula.dtype(), &x.shape);
+        let dtype = x.formula.dtype();
+        let shape = &x.shape;
         if updates.formula.count == 0 {
             return x.formula.clone();
         }
@@ -95,7 +100,8 @@ impl Translator<'_> {
 
         let widen =
             |formula: &Formula| if let Some(op) = combine { signed(formula.clone(), op) } else { formula.clone() };
-        let (start, updates) = (widen(&x.formula), widen(&updates.formula));
+        let start = widen(&x.formula);
+        let updates = widen(&updates.formula);
         // The routine finds single places with very many updates. Where the average place has that many, all go to f64.
         let is_deep =
             (combine, start.dtype()) == (Some(Reduce::Sum), DType::F32) && picks > MAX_ROUNDINGS * shape[axis];
@@ -113,13 +119,13 @@ impl Translator<'_> {
     }
 
     /// `argmax`, `scan` and `argsort`.
-    pub(super) fn along(&mut self, prim: &Prim, args: &[Lazy], axis: usize) -> Formula {
-        let (op, compared) = match *prim {
-            Prim::ArgMax { .. } => (AlongOp::ArgMax, Reduce::Max),
-            Prim::Scan { op, .. } => (AlongOp::Scan(op), if op == Scan::Max { Reduce::Max } else { Reduce::Sum }),
-            _ => (AlongOp::ArgSort(self.ranks.unwrap_or([0, args[0].shape[axis]])), Reduce::Max),
+    pub(super) fn along(&mut self, op: AlongOp, args: &[Lazy], axis: usize) -> Formula {
+        let compared = match op {
+            AlongOp::ArgMax | AlongOp::ArgSort(_) | AlongOp::Scan(Scan::Max) => Reduce::Max,
+            AlongOp::Scan(Scan::Sum | Scan::Prod | Scan::LogSumExp | Scan::Linear) => Reduce::Sum,
         };
-        let (dtype, mut shape) = (args[0].formula.dtype(), args[0].shape.clone());
+        let dtype = args[0].formula.dtype();
+        let mut shape = args[0].shape.clone();
         let order = axis_order(&args[args.len() - 1].formula, &shape);
         let operands: Vec<View> =
             args.iter().map(|arg| self.store_in_order(signed(arg.formula.clone(), compared), &shape, &order)).collect();
@@ -146,7 +152,8 @@ impl Translator<'_> {
 
 /// For each `argsort` that is only ever sliced, the range of ranks that the slices read.
 pub fn sliced_ranks(graph: &Graph, bindings: &Bindings) -> FxHashMap<Value, [usize; 2]> {
-    let (mut ranges, mut whole) = (FxHashMap::default(), Vec::from_iter(graph.outputs().values().copied()));
+    let mut ranges = FxHashMap::default();
+    let mut whole = Vec::from_iter(graph.outputs().values().copied());
     for (node, &arg) in graph.nodes().iter().flat_map(|node| node.args.iter().map(move |arg| (node, arg))) {
         let Some(&Prim::ArgSort { axis }) = graph[arg].prim() else { continue };
         if let Some(Prim::Slice { starts, sizes, steps }) = node.prim()

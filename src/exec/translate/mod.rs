@@ -1,7 +1,7 @@
 //! Turns a graph with known sizes into steps.
 //!
 //! Each value is a formula for as long as it can be. It is stored only when a routine needs it, when a broadcast or a
-//! second reader would repeat real work, or when its views cannot follow a movement.
+//! second reader would repeat real work, or when its views cannot express a reindexing.
 
 mod contract;
 mod conv;
@@ -18,10 +18,10 @@ use smallvec::SmallVec;
 pub use self::weights::WeightCache;
 use super::buffer::{Buffer, BufferId, Home, View};
 use super::formula::Formula;
-use super::layout::{Movement, Sizes, Walk};
-use super::routine::{Generate, Panels, Routine};
+use super::layout::{AxisMap, Extents, Reindexing};
+use super::routine::{AlongOp, Generate, Panels, Routine};
 use super::row::Elementwise;
-use super::step::{Call, Step};
+use super::step::{RoutineCall, Step};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Binary, Graph, Node, Op, Origin, Prim};
 use crate::shape::{Bindings, Shape};
@@ -32,6 +32,9 @@ const MAX_TERMS: usize = 48;
 
 /// A value with several readers is computed anew by each, if that costs no more than this and reads one whole tensor.
 const MAX_REPEATED_COST: usize = 8;
+
+/// A longer `iota` is left to a routine, so that no plan must keep it.
+const MAX_CONSTANT_IOTA: usize = 1 << 16;
 
 pub struct Translation {
     pub buffers: Vec<Buffer>,
@@ -44,14 +47,14 @@ pub struct Translation {
 pub struct Output {
     pub buffer: BufferId,
     pub dtype: DType,
-    pub shape: Sizes,
+    pub shape: Extents,
 }
 
 /// A value of the graph.
 #[derive(Clone)]
 struct Lazy {
     formula: Formula,
-    shape: Sizes,
+    shape: Extents,
 }
 
 struct Translator<'a> {
@@ -88,7 +91,8 @@ pub fn translate(
     weights: &mut WeightCache,
     threads: usize,
 ) -> Result<Translation> {
-    let (mut readers, mut is_output) = (vec![0; graph.nodes().len()], vec![false; graph.nodes().len()]);
+    let mut readers = vec![0; graph.nodes().len()];
+    let mut is_output = vec![false; graph.nodes().len()];
     for node in graph.nodes() {
         let repeats = |position: &usize| node.args[..*position].last() == Some(&node.args[*position]);
         (0..node.args.len()).filter(|position| !repeats(position)).for_each(|at| readers[node.args[at].index()] += 1);
@@ -111,7 +115,8 @@ pub fn translate(
         reads_private_product: false,
     };
     let ranks = index::sliced_ranks(graph, bindings);
-    let (mut values, mut inputs): (Vec<Lazy>, _) = (Vec::with_capacity(readers.len()), 0..);
+    let mut values: Vec<Lazy> = Vec::with_capacity(readers.len());
+    let mut inputs = 0..;
     for (value, node) in graph.iter() {
         translator.origin = node.origin;
         translator.ranks = ranks.get(&value).copied();
@@ -131,7 +136,7 @@ pub fn translate(
     }
     let sentinel = translator.sentinel.take().map(|mut formula| {
         translator.hand_over(&mut formula);
-        Lazy { formula, shape: Sizes::new() }
+        Lazy { formula, shape: Extents::new() }
     });
     let outputs = graph.outputs().values().map(|output| &values[output.index()]).chain(&sentinel);
     let outputs = outputs.map(|Lazy { formula, shape }| {
@@ -148,7 +153,8 @@ fn is_cheap(formula: &Formula) -> bool {
 
 impl Translator<'_> {
     fn node(&mut self, node: &Node, args: &mut [Lazy], inputs: &mut impl Iterator<Item = usize>) -> Result<Lazy> {
-        let (dtype, shape) = (node.ty.dtype, self.sizes(node.ty.shape)?);
+        let dtype = node.ty.dtype;
+        let shape = self.sizes(node.ty.shape)?;
         let count = shape.iter().product();
         let formula = match &node.op {
             Op::Input => {
@@ -176,7 +182,9 @@ impl Translator<'_> {
         Ok(match *prim {
             Prim::Const(ref tensor) => self.constant(tensor),
             Prim::Dim { values, .. } => self.constant(&Tensor::new(shape, self.integers(values)?)),
-            Prim::Iota(_) if count <= 1 << 16 => self.constant(&Tensor::new(shape, (0..count as i64).collect())),
+            Prim::Iota(_) if count <= MAX_CONSTANT_IOTA => {
+                self.constant(&Tensor::new(shape, (0..count as i64).collect()))
+            }
             Prim::Iota(_) => self.generate(dtype, count, None),
             Prim::Random { stream, seed, .. } => self.generate(dtype, count, Some((stream, seed))),
 
@@ -190,22 +198,22 @@ impl Translator<'_> {
 
             Prim::Reshape(_) => args[0].formula.clone(),
             Prim::Transpose(ref order) => {
-                let movement = Movement::pick(&args[0].shape, order.iter().copied());
-                self.moved(&mut args[0], &movement)
+                let reindexing = Reindexing::pick(&args[0].shape, order.iter().copied());
+                self.reindexed(&mut args[0], &reindexing)
             }
             Prim::Broadcast { ref axes, .. } => self.broadcast(&mut args[0], shape, axes),
             Prim::Slice { starts, ref steps, .. } => {
-                let walks = (0..shape.len()).map(|axis| Walk::along(axis, shape[axis], steps[axis] as isize));
+                let maps = (0..shape.len()).map(|axis| AxisMap::along(axis, shape[axis], steps[axis] as isize));
                 let starts = self.offsets(starts)?;
-                self.moved(&mut args[0], &Movement { starts, axes: walks.collect() })
+                self.reindexed(&mut args[0], &Reindexing { starts, axes: maps.collect() })
             }
             Prim::Reverse(ref axes) => {
-                let mut movement = Movement::window(&Sizes::from_elem(0, shape.len()), shape);
+                let mut reindexing = Reindexing::window(&Extents::from_elem(0, shape.len()), shape);
                 for &axis in axes {
-                    (movement.starts[axis], movement.axes[axis]) =
-                        (shape[axis] - 1, Walk::along(axis, shape[axis], -1));
+                    reindexing.starts[axis] = shape[axis] - 1;
+                    reindexing.axes[axis] = AxisMap::along(axis, shape[axis], -1);
                 }
-                self.moved(&mut args[0], &movement)
+                self.reindexed(&mut args[0], &reindexing)
             }
             Prim::Pad { low, .. } => {
                 let low = self.offsets(low)?;
@@ -220,21 +228,23 @@ impl Translator<'_> {
             Prim::Mean { ref axes } => {
                 self.mean(args[0].formula.clone(), &args[0].shape, axes, !self.reads_private_product)
             }
-            Prim::ArgMax { axis } | Prim::Scan { axis, .. } | Prim::ArgSort { axis } => self.along(prim, args, axis),
+            Prim::ArgMax { axis } => self.along(AlongOp::ArgMax, args, axis),
+            Prim::Scan { op, axis } => self.along(AlongOp::Scan(op), args, axis),
+            Prim::ArgSort { axis } => self.along(AlongOp::ArgSort(self.ranks.unwrap_or([0, shape[axis]])), args, axis),
             Prim::Dot(ref dot) => self.dot(dot, args, count)?,
             Prim::Conv(ref conv) => self.conv(conv, args, shape)?,
         })
     }
 
-    fn sizes(&self, shape: Shape) -> Result<Sizes> {
-        self.bindings.sizes(shape).map(Sizes::from_vec)
+    fn sizes(&self, shape: Shape) -> Result<Extents> {
+        self.bindings.sizes(shape).map(Extents::from_vec)
     }
 
     fn integers(&self, dims: Shape) -> Result<Vec<i64>> {
         dims.iter().map(|&dim| self.bindings.value(dim)).collect()
     }
 
-    fn offsets(&self, dims: Shape) -> Result<Sizes> {
+    fn offsets(&self, dims: Shape) -> Result<Extents> {
         let offset = |value: i64| usize::try_from(value).map_err(|_| error!("the offset {value} is negative"));
         self.integers(dims)?.into_iter().map(offset).collect()
     }
@@ -250,7 +260,7 @@ impl Translator<'_> {
     }
 
     fn call(&mut self, routine: impl Routine + 'static) {
-        self.steps.push(Step::Call(Call { routine: Box::new(routine), origin: self.origin }));
+        self.steps.push(Step::Routine(RoutineCall { routine: Box::new(routine), origin: self.origin }));
     }
 
     fn constant(&mut self, tensor: &Tensor) -> Formula {
@@ -278,10 +288,10 @@ impl Translator<'_> {
         Formula::apply(op, dtype, args[0].formula.clone(), &rest)
     }
 
-    fn moved(&mut self, x: &mut Lazy, movement: &Movement) -> Formula {
-        x.formula.moved(&x.shape, movement).unwrap_or_else(|| {
+    fn reindexed(&mut self, x: &mut Lazy, reindexing: &Reindexing) -> Formula {
+        x.formula.reindexed(&x.shape, reindexing).unwrap_or_else(|| {
             self.store_row_major(&mut x.formula);
-            x.formula.moved(&x.shape, movement).expect("a row-major view can follow any movement")
+            x.formula.reindexed(&x.shape, reindexing).expect("a row-major view can be reindexed in any way")
         })
     }
 
@@ -289,10 +299,10 @@ impl Translator<'_> {
         if x.formula.count < shape.iter().product() {
             self.store(&mut x.formula);
         }
-        let mut movement = Movement::new(shape.iter().map(|&size| Walk::repeat(size)));
+        let mut reindexing = Reindexing::new(shape.iter().map(|&size| AxisMap::repeat(size)));
         for (from, &to) in axes.iter().enumerate().filter(|&(from, _)| x.shape[from] != 1) {
-            movement.axes[to] = Walk::along(from, shape[to], 1);
+            reindexing.axes[to] = AxisMap::along(from, shape[to], 1);
         }
-        self.moved(x, &movement)
+        self.reindexed(x, &reindexing)
     }
 }

@@ -1,15 +1,15 @@
 //! Keeps a convolution's padding out of its sums.
 //!
 //! Multiplying the padding's zeros like any other element is quickest, and right unless they meet an infinity or a NaN.
-//! A weight is searched for those while planning. Any other operand is watched by the plan's *sentinel*, an extra output
-//! that becomes NaN if there is one. The run is then repeated on a plan that masks all padding.
+//! A weight is searched for those while planning. Any other operand is watched by the plan's *sentinel*, an extra
+//! output that becomes NaN if there is one. The run is then repeated on a plan that masks all padding.
 
 use super::contract::Factor;
 use super::{Lazy, Translator};
 use crate::error::Result;
 use crate::exec::buffer::Home;
-use crate::exec::formula::{Formula, Term};
-use crate::exec::layout::{Movement, Sizes};
+use crate::exec::formula::{Formula, Subterm};
+use crate::exec::layout::{Extents, Reindexing};
 use crate::exec::row::Kind;
 use crate::ir::{Binary, Reduce};
 use crate::tensor::{DType, Scalar};
@@ -31,7 +31,7 @@ pub(super) enum Padding {
 
 impl Translator<'_> {
     /// What to do about the padding that brings `inner` to `shape` from `low` on, which `other` is multiplied with.
-    pub(super) fn padding(&mut self, inner: &Sizes, low: &[usize], shape: &Sizes, other: &Formula) -> Padding {
+    pub(super) fn padding(&mut self, inner: &Extents, low: &[usize], shape: &Extents, other: &Formula) -> Padding {
         if inner == shape {
             return Padding::Harmless;
         }
@@ -40,9 +40,9 @@ impl Translator<'_> {
             None if !self.masks_padding => Padding::Watched,
             None | Some(false) => {
                 let all =
-                    |truth: bool, shape: &Sizes| Formula::constant(truth.into(), DType::Bool, shape.iter().product());
+                    |truth: bool, shape: &Extents| Formula::constant(truth.into(), DType::Bool, shape.iter().product());
                 let inside = Lazy { formula: all(true, inner), shape: inner.clone() };
-                let order: Sizes = (0..shape.len()).collect();
+                let order: Extents = (0..shape.len()).collect();
                 let formula = self.pad(&inside, low, shape, &order, all(false, shape));
                 Padding::Masked(Lazy { formula, shape: shape.clone() })
             }
@@ -53,12 +53,12 @@ impl Translator<'_> {
     pub(super) fn sum_windows(
         &mut self,
         image: &mut Image,
-        windows: Movement,
+        windows: Reindexing,
         other: Factor,
         summed: usize,
     ) -> Result<Formula> {
-        let (other, movement) = other;
-        let factors = [(&mut image.pixels, windows), (&mut *other, movement)];
+        let (other, reindexing) = other;
+        let factors = [(&mut image.pixels, windows), (&mut *other, reindexing)];
         match &mut image.padding {
             Padding::Harmless => self.contract(factors, summed),
             Padding::Masked(mask) => self.contract_where(mask, factors, summed),
@@ -79,12 +79,12 @@ impl Translator<'_> {
     /// Whether a constant or a weight holds only finite numbers. Of anything else that is unknown.
     fn is_finite(&mut self, x: &Formula) -> Option<bool> {
         match x.terms[x.root] {
-            Term::Constant(bits, dtype) => Kind::of(dtype).float(bits).map(f64::is_finite),
-            Term::Load(ref view) => match &self.buffers[view.buffer].home {
+            Subterm::Constant(bits, dtype) => Kind::of(dtype).float(bits).map(f64::is_finite),
+            Subterm::Load(ref view) => match &self.buffers[view.buffer].home {
                 Home::Constant(weight) if weight.dtype() == view.dtype => Some(self.weights.is_finite(weight)),
                 _ => None,
             },
-            Term::Apply(..) => None,
+            Subterm::Apply(..) => None,
         }
     }
 

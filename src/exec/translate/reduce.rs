@@ -1,9 +1,9 @@
-//! Reductions: as a chain of elementwise terms when they are short, and else as passes that fold.
+//! Reductions: as a chain of elementwise terms when they are short, and else as nests that accumulate.
 
 use super::Translator;
 use super::store::{SHORT_LINE, axis_order, is_tiny, runs_on};
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Layout, Movement, Sizes, divisor_in};
+use crate::exec::layout::{Extents, Layout, Reindexing, divisor_in};
 use crate::exec::number::MAX_ROUNDINGS;
 use crate::exec::row::{Elementwise, Kind};
 use crate::ir::{Binary, Bitwise, Reduce};
@@ -12,6 +12,15 @@ use crate::tensor::{DType, Scalar};
 
 /// The most terms of a chain.
 const MAX_CHAIN: usize = 320;
+/// The most elements that a chain combines: the taps of a window, or elements that lie in different lines.
+const MAX_CHAINED_TAPS: usize = 64;
+const MAX_CHAINED_LINES: usize = 16;
+
+/// Short rows are first reduced across at least so many positions of the outer axes.
+const MIN_OUTER_DEPTH: usize = 8;
+/// Short lines that are reduced across are joined to at least this length, if so many joined lines are left.
+const JOINED_LINE: usize = 256;
+const MIN_JOINED_LINES: usize = 16;
 
 /// Every back end adds up at least this many lanes of a long line before they reach the total in memory.
 const LANES_PER_ROUNDING: usize = 512;
@@ -30,7 +39,7 @@ impl Translator<'_> {
         }
         let x = signed(x, op);
         let totals = x.dtype();
-        unsigned(self.fold(op, x, shape, axes, totals), dtype, op)
+        unsigned(self.reduce_to(op, x, shape, axes, totals), dtype, op)
     }
 
     /// A mean that `may_cancel` against its operand is summed in f64, so that the mean of equal numbers is that number.
@@ -41,7 +50,7 @@ impl Translator<'_> {
         let x = x.cast(dtype.widened());
         // One addition of equal numbers is exact.
         if may_cancel && dtype == DType::F32 && terms > 2 {
-            let sum = self.fold(Reduce::Sum, x, shape, axes, DType::F64);
+            let sum = self.reduce_to(Reduce::Sum, x, shape, axes, DType::F64);
             let reciprocal = Formula::constant(Scalar::Float((terms as f64).recip()), DType::F64, sum.count);
             return sum.binary(Binary::Mul, reciprocal).cast(dtype);
         }
@@ -51,7 +60,7 @@ impl Translator<'_> {
     }
 
     /// Reduces a formula that is not empty, and whose dtype is its kind's own, to totals of that dtype or of f64.
-    fn fold(&mut self, op: Reduce, mut x: Formula, shape: &[usize], axes: &[usize], dtype: DType) -> Formula {
+    fn reduce_to(&mut self, op: Reduce, mut x: Formula, shape: &[usize], axes: &[usize], dtype: DType) -> Formula {
         let row_major = Layout::packed(shape, &other_axes(shape.len(), axes));
         if x.shape_with([&row_major]).is_none() {
             self.store_row_major(&mut x);
@@ -66,37 +75,47 @@ impl Translator<'_> {
             let plane = order.len().saturating_sub(taps + 2);
             order[plane..].rotate_right(taps);
         }
-        let (kept, reduced): (Sizes, Sizes) = order.iter().copied().partition(|&axis| is_kept[axis]);
+        let (kept, reduced): (Extents, Extents) = order.iter().copied().partition(|&axis| is_kept[axis]);
         let size = |axes: &[usize]| axes.iter().map(|&axis| shape[axis]).product::<usize>();
         let trailing = order.iter().rev().take_while(|&&axis| !is_kept[axis]).count();
         let (outer, inner) = reduced.split_at(reduced.len() - trailing);
-        let (results, depth, row) = (size(&kept), size(outer), size(inner));
+        let results = size(&kept);
+        let depth = size(outer);
+        let row = size(inner);
 
         let is_across_lines = row <= 2 || is_tiny(row, x.count, x.terms.views());
-        let longest_chain = if x.slides() { 64 } else { 16 * usize::from(is_across_lines) };
+        let longest_chain =
+            if x.slides() { MAX_CHAINED_TAPS } else { MAX_CHAINED_LINES * usize::from(is_across_lines) };
         if depth * row == 1 || depth * row <= longest_chain && depth * row * (x.terms.len() + 1) <= MAX_CHAIN {
             return chain(op, &x.cast(dtype), &shape, &reduced);
         }
         // Both of these first reduce the outer axes alone, which leaves longer lines.
         let mut first = None;
-        if (2..SHORT_LINE).contains(&row) && depth >= 8 {
-            first = Some((Sizes::from(outer), Sizes::from(inner)));
+        if (2..SHORT_LINE).contains(&row) && depth >= MIN_OUTER_DEPTH {
+            first = Some((Extents::from(outer), Extents::from(inner)));
         } else if let [.., lines, lanes] = order[..]
             && row == 1
             && !is_kept[lines]
             && shape[lanes] < SHORT_LINE
-            && let Some(joined) = divisor_in(shape[lines], 256 / shape[lanes]..=(shape[lines] / 16).min(256))
+            && let most = (shape[lines] / MIN_JOINED_LINES).min(JOINED_LINE)
+            && let Some(joined) = divisor_in(shape[lines], JOINED_LINE / shape[lanes]..=most)
         {
             let outer = outer.iter().map(|&axis| axis + usize::from(axis > lines)).collect();
             shape[lines] /= joined;
             shape.insert(lines + 1, joined);
-            first = Some((outer, Sizes::from_slice(&[lines + 1])));
+            first = Some((outer, Extents::from_slice(&[lines + 1])));
         }
         if let Some((outer, inner)) = first {
-            let partial = self.fold(op, x, &shape, &outer, dtype);
+            let partial = self.reduce_to(op, x, &shape, &outer, dtype);
             let left = other_axes(shape.len(), &outer);
-            let inner: Sizes = (0..left.len()).filter(|&position| inner.contains(&left[position])).collect();
-            return self.fold(op, partial, &left.iter().map(|&axis| shape[axis]).collect::<Sizes>(), &inner, dtype);
+            let inner: Extents = (0..left.len()).filter(|&position| inner.contains(&left[position])).collect();
+            return self.reduce_to(
+                op,
+                partial,
+                &left.iter().map(|&axis| shape[axis]).collect::<Extents>(),
+                &inner,
+                dtype,
+            );
         }
 
         let lanes = inner.last().map_or(1, |&axis| shape[axis]);
@@ -116,9 +135,10 @@ impl Translator<'_> {
             x = x.cast(totals_dtype);
         }
         let totals = self.temporary(totals_dtype, results).with(Layout::packed(&shape, &kept));
-        self.pass(&x, &totals, Some(op), &shape, &order);
-        let totals = totals.moved(&shape, &Movement::pick(&shape, (0..shape.len()).filter(|&axis| is_kept[axis])));
-        Formula::load(totals.expect("a packed view can follow any movement")).cast(dtype)
+        self.add_nest(&x, &totals, Some(op), &shape, &order);
+        let totals =
+            totals.reindexed(&shape, &Reindexing::pick(&shape, (0..shape.len()).filter(|&axis| is_kept[axis])));
+        Formula::load(totals.expect("a packed view can be reindexed in any way")).cast(dtype)
     }
 }
 
@@ -144,13 +164,14 @@ fn flip_order(x: Formula, dtype: DType, op: Reduce) -> Formula {
 
 /// Combines the slices at each position of the reduced axes of a common shape.
 fn chain(op: Reduce, x: &Formula, shape: &[usize], reduced: &[usize]) -> Formula {
-    let mut slice = Movement::pick(shape, other_axes(shape.len(), reduced));
-    slice.starts = Sizes::from_elem(0, shape.len());
+    let mut slice = Reindexing::pick(shape, other_axes(shape.len(), reduced));
+    slice.starts = Extents::from_elem(0, shape.len());
     let slices = (0..reduced.iter().map(|&axis| shape[axis]).product()).map(|mut index: usize| {
         for &axis in reduced.iter().rev() {
-            (slice.starts[axis], index) = (index % shape[axis], index / shape[axis]);
+            slice.starts[axis] = index % shape[axis];
+            index /= shape[axis];
         }
-        x.moved(shape, &slice).expect("the shape is common")
+        x.reindexed(shape, &slice).expect("the shape is common")
     });
     let total = slices.reduce(|total, slice| total.binary(op.binary(), slice)).expect("the axes are not empty");
     if op != Reduce::Sum || !total.dtype().is_float() {

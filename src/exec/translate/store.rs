@@ -1,29 +1,46 @@
-//! Makes the passes that store formulas, and chooses the order of their loops.
+//! Makes the nests that store formulas, and chooses the order of their loops.
 //!
 //! A temporary takes the memory order of the largest tensor that it is computed from. So a transpose is seldom carried
 //! out, and what follows a convolution stays channels-last.
 
+use std::ops::RangeInclusive;
+
 use super::{Lazy, Translator};
 use crate::exec::buffer::{Home, View};
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Layout, Movement, Run, Sizes, divisor_in, memory_order};
-use crate::exec::step::{Pass, Step, Write};
+use crate::exec::layout::{Extents, Layout, Reindexing, Run, divisor_in, memory_order};
+use crate::exec::step::{LoopNest, Step, Write};
 use crate::ir::Reduce;
 use crate::tensor::DType;
+
+/// The f32 in the widest vector, and in a cache line.
+pub const LANES: usize = 16;
 
 /// Lines shorter than this leave too much of each vector unused.
 pub const SHORT_LINE: usize = 32;
 
 /// Lines of f32 up to this length are better taken apart: a vector then has one element of many lines.
 const TINY_LINE: usize = 4;
+/// That pays from so many lines on.
+const MANY_LINES: usize = 64;
+
+/// A transpose is cut into lines of at most this length, so that the cache lines that one reads stay for the next.
+const TRANSPOSE_TILE: usize = 128;
+
+/// Short lines are joined only in a loop over at least so many elements.
+const WORTH_JOINING: usize = 4096;
+/// How many of them become one, unless they are fewer in all.
+const JOINED_LINES: RangeInclusive<usize> = 64..=1024;
+/// For that, an operand's repeats are written out only if the loop is this many times larger.
+const USES_OF_WRITTEN_OUT: usize = 8;
 
 /// Whether lines of this length in these views should be taken apart.
 pub fn is_tiny<'a>(line: usize, count: usize, mut views: impl Iterator<Item = &'a View>) -> bool {
-    line <= TINY_LINE && count >= 64 * line && views.all(|view| view.dtype == DType::F32)
+    line <= TINY_LINE && count >= MANY_LINES * line && views.all(|view| view.dtype == DType::F32)
 }
 
 /// The axes of a shape in the order that a formula has them in memory.
-pub fn axis_order(formula: &Formula, shape: &[usize]) -> Sizes {
+pub fn axis_order(formula: &Formula, shape: &[usize]) -> Extents {
     let strides = formula.dominant().filter(|_| formula.count > 0).and_then(|layout| layout.strides(shape));
     strides.map_or_else(|| (0..shape.len()).collect(), |strides| memory_order(&strides))
 }
@@ -90,7 +107,7 @@ impl Translator<'_> {
         if filling.count > x.formula.count {
             self.write(filling, whole.clone());
         }
-        self.write_part(x.formula.clone(), &whole, shape, &Movement::window(low, &x.shape));
+        self.write_part(x.formula.clone(), &whole, shape, &Reindexing::window(low, &x.shape));
         Formula::load(whole)
     }
 
@@ -106,17 +123,17 @@ impl Translator<'_> {
             order.insert(order.len().saturating_sub(2), axis);
         }
         let whole = self.temporary(largest.formula.dtype(), shape.iter().product()).with(Layout::packed(shape, &order));
-        let mut starts = Sizes::from_elem(0, shape.len());
+        let mut starts = Extents::from_elem(0, shape.len());
         for part in parts.iter().filter(|part| part.formula.count > 0) {
-            self.write_part(part.formula.clone(), &whole, shape, &Movement::window(&starts, &part.shape));
+            self.write_part(part.formula.clone(), &whole, shape, &Reindexing::window(&starts, &part.shape));
             starts[axis] += part.shape[axis];
         }
         Formula::load(whole)
     }
 
     /// Writes to a part of a packed tensor.
-    pub(super) fn write_part(&mut self, formula: Formula, whole: &View, shape: &[usize], part: &Movement) {
-        self.write(formula, whole.moved(shape, part).expect("a packed view can follow any movement"));
+    pub(super) fn write_part(&mut self, formula: Formula, whole: &View, shape: &[usize], part: &Reindexing) {
+        self.write(formula, whole.reindexed(shape, part).expect("a packed view can be reindexed in any way"));
     }
 
     /// Writes each element to its own place in a view, in the view's memory order.
@@ -132,72 +149,81 @@ impl Translator<'_> {
         let mut order = memory_order(&strides(&to.layout, &shape));
         let source = formula.dominant().map(|layout| strides(layout, &shape));
         if let (Some(source), Some(&lanes)) = (source, order.last())
-            && source[lanes].abs() >= 16
+            && source[lanes].unsigned_abs() >= LANES
             && let Some(dense) = source.iter().position(|&stride| stride == 1)
         {
             // A transpose: the next line should read the rest of the cache lines that this one has touched.
             order.retain(|axis| *axis != dense);
             order.insert(order.len() - 1, dense);
-            if let Some(tile) = divisor_in(shape[lanes], 16..=128).filter(|_| shape[lanes] > 128) {
+            if let Some(tile) =
+                divisor_in(shape[lanes], LANES..=TRANSPOSE_TILE).filter(|_| shape[lanes] > TRANSPOSE_TILE)
+            {
                 shape[lanes] /= tile;
                 shape.insert(lanes + 1, tile);
                 order.iter_mut().filter(|axis| **axis >= lanes).for_each(|axis| *axis += 1);
                 order.insert(order.len() - 2, lanes);
             }
         }
-        self.pass(&formula, &to, None, &shape, &order);
+        self.add_nest(&formula, &to, None, &shape, &order);
     }
 
-    /// Adds a pass whose loops are these axes of a common shape.
-    pub(super) fn pass(
+    /// Adds a nest whose loops are these axes of a common shape.
+    pub(super) fn add_nest(
         &mut self,
         formula: &Formula,
         to: &View,
-        fold: Option<Reduce>,
+        reduction: Option<Reduce>,
         shape: &[usize],
         order: &[usize],
     ) {
-        let loops = Movement::pick(shape, order.iter().copied());
-        let (formula, view) = formula.moved(shape, &loops).zip(to.moved(shape, &loops)).expect("the shape is common");
+        let loops = Reindexing::pick(shape, order.iter().copied());
+        let (formula, view) =
+            formula.reindexed(shape, &loops).zip(to.reindexed(shape, &loops)).expect("the shape is common");
         let Formula { terms, root, count } = formula;
-        let mut pass = Pass { count, terms, writes: vec![Write { term: root, view, fold }] };
-        self.lengthen_lines(&mut pass);
-        let lanes = pass.lanes();
-        if fold.is_some() || lanes == 1 || !is_tiny(lanes, count, pass.views()) {
-            return self.steps.push(Step::Pass(pass));
+        let mut nest = LoopNest { count, terms, writes: vec![Write { term: root, view, reduction }] };
+        self.lengthen_lines(&mut nest);
+        let lanes = nest.lanes();
+        if reduction.is_some() || lanes == 1 || !is_tiny(lanes, count, nest.views()) {
+            return self.steps.push(Step::Nest(nest));
         }
         for lane in 0..lanes {
-            let (mut column, movement) = (pass.clone(), Movement::window(&[0, lane], &[count / lanes, 1]));
+            let mut column = nest.clone();
+            let reindexing = Reindexing::window(&[0, lane], &[count / lanes, 1]);
             column.count /= lanes;
             for view in column.terms.views_mut().chain([&mut column.writes[0].view]) {
-                *view = view.moved(&[count / lanes, lanes], &movement).expect("the shape is common");
+                *view = view.reindexed(&[count / lanes, lanes], &reindexing).expect("the shape is common");
             }
-            self.steps.push(Step::Pass(column));
+            self.steps.push(Step::Nest(column));
         }
     }
 
     /// Joins short lines, where only small operands keep them apart: those get stored with their repeats written out.
-    fn lengthen_lines(&mut self, pass: &mut Pass) {
-        let mut shape = pass.shape();
+    fn lengthen_lines(&mut self, nest: &mut LoopNest) {
+        let mut shape = nest.shape();
         let [.., lines, lanes] = shape[..] else { return };
-        if lanes >= SHORT_LINE || pass.count < 4096 {
+        if lanes >= SHORT_LINE || nest.count < WORTH_JOINING {
             return;
         }
-        let Some(joined) = (if lines <= 1024 { Some(lines) } else { divisor_in(lines, 64..=1024) }) else { return };
+        let joined = if lines <= *JOINED_LINES.end() { Some(lines) } else { divisor_in(lines, JOINED_LINES) };
+        let Some(joined) = joined else { return };
         let rank = shape.len() + 1;
         shape[rank - 3] /= joined;
         shape.insert(rank - 2, joined);
         let strides = |view: &View| view.layout.strides(&shape).expect("the shape is common");
         let parts = |view: &View| matches!(strides(view)[..], [.., line, lane] if line != lane * lanes as isize);
-        let kept =
-            |view: &View| -> Sizes { (0..rank).filter(|&axis| axis >= rank - 2 || strides(view)[axis] != 0).collect() };
-        let is_small = |view: &View| kept(view).iter().map(|&axis| shape[axis]).product::<usize>() * 8 <= pass.count;
-        if parts(&pass.writes[0].view) || !pass.terms.views().filter(|view| parts(view)).all(is_small) {
+        let kept = |view: &View| -> Extents {
+            (0..rank).filter(|&axis| axis >= rank - 2 || strides(view)[axis] != 0).collect()
+        };
+        let is_small = |view: &View| {
+            kept(view).iter().map(|&axis| shape[axis]).product::<usize>() * USES_OF_WRITTEN_OUT <= nest.count
+        };
+        if parts(&nest.writes[0].view) || !nest.terms.views().filter(|view| parts(view)).all(is_small) {
             return;
         }
-        for view in pass.terms.views_mut().filter(|view| parts(view)) {
+        for view in nest.terms.views_mut().filter(|view| parts(view)) {
             let axes = kept(view);
-            let small = view.moved(&shape, &Movement::pick(&shape, axes.iter().copied())).expect("the shape is common");
+            let small =
+                view.reindexed(&shape, &Reindexing::pick(&shape, axes.iter().copied())).expect("the shape is common");
             let written_out = self.temporary(view.dtype, small.layout.count());
             self.write(Formula::load(small), written_out.clone());
             *view = written_out.with(Layout::packed(&shape, &axes));

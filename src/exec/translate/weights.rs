@@ -39,7 +39,7 @@ impl WeightCache {
         let source = Buffer { dtype: weight.dtype(), len: weight.numel(), home: Home::Constant(weight.clone()) };
         let result = Buffer { dtype: panels.dtype(), len: panels.len(), home: Home::Output };
         let mut block = Block::new(result.bytes())?;
-        let pack = Pack { panels, source: 0, result: 1, is_fleeting: false };
+        let pack = Pack { panels, source: 0, result: 1, repacks_every_run: false };
         bounds::check_routine(&pack, &[source, result])?;
         let starts = [weight.bytes().as_ptr().cast_mut(), block.as_mut_ptr()];
         // SAFETY: the views were just checked against the weight and the new block.

@@ -30,7 +30,7 @@ impl Rows {
 }
 
 /// One element for each row.
-pub fn fold(x: &Tensor, axes: &[usize], dtype: DType, f: impl Fn(&[Scalar]) -> Scalar) -> Tensor {
+pub fn reduce_rows(x: &Tensor, axes: &[usize], dtype: DType, f: impl Fn(&[Scalar]) -> Scalar) -> Tensor {
     let rows = Rows::new(x, axes);
     let shape = &rows.moved.shape()[..x.shape().len() - axes.len()];
     Tensor::from_scalars(dtype, shape, (0..rows.count).map(|row| f(&rows.row(row))))
@@ -71,7 +71,8 @@ pub fn argsort(row: &[Scalar]) -> Vec<Scalar> {
 pub fn scan(op: Scan, rows: &[Vec<Scalar>]) -> Vec<Scalar> {
     let mut y = rows[rows.len() - 1].clone();
     for i in 1..y.len() {
-        let (before, next) = (y[i - 1], y[i]);
+        let before = y[i - 1];
+        let next = y[i];
         y[i] = match op {
             Scan::Sum => binary(Reduce::Sum.binary(), before, next),
             Scan::Prod => binary(Reduce::Prod.binary(), before, next),

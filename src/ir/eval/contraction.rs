@@ -12,7 +12,8 @@ use crate::tensor::Tensor;
 pub fn dot(dot: &Dot, args: &[Tensor], shape: &[usize]) -> Tensor {
     let (left, right) = (&args[0], &args[1]);
     let count = |x: &Tensor, axes: &[usize]| axes.iter().map(|&axis| x.shape()[axis]).product::<usize>();
-    let (rows, columns) = (dot.free(0, left.shape().len()), dot.free(1, right.shape().len()));
+    let rows = dot.free(0, left.shape().len());
+    let columns = dot.free(1, right.shape().len());
     let sizes = [count(left, &dot.batch[0]), count(left, &rows), count(left, &dot.contract[0]), count(right, &columns)];
     let a = transpose(left, &[&dot.batch[0][..], &rows, &dot.contract[0]].concat());
     let b = transpose(right, &[&dot.batch[1][..], &dot.contract[1], &columns].concat());

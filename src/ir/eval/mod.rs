@@ -55,9 +55,11 @@ pub fn eval(prim: &Prim, args: &[Tensor], ty: Type) -> Result<Tensor> {
         Prim::Reverse(ref axes) => movement::reverse(&args[0], axes),
         Prim::Gather { axis, batch } => movement::gather(&args[0], &args[1], axis, batch, shape),
         Prim::Scatter { axis, batch, combine } => movement::scatter(args, axis, batch, combine),
-        Prim::Reduce { op, ref axes } => along::fold(&args[0], axes, ty.dtype, |row| along::reduce(op, row, ty.dtype)),
-        Prim::Mean { ref axes } => along::fold(&args[0], axes, ty.dtype, along::mean),
-        Prim::ArgMax { axis } => along::fold(&args[0], &[axis], ty.dtype, along::argmax),
+        Prim::Reduce { op, ref axes } => {
+            along::reduce_rows(&args[0], axes, ty.dtype, |row| along::reduce(op, row, ty.dtype))
+        }
+        Prim::Mean { ref axes } => along::reduce_rows(&args[0], axes, ty.dtype, along::mean),
+        Prim::ArgMax { axis } => along::reduce_rows(&args[0], &[axis], ty.dtype, along::argmax),
         Prim::Scan { op, axis } => along::map(args, axis, ty.dtype, |rows| along::scan(op, rows)),
         Prim::ArgSort { axis } => along::map(args, axis, ty.dtype, |rows| along::argsort(&rows[0])),
         Prim::Dot(ref dot) => contraction::dot(dot, args, shape),

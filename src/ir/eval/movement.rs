@@ -13,7 +13,8 @@ fn row_major(shape: &[usize]) -> Vec<isize> {
 
 /// `start + position · strides` for each position of a shape, in row-major order.
 fn offsets(shape: &[usize], start: isize, strides: Vec<isize>) -> impl Iterator<Item = usize> {
-    let (mut position, mut offset) = (vec![0; shape.len()], start);
+    let mut position = vec![0; shape.len()];
+    let mut offset = start;
     (0..shape.iter().product()).map(move |_: usize| {
         let current = offset as usize;
         for axis in (0..shape.len()).rev() {
@@ -38,7 +39,8 @@ fn assemble(like: &Tensor, shape: &[usize], bytes: Vec<u8>) -> Tensor {
 }
 
 fn take(x: &Tensor, shape: &[usize], indices: impl Iterator<Item = usize>) -> Tensor {
-    let (size, source) = (x.dtype().size(), &x.bytes()[..]);
+    let size = x.dtype().size();
+    let source = &x.bytes()[..];
     let mut bytes = Vec::with_capacity(shape.iter().product::<usize>() * size);
     indices.for_each(|index| bytes.extend_from_slice(&source[index * size..][..size]));
     assemble(x, shape, bytes)
@@ -72,7 +74,8 @@ pub fn slice(x: &Tensor, starts: &[usize], shape: &[usize], steps: &[usize]) -> 
 }
 
 pub fn reverse(x: &Tensor, axes: &[usize]) -> Tensor {
-    let (mut strides, mut start) = (row_major(x.shape()), 0);
+    let mut strides = row_major(x.shape());
+    let mut start = 0;
     for &axis in axes {
         start += strides[axis] * (x.shape()[axis] as isize - 1);
         strides[axis] *= -1;
@@ -81,7 +84,8 @@ pub fn reverse(x: &Tensor, axes: &[usize]) -> Tensor {
 }
 
 pub fn pad(x: &Tensor, value: &Tensor, low: &[usize], shape: &[usize]) -> Tensor {
-    let (mut bytes, strides) = (value.bytes().repeat(shape.iter().product()), row_major(shape));
+    let mut bytes = value.bytes().repeat(shape.iter().product());
+    let strides = row_major(shape);
     put(&mut bytes, x, offsets(x.shape(), offset_of(low, &strides), strides));
     assemble(x, shape, bytes)
 }
@@ -105,8 +109,12 @@ pub fn check_indices(indices: &Tensor, size: usize) -> Result<()> {
 /// The element of x that each element of a gather's result comes from.
 fn gathered<'a>(x: &[usize], indices: &'a Tensor, axis: usize, batch: usize) -> impl Iterator<Item = usize> + use<'a> {
     let count = |sizes: &[usize]| sizes.iter().product::<usize>();
-    let (batches, between, size, rest) = (count(&x[..batch]), count(&x[batch..axis]), x[axis], count(&x[axis + 1..]));
-    let (picks, indices) = (count(&indices.shape()[batch..]), indices.as_slice::<i64>());
+    let batches = count(&x[..batch]);
+    let between = count(&x[batch..axis]);
+    let size = x[axis];
+    let rest = count(&x[axis + 1..]);
+    let picks = count(&indices.shape()[batch..]);
+    let indices = indices.as_slice::<i64>();
     iproduct!(0..batches, 0..between, 0..picks, 0..rest)
         .map(move |(b, a, i, r)| ((b * between + a) * size + indices[b * picks + i] as usize) * rest + r)
 }
@@ -116,7 +124,8 @@ pub fn gather(x: &Tensor, indices: &Tensor, axis: usize, batch: usize, shape: &[
 }
 
 pub fn scatter(args: &[Tensor], axis: usize, batch: usize, combine: Option<Reduce>) -> Tensor {
-    let (x, updates) = (&args[0], &args[2]);
+    let x = &args[0];
+    let updates = &args[2];
     let targets = gathered(x.shape(), &args[1], axis, batch);
     let Some(op) = combine else {
         let mut bytes = x.bytes().to_vec();

@@ -3,14 +3,14 @@
 //! A tile is a piece of one long line, or several short lines end to end. The loops are plain Rust, which the compiler
 //! vectorises once for each instruction set that `pulp` can choose.
 
-mod region;
+mod patch;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};
 
-use self::region::Region;
-use super::{Access, Elementwise, Id, Inst, Kind, Op, Program};
+use self::patch::Patch;
+use super::{Access, Elementwise, Id, Inst, Kind, RowOp, RowProgram};
 use crate::exec::number::{Float, Number};
 use crate::ir::{Binary, Compare, eval};
 use crate::tensor::{DType, Element, Scalar};
@@ -26,7 +26,7 @@ struct Tile([u64; TILE]);
 pub struct Tiles(Vec<Tile>);
 
 pub struct Interpreter {
-    program: Program,
+    program: RowProgram,
     /// The tile of each instruction. It is never that of an argument.
     homes: Vec<usize>,
     tiles: usize,
@@ -34,10 +34,12 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn new(program: &Program, arch: Arch) -> Self {
+    pub fn new(program: &RowProgram, arch: Arch) -> Self {
         let last_uses = program.last_uses();
-        let is_constant = |id: Id| matches!(program.insts[id].op, Op::Constant(_));
-        let (mut homes, mut free, mut tiles) = (Vec::new(), Vec::new(), 0);
+        let is_constant = |id: Id| matches!(program.insts[id].op, RowOp::Constant(_));
+        let mut homes = Vec::new();
+        let mut free = Vec::new();
+        let mut tiles = 0;
         for (id, inst) in program.insts.iter().enumerate() {
             // Constants are filled once for all the tiles of a run, so they share with nothing.
             let reused = if is_constant(id) { None } else { free.pop() };
@@ -58,12 +60,12 @@ impl Interpreter {
         if tiles.0.len() < self.tiles {
             tiles.0.resize(self.tiles, Tile([0; TILE]));
         }
-        self.arch.dispatch(Sweep { interpreter: self, pointers, lanes, lines, tiles: &mut tiles.0 });
+        self.arch.dispatch(Invocation { interpreter: self, pointers, lanes, lines, tiles: &mut tiles.0 });
     }
 }
 
 /// One call of `Interpreter::run`, whose contract it carries.
-struct Sweep<'a> {
+struct Invocation<'a> {
     interpreter: &'a Interpreter,
     pointers: &'a [*mut u8],
     lanes: usize,
@@ -71,7 +73,7 @@ struct Sweep<'a> {
     tiles: &'a mut [Tile],
 }
 
-impl WithSimd for Sweep<'_> {
+impl WithSimd for Invocation<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -80,33 +82,34 @@ impl WithSimd for Sweep<'_> {
         let lines_per_tile = (TILE / self.lanes).max(1);
         for line in (0..self.lines).step_by(lines_per_tile) {
             for lane in (0..self.lanes).step_by(TILE) {
-                let (lanes, lines) = (TILE.min(self.lanes - lane), lines_per_tile.min(self.lines - line));
+                let lanes = TILE.min(self.lanes - lane);
+                let lines = lines_per_tile.min(self.lines - line);
                 for (inst, &home) in program.insts.iter().zip(homes) {
                     let (before, rest) = self.tiles.split_at_mut(home);
                     let (out, after) = rest.split_first_mut().expect("every home has a tile");
-                    let args = Args { program, inst, homes, before, after, len: lanes * lines };
-                    let region = |access: Access| {
+                    let args = Arguments { program, inst, homes, before, after, len: lanes * lines };
+                    let patch = |access: Access| {
                         let operand = program.operands[access.operand];
                         let offset = access.offset + lane as isize * operand.lane + line as isize * operand.line;
                         let start = self.pointers[access.operand].wrapping_offset(offset);
-                        Region { start, lane: operand.lane, line: operand.line, lanes, lines }
+                        Patch { start, lane: operand.lane, line: operand.line, lanes, lines }
                     };
-                    // SAFETY: each region is a part of what the caller of `run` vouched for.
+                    // SAFETY: each patch is a part of what the caller of `run` vouched for.
                     unsafe {
                         match inst.op {
-                            Op::Constant(_) if line + lane > 0 => {}
-                            Op::Load(access) => region(access).load(access.dtype, out),
-                            Op::Store(access) => region(access).store(access.dtype, &args),
-                            Op::Fold(op, access) => match inst.kind {
+                            RowOp::Constant(_) if line + lane > 0 => {}
+                            RowOp::Load(access) => patch(access).load(access.dtype, out),
+                            RowOp::Store(access) => patch(access).store(access.dtype, &args),
+                            RowOp::Accumulate(op, access) => match inst.kind {
                                 Kind::F32 if access.dtype == DType::F64 => {
                                     args.map(out, |x: f32| f64::from(x));
-                                    region(access).fold::<f64>(op, &out.as_mut()[..args.len]);
+                                    patch(access).accumulate::<f64>(op, &out.as_mut()[..args.len]);
                                 }
-                                Kind::F32 => region(access).fold::<f32>(op, args.get(0)),
-                                Kind::F64 => region(access).fold::<f64>(op, args.get(0)),
-                                Kind::Int => region(access).fold_integers(op, args.get(0)),
+                                Kind::F32 => patch(access).accumulate::<f32>(op, args.get(0)),
+                                Kind::F64 => patch(access).accumulate::<f64>(op, args.get(0)),
+                                Kind::Int => patch(access).accumulate_integers(op, args.get(0)),
                             },
-                            Op::Prefetch(access) => region(access).prefetch(),
+                            RowOp::Prefetch(access) => patch(access).prefetch(),
                             _ => compute(&args, out),
                         }
                     }
@@ -117,8 +120,8 @@ impl WithSimd for Sweep<'_> {
 }
 
 /// An instruction, and the tiles around its own.
-struct Args<'a> {
-    program: &'a Program,
+struct Arguments<'a> {
+    program: &'a RowProgram,
     inst: &'a Inst,
     homes: &'a [usize],
     before: &'a [Tile],
@@ -126,7 +129,7 @@ struct Args<'a> {
     len: usize,
 }
 
-impl Args<'_> {
+impl Arguments<'_> {
     #[inline(always)]
     fn get<T: Pod>(&self, position: usize) -> &[T] {
         let home = self.homes[self.inst.args[position]];
@@ -161,21 +164,21 @@ impl Tile {
 }
 
 #[inline(always)]
-fn compute(args: &Args, out: &mut Tile) {
+fn compute(args: &Arguments, out: &mut Tile) {
     let Inst { op, kind, .. } = *args.inst;
     match (op, kind) {
-        (Op::Constant(bits), Kind::F32) => out.as_mut()[..args.len].fill(bits as u32),
-        (Op::Constant(bits), _) => out.0[..args.len].fill(bits),
+        (RowOp::Constant(bits), Kind::F32) => out.as_mut()[..args.len].fill(bits as u32),
+        (RowOp::Constant(bits), _) => out.0[..args.len].fill(bits),
         // A whole number of words covers the elements of any kind.
-        (Op::And | Op::Or | Op::Xor, _) => {
-            let words = Args { len: if kind == Kind::F32 { args.len.div_ceil(2) } else { args.len }, ..*args };
+        (RowOp::And | RowOp::Or | RowOp::Xor, _) => {
+            let words = Arguments { len: if kind == Kind::F32 { args.len.div_ceil(2) } else { args.len }, ..*args };
             match op {
-                Op::And => words.zip(out, |a: u64, b| a & b),
-                Op::Or => words.zip(out, |a: u64, b| a | b),
+                RowOp::And => words.zip(out, |a: u64, b| a & b),
+                RowOp::Or => words.zip(out, |a: u64, b| a | b),
                 _ => words.zip(out, |a: u64, b| a ^ b),
             }
         }
-        (Op::Choose(compare), _) => {
+        (RowOp::Choose(compare), _) => {
             let mut holds = [false; TILE];
             match args.kind(0) {
                 Kind::F32 => test::<f32>(compare, args, &mut holds),
@@ -184,21 +187,22 @@ fn compute(args: &Args, out: &mut Tile) {
             }
             if kind == Kind::F32 { blend::<u32>(&holds, args, out) } else { blend::<u64>(&holds, args, out) }
         }
-        (Op::Convert, _) => match (args.kind(0), kind) {
+        (RowOp::Convert, _) => match (args.kind(0), kind) {
             (Kind::F32, _) => args.map(out, |x: f32| f64::from(x)),
             (Kind::F64, Kind::F32) => args.map(out, |x: f64| x as f32),
             (Kind::F64, _) => args.map(out, |x: f64| x as i64),
             (Kind::Int, Kind::F32) => args.map(out, |x: i64| x as f32),
             (Kind::Int, _) => args.map(out, |x: i64| x as f64),
         },
-        (Op::Narrow(DType::F16), _) => args.map(out, |x| f16::from_f32(x).to_f32()),
-        (Op::Narrow(_), _) => args.map(out, |x| bf16::from_f32(x).to_f32()),
+        (RowOp::Narrow(DType::F16), _) => args.map(out, |x| f16::from_f32(x).to_f32()),
+        (RowOp::Narrow(DType::BF16), _) => args.map(out, |x| bf16::from_f32(x).to_f32()),
+        (RowOp::Narrow(dtype), _) => unreachable!("{dtype} is no half type"),
         // Positions are often divided, and this is ten times quicker than the evaluator.
-        (Op::Plain(Elementwise::Binary(op @ (Binary::Div | Binary::Rem)), DType::I64), _) => match op {
+        (RowOp::Plain(Elementwise::Binary(op @ (Binary::Div | Binary::Rem)), DType::I64), _) => match op {
             Binary::Div => args.zip(out, |a: i64, b| if b == 0 { 0 } else { a.wrapping_div(b) }),
             _ => args.zip(out, |a: i64, b| if b == 0 { a } else { a.wrapping_rem(b) }),
         },
-        (Op::Plain(op, dtype), _) => plain(op, dtype, args, out),
+        (RowOp::Plain(op, dtype), _) => plain(op, dtype, args, out),
         (_, Kind::F32) => float::<f32>(args, out),
         (_, Kind::F64) => float::<f64>(args, out),
         (_, Kind::Int) => arithmetic::<i64>(args, out),
@@ -206,27 +210,27 @@ fn compute(args: &Args, out: &mut Tile) {
 }
 
 #[inline(always)]
-fn arithmetic<T: Number>(args: &Args, out: &mut Tile) {
+fn arithmetic<T: Number>(args: &Arguments, out: &mut Tile) {
     match args.inst.op {
-        Op::Add => args.zip(out, T::plus),
-        Op::Sub => args.zip(out, T::minus),
-        Op::Mul => args.zip(out, T::times),
-        Op::Greater => args.zip(out, |a: T, b| if a > b { a } else { b }),
-        Op::Lesser => args.zip(out, |a: T, b| if a < b { a } else { b }),
+        RowOp::Add => args.zip(out, T::plus),
+        RowOp::Sub => args.zip(out, T::minus),
+        RowOp::Mul => args.zip(out, T::times),
+        RowOp::Greater => args.zip(out, |a: T, b| if a > b { a } else { b }),
+        RowOp::Lesser => args.zip(out, |a: T, b| if a < b { a } else { b }),
         op => unreachable!("the builder makes no {op:?} of this kind"),
     }
 }
 
 #[inline(always)]
-fn float<T: Float>(args: &Args, out: &mut Tile) {
+fn float<T: Float>(args: &Arguments, out: &mut Tile) {
     match args.inst.op {
-        Op::Div => args.zip(out, T::over),
-        Op::Sqrt => args.map(out, T::root),
-        Op::Floor => args.map(out, T::round_down),
-        Op::Round => args.map(out, T::round_to_even),
-        Op::Scale => args.zip(out, T::scale),
-        Op::Exponent => args.map(out, T::exponent),
-        Op::Fma => {
+        RowOp::Div => args.zip(out, T::over),
+        RowOp::Sqrt => args.map(out, T::root),
+        RowOp::Floor => args.map(out, T::round_down),
+        RowOp::Round => args.map(out, T::round_to_even),
+        RowOp::Scale => args.zip(out, T::scale),
+        RowOp::Exponent => args.map(out, T::exponent),
+        RowOp::Fma => {
             for (((out, &a), &b), &c) in out.as_mut().iter_mut().zip(args.get(0)).zip(args.get(1)).zip(args.get(2)) {
                 *out = T::fma(a, b, c);
             }
@@ -236,9 +240,9 @@ fn float<T: Float>(args: &Args, out: &mut Tile) {
 }
 
 #[inline(always)]
-fn test<T: Number>(compare: Compare, args: &Args, holds: &mut [bool]) {
+fn test<T: Number>(compare: Compare, args: &Arguments, holds: &mut [bool]) {
     #[inline(always)]
-    fn each<T: Number>(args: &Args, holds: &mut [bool], f: impl Fn(&T, &T) -> bool) {
+    fn each<T: Number>(args: &Arguments, holds: &mut [bool], f: impl Fn(&T, &T) -> bool) {
         for ((holds, a), b) in holds.iter_mut().zip(args.get(0)).zip(args.get(1)) {
             *holds = f(a, b);
         }
@@ -252,7 +256,7 @@ fn test<T: Number>(compare: Compare, args: &Args, holds: &mut [bool]) {
 }
 
 #[inline(always)]
-fn blend<T: Pod>(holds: &[bool], args: &Args, out: &mut Tile) {
+fn blend<T: Pod>(holds: &[bool], args: &Arguments, out: &mut Tile) {
     for (((out, &holds), &then), &otherwise) in
         out.as_mut::<T>().iter_mut().zip(holds).zip(args.get(2)).zip(args.get(3))
     {
@@ -261,7 +265,7 @@ fn blend<T: Pod>(holds: &[bool], args: &Args, out: &mut Tile) {
 }
 
 #[inline(never)]
-fn plain(op: Elementwise, dtype: DType, args: &Args, out: &mut Tile) {
+fn plain(op: Elementwise, dtype: DType, args: &Arguments, out: &mut Tile) {
     for index in 0..args.len {
         let arg = |position| match Kind::of(dtype) {
             Kind::F32 if dtype == DType::Bool => Scalar::Int(args.get::<f32>(position)[index] as i128),

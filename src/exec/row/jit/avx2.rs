@@ -8,7 +8,7 @@ use iced_x86::Register::{self, R9D};
 
 use super::asm::{Address, Asm, emit, xmm, ymm};
 use super::isa::{Isa, Memory, Vector, by_width, combining, fused_multiply_add, predicate};
-use crate::exec::row::{Kind, Op};
+use crate::exec::row::{Kind, RowOp};
 use crate::ir::{Compare, Reduce};
 use crate::tensor::{DType, Scalar};
 
@@ -55,7 +55,8 @@ impl Isa for Avx2 {
             DType::U32 => VEX_Vpmovzxdq_ymm_xmmm128,
         };
         for (half, &register) in to.registers().iter().enumerate() {
-            let (value, elements) = (ymm(register), address.plus(4 * half as isize * stride));
+            let value = ymm(register);
+            let elements = address.plus(4 * half as isize * stride);
             match partial {
                 true => {
                     let mask = partial_mask(asm, to.kind, half);
@@ -78,7 +79,9 @@ impl Isa for Avx2 {
             return None;
         }
         for (half, &register) in from.registers().iter().enumerate() {
-            let (elements, value, [low, high]) = (address.plus(4 * half as isize * stride), ymm(register), SPARE);
+            let elements = address.plus(4 * half as isize * stride);
+            let value = ymm(register);
+            let [low, high] = SPARE;
             match dtype {
                 _ if stream => emit!(asm, VEX_Vmovntps_m256_ymm, elements, value),
                 _ if partial => {
@@ -100,27 +103,34 @@ impl Isa for Avx2 {
                         emit!(asm, VEX_Vmovq_xmmm64_xmm, elements, xmm(low));
                     }
                 }
-                _ => emit!(asm, VEX_Vmovups_ymmm256_ymm, elements, value),
+                DType::F32 | DType::F64 | DType::I64 | DType::U64 => {
+                    emit!(asm, VEX_Vmovups_ymmm256_ymm, elements, value)
+                }
+                DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 | DType::U32 => {
+                    unreachable!("narrow integers have no encoding")
+                }
             }
         }
         Some(())
     }
 
-    fn compute(&self, asm: &mut Asm, op: Op, to: Vector, args: &[Vector]) -> Option<()> {
+    fn compute(&self, asm: &mut Asm, op: RowOp, to: Vector, args: &[Vector]) -> Option<()> {
         match op {
-            Op::Choose(compare) => choose(asm, compare, to, args),
-            Op::Convert => convert(asm, to, args[0])?,
-            Op::Narrow(dtype) => narrow(asm, dtype, ymm(to.halves[0]), ymm(args[0].halves[0])),
+            RowOp::Choose(compare) => choose(asm, compare, to, args),
+            RowOp::Convert => convert(asm, to, args[0])?,
+            RowOp::Narrow(dtype) => narrow(asm, dtype, ymm(to.halves[0]), ymm(args[0].halves[0])),
             _ => {
                 for (half, &register) in to.registers().iter().enumerate() {
-                    let (kind, to, arg) = (to.kind, ymm(register), |position: usize| ymm(args[position].halves[half]));
+                    let kind = to.kind;
+                    let to = ymm(register);
+                    let arg = |position: usize| ymm(args[position].halves[half]);
                     match op {
-                        Op::Fma => fused_multiply_add(asm, fma_codes(kind), to, [0, 1, 2].map(arg)),
-                        Op::Scale => scale(asm, kind, to, arg(0), arg(1))?,
-                        Op::Exponent => exponent(asm, kind, to, arg(0))?,
-                        Op::Sqrt => emit!(asm, encoding(op, kind)?, to, arg(0)),
-                        Op::Round => emit!(asm, encoding(op, kind)?, to, arg(0), 8),
-                        Op::Floor => emit!(asm, encoding(op, kind)?, to, arg(0), 9),
+                        RowOp::Fma => fused_multiply_add(asm, fma_codes(kind), to, [0, 1, 2].map(arg)),
+                        RowOp::Scale => scale(asm, kind, to, arg(0), arg(1))?,
+                        RowOp::Exponent => exponent(asm, kind, to, arg(0))?,
+                        RowOp::Sqrt => emit!(asm, encoding(op, kind)?, to, arg(0)),
+                        RowOp::Round => emit!(asm, encoding(op, kind)?, to, arg(0), 8),
+                        RowOp::Floor => emit!(asm, encoding(op, kind)?, to, arg(0), 9),
                         _ => binary(asm, op, kind, to, arg(0), arg(args.len() - 1))?,
                     }
                 }
@@ -131,7 +141,9 @@ impl Isa for Avx2 {
 
     fn accumulate(&self, asm: &mut Asm, op: Reduce, total: Vector, value: Vector, partial: bool) -> Option<()> {
         for (half, &register) in total.registers().iter().enumerate() {
-            let (kind, total, value) = (total.kind, ymm(register), ymm(value.halves[half]));
+            let kind = total.kind;
+            let total = ymm(register);
+            let value = ymm(value.halves[half]);
             combine(asm, op, kind, if partial { ymm(SPARE[0]) } else { total }, total, value)?;
             if partial {
                 let mask = partial_mask(asm, kind, half);
@@ -141,8 +153,10 @@ impl Isa for Avx2 {
         Some(())
     }
 
-    fn fold_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()> {
-        let (kind, [low, high], spare) = (total.kind, total.halves.map(ymm), ymm(SPARE[0]));
+    fn reduce_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()> {
+        let kind = total.kind;
+        let [low, high] = total.halves.map(ymm);
+        let spare = ymm(SPARE[0]);
         if kind != Kind::F32 {
             combine(asm, op, kind, low, low, high)?;
         }
@@ -182,23 +196,23 @@ fn splat(asm: &mut Asm, kind: Kind, value: f64) -> MemoryOperand {
 }
 
 /// The one instruction that does an operation.
-fn encoding(op: Op, kind: Kind) -> Option<Code> {
+fn encoding(op: RowOp, kind: Kind) -> Option<Code> {
     let float = |single, double| Some(by_width(kind, single, double));
     match (op, kind) {
-        (Op::And, _) => Some(VEX_Vpand_ymm_ymm_ymmm256),
-        (Op::Or, _) => Some(VEX_Vpor_ymm_ymm_ymmm256),
-        (Op::Xor, _) => Some(VEX_Vpxor_ymm_ymm_ymmm256),
-        (Op::Add, Kind::Int) => Some(VEX_Vpaddq_ymm_ymm_ymmm256),
-        (Op::Sub, Kind::Int) => Some(VEX_Vpsubq_ymm_ymm_ymmm256),
+        (RowOp::And, _) => Some(VEX_Vpand_ymm_ymm_ymmm256),
+        (RowOp::Or, _) => Some(VEX_Vpor_ymm_ymm_ymmm256),
+        (RowOp::Xor, _) => Some(VEX_Vpxor_ymm_ymm_ymmm256),
+        (RowOp::Add, Kind::Int) => Some(VEX_Vpaddq_ymm_ymm_ymmm256),
+        (RowOp::Sub, Kind::Int) => Some(VEX_Vpsubq_ymm_ymm_ymmm256),
         (_, Kind::Int) => None,
-        (Op::Add, _) => float(VEX_Vaddps_ymm_ymm_ymmm256, VEX_Vaddpd_ymm_ymm_ymmm256),
-        (Op::Sub, _) => float(VEX_Vsubps_ymm_ymm_ymmm256, VEX_Vsubpd_ymm_ymm_ymmm256),
-        (Op::Mul, _) => float(VEX_Vmulps_ymm_ymm_ymmm256, VEX_Vmulpd_ymm_ymm_ymmm256),
-        (Op::Div, _) => float(VEX_Vdivps_ymm_ymm_ymmm256, VEX_Vdivpd_ymm_ymm_ymmm256),
-        (Op::Greater, _) => float(VEX_Vmaxps_ymm_ymm_ymmm256, VEX_Vmaxpd_ymm_ymm_ymmm256),
-        (Op::Lesser, _) => float(VEX_Vminps_ymm_ymm_ymmm256, VEX_Vminpd_ymm_ymm_ymmm256),
-        (Op::Sqrt, _) => float(VEX_Vsqrtps_ymm_ymmm256, VEX_Vsqrtpd_ymm_ymmm256),
-        (Op::Floor | Op::Round, _) => float(VEX_Vroundps_ymm_ymmm256_imm8, VEX_Vroundpd_ymm_ymmm256_imm8),
+        (RowOp::Add, _) => float(VEX_Vaddps_ymm_ymm_ymmm256, VEX_Vaddpd_ymm_ymm_ymmm256),
+        (RowOp::Sub, _) => float(VEX_Vsubps_ymm_ymm_ymmm256, VEX_Vsubpd_ymm_ymm_ymmm256),
+        (RowOp::Mul, _) => float(VEX_Vmulps_ymm_ymm_ymmm256, VEX_Vmulpd_ymm_ymm_ymmm256),
+        (RowOp::Div, _) => float(VEX_Vdivps_ymm_ymm_ymmm256, VEX_Vdivpd_ymm_ymm_ymmm256),
+        (RowOp::Greater, _) => float(VEX_Vmaxps_ymm_ymm_ymmm256, VEX_Vmaxpd_ymm_ymm_ymmm256),
+        (RowOp::Lesser, _) => float(VEX_Vminps_ymm_ymm_ymmm256, VEX_Vminpd_ymm_ymm_ymmm256),
+        (RowOp::Sqrt, _) => float(VEX_Vsqrtps_ymm_ymmm256, VEX_Vsqrtpd_ymm_ymmm256),
+        (RowOp::Floor | RowOp::Round, _) => float(VEX_Vroundps_ymm_ymmm256_imm8, VEX_Vroundpd_ymm_ymmm256_imm8),
         _ => None,
     }
 }
@@ -215,9 +229,9 @@ fn compare_code(kind: Kind) -> Code {
 }
 
 /// It may use the last spare register.
-fn binary(asm: &mut Asm, op: Op, kind: Kind, to: Register, a: Register, b: Register) -> Option<()> {
-    if let (Op::Greater | Op::Lesser, Kind::Int) = (op, kind) {
-        let (larger, smaller) = if op == Op::Greater { (a, b) } else { (b, a) };
+fn binary(asm: &mut Asm, op: RowOp, kind: Kind, to: Register, a: Register, b: Register) -> Option<()> {
+    if let (RowOp::Greater | RowOp::Lesser, Kind::Int) = (op, kind) {
+        let (larger, smaller) = if op == RowOp::Greater { (a, b) } else { (b, a) };
         emit!(asm, VEX_Vpcmpgtq_ymm_ymm_ymmm256, ymm(SPARE[1]), larger, smaller);
         emit!(asm, VEX_Vblendvps_ymm_ymm_ymmm256_ymm, to, b, a, ymm(SPARE[1]));
     } else {
@@ -233,11 +247,12 @@ fn combine(asm: &mut Asm, op: Reduce, kind: Kind, to: Register, total: Register,
     // The instruction takes on a NaN of the value's. For one of the total's, all bits set are a NaN too.
     emit!(asm, compare_code(kind), ymm(SPARE[1]), total, total, predicate(Compare::Ne));
     binary(asm, combining(op), kind, to, total, value)?;
-    binary(asm, Op::Or, kind, to, to, ymm(SPARE[1]))
+    binary(asm, RowOp::Or, kind, to, to, ymm(SPARE[1]))
 }
 
 fn choose(asm: &mut Asm, compare: Compare, to: Vector, args: &[Vector]) {
-    let (kind, [low, high]) = (args[0].kind, SPARE);
+    let kind = args[0].kind;
+    let [low, high] = SPARE;
     for (half, test) in SPARE.map(ymm).into_iter().enumerate().take(args[0].registers().len()) {
         let [a, b] = [0, 1].map(|position| ymm(args[position].halves[half]));
         match (kind, compare) {
@@ -266,7 +281,9 @@ fn choose(asm: &mut Asm, compare: Compare, to: Vector, args: &[Vector]) {
 }
 
 fn convert(asm: &mut Asm, to: Vector, from: Vector) -> Option<()> {
-    let ([low, high], [from_low, from_high], spare) = (to.halves, from.halves, SPARE[0]);
+    let [low, high] = to.halves;
+    let [from_low, from_high] = from.halves;
+    let spare = SPARE[0];
     match (from.kind, to.kind) {
         (Kind::F32, Kind::F64) => {
             emit!(asm, VEX_Vextractf128_xmmm128_ymm_imm8, xmm(spare), ymm(from_low), 1);
@@ -307,7 +324,8 @@ fn format(kind: Kind) -> (u32, u32) {
 
 /// Two factors reach the denormals, and only the second one rounds.
 fn scale(asm: &mut Asm, kind: Kind, to: Register, x: Register, power: Register) -> Option<()> {
-    let ([rest, half], (shift, bias)) = (SPARE.map(ymm), format(kind));
+    let [rest, half] = SPARE.map(ymm);
+    let (shift, bias) = format(kind);
     match kind {
         Kind::F32 => emit!(asm, VEX_Vcvtps2dq_ymm_ymmm256, rest, power),
         _ => emit!(asm, VEX_Vcvtpd2dq_xmm_ymmm256, xmm(SPARE[0]), power),
@@ -322,21 +340,23 @@ fn scale(asm: &mut Asm, kind: Kind, to: Register, x: Register, power: Register) 
         }
         emit!(asm, by_width(kind, VEX_Vpslld_ymm_ymm_imm8, VEX_Vpsllq_ymm_ymm_imm8), ymm(factor), ymm(factor), shift);
     }
-    binary(asm, Op::Mul, kind, to, x, half)?;
-    binary(asm, Op::Mul, kind, to, to, rest)
+    binary(asm, RowOp::Mul, kind, to, x, half)?;
+    binary(asm, RowOp::Mul, kind, to, to, rest)
 }
 
 /// Reads the exponent's bits as the fraction of a float whose last place is 1. A denormal is raised first.
 fn exponent(asm: &mut Asm, kind: Kind, to: Register, x: Register) -> Option<()> {
-    let ([is_denormal, bits], (shift, bias)) = (SPARE.map(ymm), format(kind));
-    let (unit, least) = (libm::exp2(shift.into()), libm::exp2(1.0 - f64::from(bias)));
+    let [is_denormal, bits] = SPARE.map(ymm);
+    let (shift, bias) = format(kind);
+    let unit = libm::exp2(shift.into());
+    let least = libm::exp2(1.0 - f64::from(bias));
     let [unit, least, zero, raise] = [unit, least, unit + f64::from(bias), shift.into()].map(|v| splat(asm, kind, v));
     emit!(asm, compare_code(kind), is_denormal, x, least, predicate(Compare::Lt));
-    emit!(asm, encoding(Op::Mul, kind)?, bits, x, unit);
+    emit!(asm, encoding(RowOp::Mul, kind)?, bits, x, unit);
     emit!(asm, VEX_Vblendvps_ymm_ymm_ymmm256_ymm, bits, x, bits, is_denormal);
     emit!(asm, by_width(kind, VEX_Vpsrld_ymm_ymm_imm8, VEX_Vpsrlq_ymm_ymm_imm8), bits, bits, shift);
     emit!(asm, VEX_Vpor_ymm_ymm_ymmm256, bits, bits, unit);
-    emit!(asm, encoding(Op::Sub, kind)?, bits, bits, zero);
+    emit!(asm, encoding(RowOp::Sub, kind)?, bits, bits, zero);
     emit!(asm, VEX_Vpand_ymm_ymm_ymmm256, is_denormal, is_denormal, raise);
-    binary(asm, Op::Sub, kind, to, bits, is_denormal)
+    binary(asm, RowOp::Sub, kind, to, bits, is_denormal)
 }

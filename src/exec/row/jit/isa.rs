@@ -3,7 +3,7 @@
 use iced_x86::{Code, MemoryOperand, Register};
 
 use super::asm::{Address, Asm, emit};
-use crate::exec::row::{Kind, Op};
+use crate::exec::row::{Kind, RowOp};
 use crate::ir::{Compare, Reduce};
 use crate::tensor::DType;
 
@@ -44,11 +44,11 @@ pub trait Isa {
     fn broadcast(&self, asm: &mut Asm, register: u32, kind: Kind, element: MemoryOperand);
     fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()>;
     fn store(&self, asm: &mut Asm, to: Memory, from: Vector) -> Option<()>;
-    fn compute(&self, asm: &mut Asm, op: Op, to: Vector, args: &[Vector]) -> Option<()>;
+    fn compute(&self, asm: &mut Asm, op: RowOp, to: Vector, args: &[Vector]) -> Option<()>;
     /// Combines `value` into `total`, lane by lane.
     fn accumulate(&self, asm: &mut Asm, op: Reduce, total: Vector, value: Vector, partial: bool) -> Option<()>;
     /// Combines the first `width` lanes into one element in memory. `total` is used up.
-    fn fold_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()>;
+    fn reduce_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()>;
 }
 
 /// The immediate of a comparison instruction, for floats and integers alike.
@@ -61,13 +61,13 @@ pub fn predicate(compare: Compare) -> u32 {
     }
 }
 
-/// The operation that a fold repeats, NaN aside.
-pub fn combining(op: Reduce) -> Op {
+/// The operation that a reduction repeats, NaN aside.
+pub fn combining(op: Reduce) -> RowOp {
     match op {
-        Reduce::Sum => Op::Add,
-        Reduce::Prod => Op::Mul,
-        Reduce::Max => Op::Greater,
-        Reduce::Min => Op::Lesser,
+        Reduce::Sum => RowOp::Add,
+        Reduce::Prod => RowOp::Mul,
+        Reduce::Max => RowOp::Greater,
+        Reduce::Min => RowOp::Lesser,
     }
 }
 
@@ -75,7 +75,7 @@ pub fn by_width(kind: Kind, narrow: Code, wide: Code) -> Code {
     if kind == Kind::F32 { narrow } else { wide }
 }
 
-/// `to = a b + c`, from the instruction that overwrites a factor, the one that overwrites the addend, and a move.
+/// `to = a b + c`, from the instruction that overwrites a factor, the one that overwrites the addend, and a copy.
 pub fn fused_multiply_add(asm: &mut Asm, [scale, add, copy]: [Code; 3], to: Register, [a, b, c]: [Register; 3]) {
     if to == a || to == b {
         return emit!(asm, scale, to, if to == a { b } else { a }, c);

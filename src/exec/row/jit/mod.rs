@@ -19,7 +19,8 @@ use smallvec::SmallVec;
 
 use self::asm::{Address, Asm, emit};
 use self::isa::{Isa, Memory, Vector};
-use super::{Access, Id, Inst, Kind, Op, Program};
+use super::{Access, Id, Inst, Kind, RowOp, RowProgram};
+use crate::exec::memory::CACHE_LINE;
 use crate::ir::Reduce;
 
 // The first three are the arguments, and `asm::POOL` is the fourth. RAX is for any short use.
@@ -34,6 +35,12 @@ const HELD: [Register; 7] = [R11, RBX, RBP, R12, R13, R14, R15];
 
 /// Room on the stack for the elements of one vector, side by side. R10 takes them there and back.
 const STAGE_BYTES: i32 = 128;
+
+/// The numbers of interleaved copies of a program to try, until one fits the registers.
+const COPIES: [usize; 6] = [8, 6, 4, 3, 2, 1];
+/// More copies pay only for more than `LONG_PROGRAM` instructions, on lines that are much longer than they are.
+const USUAL_COPIES: usize = 4;
+const LONG_PROGRAM: usize = 32;
 
 type Entry = unsafe extern "sysv64" fn(pointers: *mut *mut u8, lanes: usize, lines: usize, pool: *const u8);
 
@@ -55,19 +62,18 @@ impl Compiled {
     }
 }
 
-pub fn compile(program: &Program, arch: Arch) -> Option<Compiled> {
+pub fn compile(program: &RowProgram, arch: Arch) -> Option<Compiled> {
     let isa: &dyn Isa = match arch {
         Arch::V4(_) => &avx512::Avx512,
         Arch::V3(_) if is_x86_feature_detected!("f16c") => &avx2::Avx2,
         _ => return None,
     };
-    // More than four copies pay only for a long chain of operations, on lines that are much longer than they are.
-    let most = if program.insts.len() > 32 && program.width == Program::WIDE {
-        8
+    let most = if program.insts.len() > LONG_PROGRAM && program.width == RowProgram::WIDE {
+        COPIES[0]
     } else {
-        (program.width / isa.lanes() / 2).clamp(1, 4)
+        (program.width / isa.lanes() / 2).clamp(1, USUAL_COPIES)
     };
-    let mut choices = [8, 6, 4, 3, 2, 1].into_iter().filter(|&copies| copies <= most);
+    let mut choices = COPIES.into_iter().filter(|&copies| copies <= most);
     let asm = choices.find_map(|copies| Emitter::new(program, isa).function(copies))?;
     asm.finish().map(|(pages, pool)| Compiled { pages, pool })
 }
@@ -76,19 +82,20 @@ pub fn compile(program: &Program, arch: Arch) -> Option<Compiled> {
 type Copies = SmallVec<[Vector; 4]>;
 
 struct Emitter<'a> {
-    program: &'a Program,
+    program: &'a RowProgram,
     isa: &'a dyn Isa,
     asm: Asm,
     last_uses: Vec<Id>,
     /// The free registers, as bits.
     free: u32,
-    /// The registers of each live value, and the running totals of each fold along the lanes.
+    /// The registers of each live value, and the running totals of each reduction along the lanes.
     values: Vec<Copies>,
 }
 
 impl<'a> Emitter<'a> {
-    fn new(program: &'a Program, isa: &'a dyn Isa) -> Self {
-        let (free, values) = ((1 << isa.registers()) - 1, vec![Copies::new(); program.insts.len()]);
+    fn new(program: &'a RowProgram, isa: &'a dyn Isa) -> Self {
+        let free = (1 << isa.registers()) - 1;
+        let values = vec![Copies::new(); program.insts.len()];
         Self { program, isa, asm: Asm::new(), last_uses: program.last_uses(), free, values }
     }
 
@@ -121,13 +128,15 @@ impl<'a> Emitter<'a> {
     }
 
     fn line(&mut self, copies: usize) -> Option<()> {
-        let folds: Vec<_> = (self.program.insts.iter().enumerate())
+        let reductions: Vec<_> = (self.program.insts.iter().enumerate())
             .filter_map(|(id, inst)| match inst.op {
-                Op::Fold(op, access) if self.program.operands[access.operand].lane == 0 => Some((id, op, access)),
+                RowOp::Accumulate(op, access) if self.program.operands[access.operand].lane == 0 => {
+                    Some((id, op, access))
+                }
                 _ => None,
             })
             .collect();
-        for &(id, op, access) in &folds {
+        for &(id, op, access) in &reductions {
             let kind = Kind::of(access.dtype);
             let totals = if self.is_widening_sum(id) { 1 } else { copies };
             self.values[id] = (0..totals).map(|_| self.allot(kind)).collect::<Option<_>>()?;
@@ -136,13 +145,13 @@ impl<'a> Emitter<'a> {
             }
         }
         self.vectors(copies)?;
-        for (id, op, access) in folds {
+        for (id, op, access) in reductions {
             let totals = self.values[id].clone();
             for from in (1..totals.len()).rev() {
                 self.isa.accumulate(&mut self.asm, op, totals[from / 2], totals[from], false)?;
             }
             let into = self.memory(access, 0, false).address;
-            self.isa.fold_lanes(&mut self.asm, op, totals[0], self.program.width, into)?;
+            self.isa.reduce_lanes(&mut self.asm, op, totals[0], self.program.width, into)?;
         }
         Some(())
     }
@@ -153,7 +162,7 @@ impl<'a> Emitter<'a> {
         let [whole, partial, done] = [(); 3].map(|()| self.asm.label());
         emit!(self.asm, Xor_r64_rm64, LANE, LANE);
         let stream = self.program.insts.iter().find_map(|inst| match inst.op {
-            Op::Store(access) if self.program.operands[access.operand].stream => Some(access),
+            RowOp::Store(access) if self.program.operands[access.operand].stream => Some(access),
             _ => None,
         });
         if let Some(access) = stream {
@@ -218,7 +227,7 @@ impl<'a> Emitter<'a> {
             for &arg in &uniform {
                 self.values[arg] = Copies::from_elem(self.broadcast(arg)?, copies);
             }
-            if !matches!(inst.op, Op::Fold(..)) {
+            if !matches!(inst.op, RowOp::Accumulate(..)) {
                 self.values[id].clear();
             }
             let is_widening_sum = self.is_widening_sum(id);
@@ -240,7 +249,7 @@ impl<'a> Emitter<'a> {
 
     fn is_widening_sum(&self, id: Id) -> bool {
         let Inst { op, kind, .. } = self.program.insts[id];
-        matches!(op, Op::Fold(_, access) if Kind::of(access.dtype) != kind)
+        matches!(op, RowOp::Accumulate(_, access) if Kind::of(access.dtype) != kind)
     }
 
     /// Adds all copies of an f32 to one f64 total. Widening costs several instructions, so the copies are first added
@@ -251,7 +260,7 @@ impl<'a> Emitter<'a> {
             let narrow = self.allot(Kind::F32)?;
             let sum = self.add_in_pairs(group, narrow)?;
             let wide = self.allot(Kind::F64)?;
-            self.isa.compute(&mut self.asm, Op::Convert, wide, &[sum])?;
+            self.isa.compute(&mut self.asm, RowOp::Convert, wide, &[sum])?;
             self.isa.accumulate(&mut self.asm, Reduce::Sum, self.values[id][0], wide, partial)?;
             self.release(wide);
             self.release(narrow);
@@ -268,7 +277,7 @@ impl<'a> Emitter<'a> {
         let low = self.add_in_pairs(low, to)?;
         let spare = self.allot(Kind::F32)?;
         let high = self.add_in_pairs(high, spare)?;
-        self.isa.compute(&mut self.asm, Op::Add, to, &[low, high])?;
+        self.isa.compute(&mut self.asm, RowOp::Add, to, &[low, high])?;
         self.release(spare);
         Some(to)
     }
@@ -278,25 +287,28 @@ impl<'a> Emitter<'a> {
         let Inst { op, kind, ref args } = self.program.insts[id];
         let args: Copies = args.iter().map(|&arg| self.values[arg][copy]).collect();
         match op {
-            Op::Prefetch(_) if partial => {}
-            Op::Prefetch(access) => {
+            RowOp::Prefetch(_) if partial => {}
+            RowOp::Prefetch(access) => {
                 let Memory { address, stride, .. } = self.memory(access, copy, false);
                 let bytes = stride * self.isa.lanes() as isize;
-                for offset in (0..bytes).step_by(64).filter(|offset| (copy as isize * bytes + offset) % 64 == 0) {
+                for offset in (0..bytes)
+                    .step_by(CACHE_LINE)
+                    .filter(|offset| (copy as isize * bytes + offset) % CACHE_LINE as isize == 0)
+                {
                     emit!(self.asm, Prefetcht1_m8, address.plus(offset));
                 }
             }
-            Op::Store(access) => self.store(access, copy, partial, args[0])?,
-            Op::Fold(op, access) if self.program.operands[access.operand].lane == 0 => {
+            RowOp::Store(access) => self.store(access, copy, partial, args[0])?,
+            RowOp::Accumulate(op, access) if self.program.operands[access.operand].lane == 0 => {
                 self.isa.accumulate(&mut self.asm, op, self.values[id][copy], args[0], partial)?;
             }
-            Op::Fold(op, access) => {
+            RowOp::Accumulate(op, access) => {
                 let total = self.load(access, copy, partial)?;
                 self.isa.accumulate(&mut self.asm, op, total, args[0], false)?;
                 self.store(access, copy, partial, total)?;
                 self.release(total);
             }
-            Op::Load(access) => {
+            RowOp::Load(access) => {
                 let to = self.load(access, copy, partial)?;
                 self.values[id].push(to);
             }
@@ -313,9 +325,10 @@ impl<'a> Emitter<'a> {
     }
 
     fn load(&mut self, access: Access, copy: usize, partial: bool) -> Option<Vector> {
-        let (to, memory) = (self.allot(Kind::of(access.dtype))?, self.memory(access, copy, partial));
+        let to = self.allot(Kind::of(access.dtype))?;
+        let memory = self.memory(access, copy, partial);
         if self.isa.load(&mut self.asm, to, memory).is_none() {
-            self.move_elements(staged(memory), memory, partial);
+            self.copy_elements(staged(memory), memory, partial);
             self.isa.load(&mut self.asm, to, staged(memory))?;
         }
         Some(to)
@@ -325,18 +338,19 @@ impl<'a> Emitter<'a> {
         let memory = self.memory(access, copy, partial);
         if self.isa.store(&mut self.asm, memory, from).is_none() {
             self.isa.store(&mut self.asm, staged(memory), from)?;
-            self.move_elements(memory, staged(memory), partial);
+            self.copy_elements(memory, staged(memory), partial);
         }
         Some(())
     }
 
     /// Copies a vector's elements one by one, for the strides and masks that an instruction set lacks.
-    fn move_elements(&mut self, to: Memory, from: Memory, partial: bool) {
+    fn copy_elements(&mut self, to: Memory, from: Memory, partial: bool) {
         let (read, wide, write, narrow) = match to.dtype.size() {
             1 => (Movzx_r32_rm8, R10D, Mov_rm8_r8, R10L),
             2 => (Movzx_r32_rm16, R10D, Mov_rm16_r16, R10W),
             4 => (Mov_r32_rm32, R10D, Mov_rm32_r32, R10D),
-            _ => (Mov_r64_rm64, R10, Mov_rm64_r64, R10),
+            8 => (Mov_r64_rm64, R10, Mov_rm64_r64, R10),
+            size => unreachable!("no dtype has {size} bytes"),
         };
         let done = self.asm.label();
         for lane in 0..self.isa.lanes() as isize {
@@ -355,8 +369,8 @@ impl<'a> Emitter<'a> {
     fn is_uniform(&self, id: Id) -> bool {
         let Inst { op, kind, .. } = self.program.insts[id];
         match op {
-            Op::Constant(_) => true,
-            Op::Load(access) => self.program.operands[access.operand].lane == 0 && access.dtype == kind.dtype(),
+            RowOp::Constant(_) => true,
+            RowOp::Load(access) => self.program.operands[access.operand].lane == 0 && access.dtype == kind.dtype(),
             _ => false,
         }
     }
@@ -365,8 +379,8 @@ impl<'a> Emitter<'a> {
         let Inst { op, kind, .. } = self.program.insts[id];
         let register = self.allot(Kind::F32)?.halves[0];
         match op {
-            Op::Constant(bits) => self.constant(register, kind, bits),
-            Op::Load(access) => {
+            RowOp::Constant(bits) => self.constant(register, kind, bits),
+            RowOp::Load(access) => {
                 let address = self.memory(access, 0, false).address;
                 self.isa.broadcast(&mut self.asm, register, kind, address.plus(0));
             }

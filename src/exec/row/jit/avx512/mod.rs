@@ -8,7 +8,7 @@ use iced_x86::{Instruction, MemoryOperand};
 
 use super::asm::{Address, Asm, emit, xmm, ymm, zmm};
 use super::isa::{Isa, Memory, Vector, by_width, combining, fused_multiply_add, predicate};
-use crate::exec::row::{Kind, Op};
+use crate::exec::row::{Kind, RowOp};
 use crate::ir::{Compare, Reduce};
 use crate::tensor::DType;
 
@@ -119,43 +119,45 @@ impl Isa for Avx512 {
         }
         let spare = zmm(SPARE[0]);
         for (half, &register) in from.registers().iter().enumerate() {
-            let (to, from, mask) =
-                (address.plus(8 * half as isize * stride), zmm(register), Mask::of_half(partial, half));
-            match (dtype, dtype.size()) {
+            let to = address.plus(8 * half as isize * stride);
+            let from = zmm(register);
+            let mask = Mask::of_half(partial, half);
+            match dtype {
                 _ if stream => emit!(asm, EVEX_Vmovntps_m512_zmm, to, from),
-                (DType::F32, _) => emit!(asm, EVEX_Vmovups_zmmm512_k1z_zmm, to, from; mask),
-                (DType::F16, _) => emit!(asm, EVEX_Vcvtps2ph_ymmm256_k1z_zmm_imm8_sae, to, from, 0; mask),
-                (DType::BF16, _) => {
+                DType::F32 => emit!(asm, EVEX_Vmovups_zmmm512_k1z_zmm, to, from; mask),
+                DType::F16 => emit!(asm, EVEX_Vcvtps2ph_ymmm256_k1z_zmm_imm8_sae, to, from, 0; mask),
+                DType::BF16 => {
                     emit!(asm, EVEX_Vpsrld_zmm_k1z_zmmm512b32_imm8, spare, from, 16);
                     emit!(asm, EVEX_Vpmovdw_ymmm256_k1z_zmm, to, spare; mask);
                 }
-                (DType::Bool, _) => {
+                DType::Bool => {
                     emit!(asm, EVEX_Vcvttps2dq_zmm_k1z_zmmm512b32_sae, spare, from);
                     emit!(asm, EVEX_Vpmovdb_xmmm128_k1z_zmm, to, spare; mask);
                 }
-                (_, 1) => emit!(asm, EVEX_Vpmovqb_xmmm64_k1z_zmm, to, from; mask),
-                (_, 2) => emit!(asm, EVEX_Vpmovqw_xmmm128_k1z_zmm, to, from; mask),
-                (_, 4) => emit!(asm, EVEX_Vpmovqd_ymmm256_k1z_zmm, to, from; mask),
-                _ => emit!(asm, EVEX_Vmovupd_zmmm512_k1z_zmm, to, from; mask),
+                DType::I8 | DType::U8 => emit!(asm, EVEX_Vpmovqb_xmmm64_k1z_zmm, to, from; mask),
+                DType::I16 | DType::U16 => emit!(asm, EVEX_Vpmovqw_xmmm128_k1z_zmm, to, from; mask),
+                DType::I32 | DType::U32 => emit!(asm, EVEX_Vpmovqd_ymmm256_k1z_zmm, to, from; mask),
+                DType::F64 | DType::I64 | DType::U64 => emit!(asm, EVEX_Vmovupd_zmmm512_k1z_zmm, to, from; mask),
             }
         }
         Some(())
     }
 
-    fn compute(&self, asm: &mut Asm, op: Op, to: Vector, args: &[Vector]) -> Option<()> {
+    fn compute(&self, asm: &mut Asm, op: RowOp, to: Vector, args: &[Vector]) -> Option<()> {
         match op {
-            Op::Choose(compare) => choose(asm, compare, to, args),
-            Op::Convert => convert(asm, to, args[0]),
-            Op::Narrow(dtype) => narrow(asm, dtype, zmm(to.halves[0]), zmm(args[0].halves[0])),
+            RowOp::Choose(compare) => choose(asm, compare, to, args),
+            RowOp::Convert => convert(asm, to, args[0]),
+            RowOp::Narrow(dtype) => narrow(asm, dtype, zmm(to.halves[0]), zmm(args[0].halves[0])),
             _ => {
                 for (half, &register) in to.registers().iter().enumerate() {
-                    let (code, to, arg) =
-                        (encoding(op, to.kind), zmm(register), |position: usize| zmm(args[position].halves[half]));
+                    let code = encoding(op, to.kind);
+                    let to = zmm(register);
+                    let arg = |position: usize| zmm(args[position].halves[half]);
                     match op {
-                        Op::Fma => fused_multiply_add(asm, fma_codes(args[0].kind), to, [0, 1, 2].map(arg)),
-                        Op::Sqrt | Op::Exponent => emit!(asm, code?, to, arg(0)),
-                        Op::Round => emit!(asm, code?, to, arg(0), 8),
-                        Op::Floor => emit!(asm, code?, to, arg(0), 9),
+                        RowOp::Fma => fused_multiply_add(asm, fma_codes(args[0].kind), to, [0, 1, 2].map(arg)),
+                        RowOp::Sqrt | RowOp::Exponent => emit!(asm, code?, to, arg(0)),
+                        RowOp::Round => emit!(asm, code?, to, arg(0), 8),
+                        RowOp::Floor => emit!(asm, code?, to, arg(0), 9),
                         _ => emit!(asm, code?, to, arg(0), arg(1)),
                     }
                 }
@@ -170,8 +172,11 @@ impl Isa for Avx512 {
         })
     }
 
-    fn fold_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()> {
-        let (kind, [low, high], spare, all) = (total.kind, total.halves, SPARE[0], Mask::of_half(false, 0));
+    fn reduce_lanes(&self, asm: &mut Asm, op: Reduce, total: Vector, width: usize, into: Address) -> Option<()> {
+        let kind = total.kind;
+        let [low, high] = total.halves;
+        let spare = SPARE[0];
+        let all = Mask::of_half(false, 0);
         if kind != Kind::F32 {
             combine(asm, op, kind, low, high, all)?;
         }
@@ -192,27 +197,27 @@ impl Isa for Avx512 {
 }
 
 /// The one instruction that does an operation.
-fn encoding(op: Op, kind: Kind) -> Option<Code> {
+fn encoding(op: RowOp, kind: Kind) -> Option<Code> {
     let float = |single, double| Some(by_width(kind, single, double));
     match (op, kind) {
-        (Op::And, _) => Some(EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32),
-        (Op::Or, _) => Some(EVEX_Vpord_zmm_k1z_zmm_zmmm512b32),
-        (Op::Xor, _) => Some(EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32),
-        (Op::Add, Kind::Int) => Some(EVEX_Vpaddq_zmm_k1z_zmm_zmmm512b64),
-        (Op::Sub, Kind::Int) => Some(EVEX_Vpsubq_zmm_k1z_zmm_zmmm512b64),
-        (Op::Mul, Kind::Int) => Some(EVEX_Vpmullq_zmm_k1z_zmm_zmmm512b64),
-        (Op::Greater, Kind::Int) => Some(EVEX_Vpmaxsq_zmm_k1z_zmm_zmmm512b64),
-        (Op::Lesser, Kind::Int) => Some(EVEX_Vpminsq_zmm_k1z_zmm_zmmm512b64),
-        (Op::Add, _) => float(EVEX_Vaddps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vaddpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Sub, _) => float(EVEX_Vsubps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vsubpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Mul, _) => float(EVEX_Vmulps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vmulpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Div, _) => float(EVEX_Vdivps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vdivpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Greater, _) => float(EVEX_Vmaxps_zmm_k1z_zmm_zmmm512b32_sae, EVEX_Vmaxpd_zmm_k1z_zmm_zmmm512b64_sae),
-        (Op::Lesser, _) => float(EVEX_Vminps_zmm_k1z_zmm_zmmm512b32_sae, EVEX_Vminpd_zmm_k1z_zmm_zmmm512b64_sae),
-        (Op::Sqrt, _) => float(EVEX_Vsqrtps_zmm_k1z_zmmm512b32_er, EVEX_Vsqrtpd_zmm_k1z_zmmm512b64_er),
-        (Op::Exponent, _) => float(EVEX_Vgetexpps_zmm_k1z_zmmm512b32_sae, EVEX_Vgetexppd_zmm_k1z_zmmm512b64_sae),
-        (Op::Scale, _) => float(EVEX_Vscalefps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vscalefpd_zmm_k1z_zmm_zmmm512b64_er),
-        (Op::Floor | Op::Round, _) => {
+        (RowOp::And, _) => Some(EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32),
+        (RowOp::Or, _) => Some(EVEX_Vpord_zmm_k1z_zmm_zmmm512b32),
+        (RowOp::Xor, _) => Some(EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32),
+        (RowOp::Add, Kind::Int) => Some(EVEX_Vpaddq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Sub, Kind::Int) => Some(EVEX_Vpsubq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Mul, Kind::Int) => Some(EVEX_Vpmullq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Greater, Kind::Int) => Some(EVEX_Vpmaxsq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Lesser, Kind::Int) => Some(EVEX_Vpminsq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Add, _) => float(EVEX_Vaddps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vaddpd_zmm_k1z_zmm_zmmm512b64_er),
+        (RowOp::Sub, _) => float(EVEX_Vsubps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vsubpd_zmm_k1z_zmm_zmmm512b64_er),
+        (RowOp::Mul, _) => float(EVEX_Vmulps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vmulpd_zmm_k1z_zmm_zmmm512b64_er),
+        (RowOp::Div, _) => float(EVEX_Vdivps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vdivpd_zmm_k1z_zmm_zmmm512b64_er),
+        (RowOp::Greater, _) => float(EVEX_Vmaxps_zmm_k1z_zmm_zmmm512b32_sae, EVEX_Vmaxpd_zmm_k1z_zmm_zmmm512b64_sae),
+        (RowOp::Lesser, _) => float(EVEX_Vminps_zmm_k1z_zmm_zmmm512b32_sae, EVEX_Vminpd_zmm_k1z_zmm_zmmm512b64_sae),
+        (RowOp::Sqrt, _) => float(EVEX_Vsqrtps_zmm_k1z_zmmm512b32_er, EVEX_Vsqrtpd_zmm_k1z_zmmm512b64_er),
+        (RowOp::Exponent, _) => float(EVEX_Vgetexpps_zmm_k1z_zmmm512b32_sae, EVEX_Vgetexppd_zmm_k1z_zmmm512b64_sae),
+        (RowOp::Scale, _) => float(EVEX_Vscalefps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vscalefpd_zmm_k1z_zmm_zmmm512b64_er),
+        (RowOp::Floor | RowOp::Round, _) => {
             float(EVEX_Vrndscaleps_zmm_k1z_zmmm512b32_imm8_sae, EVEX_Vrndscalepd_zmm_k1z_zmmm512b64_imm8_sae)
         }
         _ => None,
@@ -235,7 +240,7 @@ fn compare_code(kind: Kind) -> Code {
 
 fn combine(asm: &mut Asm, op: Reduce, kind: Kind, total: u32, value: u32, mut mask: Mask) -> Option<()> {
     let op = combining(op);
-    if matches!(op, Op::Greater | Op::Lesser) && kind != Kind::Int {
+    if matches!(op, RowOp::Greater | RowOp::Lesser) && kind != Kind::Int {
         // The instruction takes on a NaN of the value's, and this keeps one of the total's.
         emit!(asm, compare_code(kind), K3, zmm(total), zmm(total), predicate(Compare::Eq); mask);
         mask = Mask::merge(K3);
@@ -261,7 +266,9 @@ fn choose(asm: &mut Asm, compare: Compare, to: Vector, args: &[Vector]) {
 }
 
 fn convert(asm: &mut Asm, to: Vector, from: Vector) {
-    let ([low, high], [from_low, from_high], spare) = (to.halves, from.halves, SPARE[0]);
+    let [low, high] = to.halves;
+    let [from_low, from_high] = from.halves;
+    let spare = SPARE[0];
     match (from.kind, to.kind) {
         (Kind::F32, _) => {
             emit!(asm, EVEX_Vextractf32x8_ymmm256_k1z_zmm_imm8, ymm(spare), zmm(from_low), 1);

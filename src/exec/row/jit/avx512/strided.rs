@@ -50,11 +50,13 @@ impl Cover {
 
 pub fn load(asm: &mut Asm, to: Vector, from: Memory) -> Option<()> {
     if let Some(covers) = Cover::of(from) {
-        let ([order, words], to) = (SPARE.map(zmm), zmm(to.halves[0]));
+        let [order, words] = SPARE.map(zmm);
+        let to = zmm(to.halves[0]);
         emit!(asm, EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32, to, to, to);
         for cover in covers {
             let source = |lane| (0..16).find(|&word| cover.owner(word) == lane as u32).map_or(lane, |word| 16 + word);
-            let (elements, sources) = (cover.select(asm), asm.words::<16>(|lane| source(lane) as u32));
+            let elements = cover.select(asm);
+            let sources = asm.words::<16>(|lane| source(lane) as u32);
             emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, words, elements; Mask::merge(K3).zeroing());
             emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, order, sources);
             emit!(asm, EVEX_Vpermt2ps_zmm_k1z_zmm_zmmm512b32, to, order, words);
@@ -72,7 +74,8 @@ pub fn store(asm: &mut Asm, to: Memory, from: Vector) -> Option<()> {
     if let Some(covers) = Cover::of(to) {
         let words = zmm(SPARE[0]);
         for cover in covers {
-            let (elements, owners) = (cover.select(asm), asm.words::<16>(|word| cover.owner(word)));
+            let elements = cover.select(asm);
+            let owners = asm.words::<16>(|word| cover.owner(word));
             emit!(asm, EVEX_Vmovups_zmm_k1z_zmmm512, words, owners);
             emit!(asm, EVEX_Vpermps_zmm_k1z_zmm_zmmm512b32, words, words, zmm(from.halves[0]));
             emit!(asm, EVEX_Vmovups_zmmm512_k1z_zmm, elements, words; Mask::merge(K3));

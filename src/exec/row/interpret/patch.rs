@@ -1,17 +1,21 @@
-//! Moves elements between strided memory and the interpreter's tiles.
+//! Copies elements between strided memory and the interpreter's tiles.
 
 use bytemuck::Pod;
 use half::f16;
 
-use super::{Args, Tile};
+use super::{Arguments, Tile};
 use crate::exec::memory;
 use crate::exec::number::Number;
 use crate::ir::Reduce;
 use crate::tensor::DType;
 
+/// A line is reduced in so many totals side by side, which are then halved down to one.
+const PARTIAL_TOTALS: usize = 32;
+const HALVINGS: [usize; 5] = [16, 8, 4, 2, 1];
+
 /// The elements of one access that a tile covers. It is readable or writable as `Kernel::run` says.
 #[derive(Clone, Copy)]
-pub struct Region {
+pub struct Patch {
     pub start: *mut u8,
     pub lane: isize,
     pub line: isize,
@@ -19,7 +23,7 @@ pub struct Region {
     pub lines: usize,
 }
 
-impl Region {
+impl Patch {
     #[inline(always)]
     fn at<T>(self, line: usize, lane: usize) -> *mut T {
         self.start.wrapping_offset(line as isize * self.line + lane as isize * self.lane).cast()
@@ -35,22 +39,22 @@ impl Region {
     }
 
     /// # Safety
-    /// The region is readable, and its elements are `S`.
+    /// The patch is readable, and its elements are `S`.
     #[inline(always)]
     unsafe fn read<S: Copy, T: Pod>(self, out: &mut Tile, widen: impl Fn(S) -> T) {
-        let region = self.joined();
-        for (line, out) in out.as_mut::<T>().chunks_mut(region.lanes).take(region.lines).enumerate() {
-            let first = region.at::<S>(line, 0);
-            // SAFETY: these are the region's elements.
+        let patch = self.joined();
+        for (line, out) in out.as_mut::<T>().chunks_mut(patch.lanes).take(patch.lines).enumerate() {
+            let first = patch.at::<S>(line, 0);
+            // SAFETY: these are the patch's elements.
             unsafe {
-                if region.lane == 0 {
+                if patch.lane == 0 {
                     out.fill(widen(first.read_unaligned()));
-                } else if region.lane == size_of::<S>() as isize {
+                } else if patch.lane == size_of::<S>() as isize {
                     out.iter_mut().enumerate().for_each(|(lane, out)| *out = widen(first.add(lane).read_unaligned()));
                 } else {
                     out.iter_mut()
                         .enumerate()
-                        .for_each(|(lane, out)| *out = widen(region.at::<S>(line, lane).read_unaligned()));
+                        .for_each(|(lane, out)| *out = widen(patch.at::<S>(line, lane).read_unaligned()));
                 }
             }
         }
@@ -59,24 +63,24 @@ impl Region {
     /// Replaces each element with a function of itself and its value in the tile.
     ///
     /// # Safety
-    /// The region is writable, and its elements are `S`. There is a value for each and no more.
+    /// The patch is writable, and its elements are `S`. There is a value for each and no more.
     #[inline(always)]
     unsafe fn update<S: Copy, T: Copy>(self, values: &[T], f: impl Fn(S, T) -> S) {
-        let region = self.joined();
-        for (line, values) in values.chunks(region.lanes).enumerate() {
-            let first = region.at::<S>(line, 0);
-            // SAFETY: these are the region's elements.
+        let patch = self.joined();
+        for (line, values) in values.chunks(patch.lanes).enumerate() {
+            let first = patch.at::<S>(line, 0);
+            // SAFETY: these are the patch's elements.
             let apply = |element: *mut S, value| unsafe { *element = f(*element, value) };
-            if region.lane == size_of::<S>() as isize {
+            if patch.lane == size_of::<S>() as isize {
                 values.iter().enumerate().for_each(|(lane, &value)| apply(first.wrapping_add(lane), value));
             } else {
-                values.iter().enumerate().for_each(|(lane, &value)| apply(region.at(line, lane), value));
+                values.iter().enumerate().for_each(|(lane, &value)| apply(patch.at(line, lane), value));
             }
         }
     }
 
     /// # Safety
-    /// The region is readable, and its elements have this dtype.
+    /// The patch is readable, and its elements have this dtype.
     #[inline(always)]
     pub(super) unsafe fn load(self, dtype: DType, out: &mut Tile) {
         // SAFETY: each arm reads elements of the dtype's size.
@@ -84,6 +88,7 @@ impl Region {
             match dtype {
                 DType::F32 => self.read(out, |x: u32| x),
                 DType::F64 | DType::I64 | DType::U64 => self.read(out, |x: u64| x),
+                // That match names every dtype.
                 _ => self.load_narrow(dtype, out),
             }
         }
@@ -113,14 +118,15 @@ impl Region {
     }
 
     /// # Safety
-    /// The region is writable, its elements have this dtype, and `args` has as many.
+    /// The patch is writable, its elements have this dtype, and `args` has as many.
     #[inline(always)]
-    pub(super) unsafe fn store(self, dtype: DType, args: &Args) {
+    pub(super) unsafe fn store(self, dtype: DType, args: &Arguments) {
         // SAFETY: each arm writes elements of the dtype's size.
         unsafe {
             match dtype {
                 DType::F32 => self.update(args.get(0), |_, x: u32| x),
                 DType::F64 | DType::I64 | DType::U64 => self.update(args.get(0), |_, x: u64| x),
+                // That match names every dtype.
                 _ => self.store_narrow(dtype, args),
             }
         }
@@ -129,7 +135,7 @@ impl Region {
     /// # Safety
     /// As for `store`.
     #[inline(never)]
-    unsafe fn store_narrow(self, dtype: DType, args: &Args) {
+    unsafe fn store_narrow(self, dtype: DType, args: &Arguments) {
         // SAFETY: as in `store`.
         unsafe {
             match dtype {
@@ -147,15 +153,15 @@ impl Region {
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(always)]
-    pub(super) unsafe fn fold<T: Number>(self, op: Reduce, values: &[T]) {
+    pub(super) unsafe fn accumulate<T: Number>(self, op: Reduce, values: &[T]) {
         let identity = T::from_scalar(op.identity(T::DTYPE));
-        // SAFETY: a fold's memory holds its kind's own dtype.
+        // SAFETY: a reduction's memory holds its kind's own dtype.
         unsafe {
             match op {
-                Reduce::Sum => self.fold_with(values, identity, T::plus),
-                Reduce::Prod => self.fold_with(values, identity, T::times),
-                Reduce::Max => self.fold_with(values, identity, T::larger),
-                Reduce::Min => self.fold_with(values, identity, T::smaller),
+                Reduce::Sum => self.accumulate_with(values, identity, T::plus),
+                Reduce::Prod => self.accumulate_with(values, identity, T::times),
+                Reduce::Max => self.accumulate_with(values, identity, T::larger),
+                Reduce::Min => self.accumulate_with(values, identity, T::smaller),
             }
         }
     }
@@ -163,41 +169,41 @@ impl Region {
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(never)]
-    pub(super) unsafe fn fold_integers(self, op: Reduce, values: &[i64]) {
-        // SAFETY: as in `fold`.
-        unsafe { self.fold(op, values) }
+    pub(super) unsafe fn accumulate_integers(self, op: Reduce, values: &[i64]) {
+        // SAFETY: as in `accumulate`.
+        unsafe { self.accumulate(op, values) }
     }
 
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(always)]
-    unsafe fn fold_with<T: Copy>(self, values: &[T], identity: T, f: impl Fn(T, T) -> T) {
-        if self.lane != 0 || self.lanes < 32 {
-            // SAFETY: as in `fold`.
+    unsafe fn accumulate_with<T: Copy>(self, values: &[T], identity: T, f: impl Fn(T, T) -> T) {
+        if self.lane != 0 || self.lanes < PARTIAL_TOTALS {
+            // SAFETY: as in `accumulate`.
             return unsafe { self.update(values, f) };
         }
         for (line, values) in values.chunks(self.lanes).enumerate() {
-            let (vectors, rest) = values.as_chunks::<32>();
-            let mut partial = [identity; 32];
+            let (vectors, rest) = values.as_chunks::<PARTIAL_TOTALS>();
+            let mut partial = [identity; PARTIAL_TOTALS];
             for vector in vectors {
-                (0..32).for_each(|lane| partial[lane] = f(partial[lane], vector[lane]));
+                (0..PARTIAL_TOTALS).for_each(|lane| partial[lane] = f(partial[lane], vector[lane]));
             }
             rest.iter().zip(&mut partial).for_each(|(&value, partial)| *partial = f(*partial, value));
-            for half in [16, 8, 4, 2, 1] {
+            for half in HALVINGS {
                 (0..half).for_each(|lane| partial[lane] = f(partial[lane], partial[lane + half]));
             }
             let total = self.at::<T>(line, 0);
-            // SAFETY: as in `fold`.
+            // SAFETY: as in `accumulate`.
             unsafe { *total = f(*total, partial[0]) };
         }
     }
 
     #[inline(always)]
     pub(super) fn prefetch(self) {
-        let region = self.joined();
-        for line in 0..region.lines {
-            for offset in (0..region.lanes as isize * region.lane).step_by(64) {
-                memory::prefetch(region.at::<u8>(line, 0).wrapping_offset(offset));
+        let patch = self.joined();
+        for line in 0..patch.lines {
+            for offset in (0..patch.lanes as isize * patch.lane).step_by(memory::CACHE_LINE) {
+                memory::prefetch(patch.at::<u8>(line, 0).wrapping_offset(offset));
             }
         }
     }
