@@ -199,7 +199,9 @@ def test_the_gradient_of_many_equal_indices(runtime: Runtime) -> None:
 
 
 def test_a_long_dot(runtime: Runtime) -> None:
-    count, rows, columns = 2**22 + 5, np.float32([1, 2]), np.float32([3, 4, 5])
+    count = 2**22 + 5
+    rows = np.array([1, 2], np.float32)
+    columns = np.array([3, 4, 5], np.float32)
     text = f"fn main(a: f32[{count}, 2], b: f32[3, {count}]) {{ y = dot(a, b, contract=[[0], [1]]) return y }}"
     found = runtime(unfuse.parse(text), {"a": tenths(count, 2) * rows, "b": tenths(3, count) * columns[:, None]})
     np.testing.assert_allclose(found["y"], 0.01 * count * np.outer(rows, columns), 2e-4)
@@ -279,11 +281,13 @@ def test_an_offset_out_of_range_gives_no_number(tmp_path: Path) -> None:
         best = argmax(y, axis=0)
         return y, best
     }""")
-    session, x = session_of(program, tmp_path), np.float32([1, 2, 3, 4])
-    for found in (session.run(None, {"x": x, "k": np.int64([2])})[0], on_xla(program, {"x": x, "k": np.int64([2])})["y"]):
+    session = session_of(program, tmp_path)
+    x = np.arange(1, 5, dtype=np.float32)
+    inputs: Arrays = {"x": x, "k": np.array([2], np.int64)}
+    for found in (session.run(None, inputs)[0], on_xla(program, inputs)["y"]):
         np.testing.assert_array_equal(found, [3, 4])
     for offset in (-3, 3):
-        inputs: Arrays = {"x": x, "k": np.int64([offset])}
+        inputs["k"] = np.array([offset], np.int64)
         with pytest.raises(RUN_FAILURES, match=r"require .*k\[0\]"):
             session.run(None, inputs)
         poisoned = on_xla(program, inputs)
@@ -308,7 +312,8 @@ def test_a_seeded_draw_has_our_numbers(runtime: Runtime) -> None:
 @pytest.mark.parametrize("beside", ["neg(x)", "scan(x, op=prod, axis=0)", "bitcast(x, to=u32)", "rms_norm(x, x)"])
 def test_an_unseeded_onnx_draw_is_fresh_in_each_run(tmp_path: Path, beside: str) -> None:
     text = f"fn main(x: f32[2]) {{ y = normal(shape=[20000], mean=3, std=2) z = {beside} return y, z }}"
-    program, inputs = unfuse.parse(text).lower(keep=["rms_norm"]), {"x": np.float32([2, 3])}
+    program = unfuse.parse(text).lower(keep=["rms_norm"])
+    inputs: Arrays = {"x": np.array([2, 3], np.float32)}
     session = session_of(program, tmp_path)
     (first, z), (second, _) = (session.run(None, inputs) for _ in range(2))
     assert not np.array_equal(first, second)

@@ -1,4 +1,4 @@
-//! What the builder does as it goes: drop no-ops, join a move to the same kind of move, and compute small constants.
+//! What the builder does as it goes: drop no-ops, merge a layout op into one of its kind, and fold small constants.
 //!
 //! Anything that needs a choice is left to `simplify`.
 
@@ -78,7 +78,7 @@ impl Builder {
         (one.splat()?.to_f64() == 1.0 && !self.graph().fitted).then(|| Expr::new(self, x).rsqrt())
     }
 
-    /// Moving or computing on uniform tensors gives a uniform tensor, of any shape.
+    /// A layout op or an elementwise op on uniform tensors gives a uniform tensor, of any shape.
     fn fold_splats<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
         let scalar = |arg: &Expr| Some(Tensor::from_scalars(arg.dtype(), &[], [arg.splat()?]));
         let scalars: Vec<Tensor> = args.iter().map(scalar).collect::<Option<_>>()?;
@@ -94,7 +94,8 @@ impl Builder {
     fn fold_constants<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
         let numel =
             |shape: Shape| shape.numel().known().map(|numel| numel as usize).filter(|&numel| numel <= MAX_FOLDED);
-        let (mut stored, mut tensors) = (0, Vec::new());
+        let mut stored = 0;
+        let mut tensors = Vec::new();
         let graph = self.graph();
         for arg in args {
             let node = &graph[arg.value()];
@@ -131,7 +132,7 @@ pub fn does_nothing(prim: &Prim, first: Type, operands: usize, ty: Type) -> bool
     }
 }
 
-/// The one move that does `inner`, from the shape `source` to `middle`, and then `outer`.
+/// The one layout op that does `inner`, from the shape `source` to `middle`, and then `outer`.
 pub fn joined_move(outer: &Prim, inner: &Prim, source: Shape, middle: Shape) -> Option<Prim> {
     let through = |outer: &[usize], inner: &[usize]| inner.iter().map(|&axis| outer[axis]).collect::<Axes>();
     Some(match (outer, inner) {

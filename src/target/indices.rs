@@ -87,8 +87,8 @@ pub fn poison_refused_runs(graph: &Graph) -> Result<Cow<'_, Graph>> {
 /// The value of a dtype that looks least like a result.
 fn poison(dtype: DType) -> Scalar {
     match dtype {
-        _ if dtype.is_float() => f64::NAN.into(),
-        _ if dtype.is_unsigned() => dtype.highest(),
-        _ => dtype.lowest(),
+        DType::F16 | DType::BF16 | DType::F32 | DType::F64 => f64::NAN.into(),
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 => dtype.highest(),
+        DType::Bool | DType::I8 | DType::I16 | DType::I32 | DType::I64 => dtype.lowest(),
     }
 }

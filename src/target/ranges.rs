@@ -8,13 +8,13 @@ use crate::tensor::DType;
 
 /// Bounds on every element of an integer tensor.
 #[derive(Clone, Copy, Default)]
-pub struct Range {
+pub struct Interval {
     pub low: Option<Dim>,
     pub high: Option<Dim>,
 }
 
 /// The range of each value that indices are computed from.
-pub struct Ranges(Vec<Range>);
+pub struct Ranges(Vec<Interval>);
 
 /// The indices of a gather or a scatter, and the size of the axis that they address.
 pub fn indexing(graph: &Graph, node: &Node) -> Option<(Value, Dim)> {
@@ -38,34 +38,34 @@ impl Ranges {
             let range = wanted.then(|| ranges.derive(graph, node)).flatten().unwrap_or_default();
             // Where one bound overflows, values may wrap past the other.
             let overflowed = range.low.into_iter().chain(range.high).any(Dim::overflowed);
-            ranges.0.push(if overflowed { Range::default() } else { range });
+            ranges.0.push(if overflowed { Interval::default() } else { range });
         }
         ranges
     }
 
-    pub fn of(&self, value: Value) -> Range {
+    pub fn of(&self, value: Value) -> Interval {
         self.0[value.index()]
     }
 
-    fn derive(&self, graph: &Graph, node: &Node) -> Option<Range> {
+    fn derive(&self, graph: &Graph, node: &Node) -> Option<Interval> {
         let dtype = node.ty.dtype;
         if dtype != DType::I64 {
-            return (!dtype.is_float()).then(|| Range::between(dtype.lowest().into(), dtype.highest().into()));
+            return (!dtype.is_float()).then(|| Interval::between(dtype.lowest().into(), dtype.highest().into()));
         }
         let operand = |position: usize| self.of(node.args[position]);
-        let union = |from: usize| node.args[from..].iter().map(|&arg| self.of(arg)).reduce(Range::union);
+        let union = |from: usize| node.args[from..].iter().map(|&arg| self.of(arg)).reduce(Interval::union);
         match *node.prim()? {
             Prim::Const(ref tensor) => {
                 let (low, high) = tensor.scalars().map(i128::from).minmax().into_option()?;
-                Some(Range::between(low, high))
+                Some(Interval::between(low, high))
             }
             // An input's element may be anything, and arithmetic on it may wrap.
             Prim::Dim { values, .. } if values.iter().all(|&size| follows_from_shapes(size)) => {
-                values.iter().map(|&size| Range::new(size, size)).reduce(Range::union)
+                values.iter().map(|&size| Interval::new(size, size)).reduce(Interval::union)
             }
-            Prim::Iota(length) => Some(Range::new(Dim::ZERO, length - 1)),
+            Prim::Iota(length) => Some(Interval::new(Dim::ZERO, length - 1)),
             Prim::ArgMax { axis } | Prim::ArgSort { axis } => {
-                Some(Range::new(Dim::ZERO, graph[node.args[0]].ty.shape[axis] - 1))
+                Some(Interval::new(Dim::ZERO, graph[node.args[0]].ty.shape[axis] - 1))
             }
             // A u64 has no upper bound here, and may become negative.
             Prim::Cast(_) => operand(0).bounds().map(|_| operand(0)),
@@ -73,8 +73,10 @@ impl Ranges {
             Prim::Reverse(_) | Prim::Gather { .. } => Some(operand(0)),
             Prim::Pad { .. } | Prim::Concat { .. } => union(0),
             Prim::Select => union(1),
-            Prim::Unary(Unary::Neg) => operand(0).bounds().map(|(low, high)| Range::new(-high, -low)),
-            Prim::Unary(Unary::Abs) => operand(0).bounds().map(|(low, high)| Range::new(Dim::ZERO, high.maximum(-low))),
+            Prim::Unary(Unary::Neg) => operand(0).bounds().map(|(low, high)| Interval::new(-high, -low)),
+            Prim::Unary(Unary::Abs) => {
+                operand(0).bounds().map(|(low, high)| Interval::new(Dim::ZERO, high.maximum(-low)))
+            }
             Prim::Binary(op) => binary(op, operand(0), operand(1)),
             _ => None,
         }
@@ -85,11 +87,11 @@ fn follows_from_shapes(size: Dim) -> bool {
     size.symbols().iter().all(|symbol| matches!(symbol, Symbol::Size(_)))
 }
 
-fn binary(op: Binary, a: Range, b: Range) -> Option<Range> {
+fn binary(op: Binary, a: Interval, b: Interval) -> Option<Interval> {
     let either = |a: Option<Dim>, b: Option<Dim>, pick: fn(Dim, Dim) -> Dim| a.into_iter().chain(b).reduce(pick);
     match op {
-        Binary::Max => return Some(Range { low: either(a.low, b.low, Dim::maximum), ..a.union(b) }),
-        Binary::Min => return Some(Range { high: either(a.high, b.high, Dim::minimum), ..a.union(b) }),
+        Binary::Max => return Some(Interval { low: either(a.low, b.low, Dim::maximum), ..a.union(b) }),
+        Binary::Min => return Some(Interval { high: either(a.high, b.high, Dim::minimum), ..a.union(b) }),
         _ => {}
     }
     // Arithmetic on what is unbounded may wrap.
@@ -97,17 +99,17 @@ fn binary(op: Binary, a: Range, b: Range) -> Option<Range> {
     let (b_low, b_high) = b.bounds()?;
     let neither_negative = || Dim::ZERO.surely_at_most(a_low) && Dim::ZERO.surely_at_most(b_low);
     Some(match op {
-        Binary::Add => Range::new(a_low + b_low, a_high + b_high),
-        Binary::Sub => Range::new(a_low - b_high, a_high - b_low),
-        Binary::Mul if neither_negative() => Range::new(a_low * b_low, a_high * b_high),
-        Binary::Div if neither_negative() => Range::new(Dim::ZERO, a_high / b_low.maximum(1)),
-        Binary::Rem if neither_negative() && Dim::ONE.surely_at_most(b_low) => Range::new(Dim::ZERO, b_high - 1),
-        Binary::Rem if neither_negative() => Range::new(Dim::ZERO, a_high),
+        Binary::Add => Interval::new(a_low + b_low, a_high + b_high),
+        Binary::Sub => Interval::new(a_low - b_high, a_high - b_low),
+        Binary::Mul if neither_negative() => Interval::new(a_low * b_low, a_high * b_high),
+        Binary::Div if neither_negative() => Interval::new(Dim::ZERO, a_high / b_low.maximum(1)),
+        Binary::Rem if neither_negative() && Dim::ONE.surely_at_most(b_low) => Interval::new(Dim::ZERO, b_high - 1),
+        Binary::Rem if neither_negative() => Interval::new(Dim::ZERO, a_high),
         _ => return None,
     })
 }
 
-impl Range {
+impl Interval {
     fn new(low: Dim, high: Dim) -> Self {
         Self { low: Some(low), high: Some(high) }
     }

@@ -38,8 +38,7 @@ pub fn compute<A: SizeArithmetic + ?Sized>(on: &A, size: Dim) -> A::Tensor {
     }
     let product = |factors: &[Dim], coefficient: i64| {
         let coefficient = (coefficient != 1 || factors.is_empty()).then_some(Dim::Known(coefficient));
-        let factors = factors.iter().copied().chain(coefficient).map(|factor| on.size(factor));
-        factors.reduce(|a, b| on.binary(Binary::Mul, a, b)).expect("a term has a factor")
+        combined(on, &factors.iter().copied().chain(coefficient).collect_vec(), |a, b| on.binary(Binary::Mul, a, b))
     };
     // A term that is merely negated comes last, to be subtracted.
     let terms = size.terms().into_iter().sorted_by_key(|term| term.coefficient == -1 && !term.factors.is_empty());
@@ -70,10 +69,21 @@ fn compute_atom<A: SizeArithmetic + ?Sized>(on: &A, atom: &Atom) -> A::Tensor {
         Atom::Mod(a, b) => on.floor_mod(on.size(a), divisor(b)),
         Atom::Min(a, b) => on.binary(Binary::Min, on.size(a), on.size(b)),
         Atom::Max(a, b) => on.binary(Binary::Max, on.size(a), on.size(b)),
-        Atom::Broadcast(ref parts) => {
-            let sizes = parts.iter().map(|&part| on.size(part));
-            sizes.reduce(|a, b| on.replace(a, 1, b)).expect("a broadcast has parts")
+        // The largest part, or 0 if one is. Read back, a choice is a polynomial of five terms, and products of those
+        // soon pass the limit on a size.
+        Atom::Broadcast(ref parts) if parts.iter().all(|&part| Dim::ZERO.surely_at_most(part)) => {
+            let extreme = |op| combined(on, parts, |a, b| on.binary(op, a, b));
+            on.binary(Binary::Mul, extreme(Binary::Max), on.binary(Binary::Min, extreme(Binary::Min), on.number(1)))
         }
+        Atom::Broadcast(ref parts) => combined(on, parts, |a, b| on.replace(a, 1, b)),
         Atom::Overflow => unreachable!("no graph holds a size that overflowed"),
     }
+}
+
+fn combined<A: SizeArithmetic + ?Sized>(
+    on: &A,
+    sizes: &[Dim],
+    f: impl Fn(A::Tensor, A::Tensor) -> A::Tensor,
+) -> A::Tensor {
+    sizes.iter().map(|&size| on.size(size)).reduce(f).expect("a product or a broadcast has parts")
 }

@@ -63,6 +63,7 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("dtypes::integers_in_i32_or_i64", &[DType::I8, DType::U32], "e = slice(a, starts=[0, 0], shape=[n, 0]) y = reduce(e, op=max, axes=[1])"),
     ("sums::long_dot", SINGLE, "p = slice(w, starts=[0, 0, 0], shape=[1, 1, 1]) r = broadcast(p, shape=[1, 1, 65537], axes=[0, 1, 2]) y = dot(r, r, batch=[[0], [1]], contract=[[2], [2]])"),
     ("sums::long_reduction", FLOATS, "y = mean(a, axes=[1])"),
+    ("sums::long_reduction", FLOATS, "y = reduce(t, op=sum, axes=[0, 1])"),
     ("sums::long_scan", FLOATS, "y = scan(t, op=sum, axis=0)"),
     ("sums::long_scatter", FLOATS, "y = scatter(t, at, t, axis=1, batch=1, op=sum)"),
     ("sums::mean_as_sum", FLOATS, "y = mean(t, axes=[0, 1])"),

@@ -1,6 +1,7 @@
 //! The ONNX and StableHLO writers, without their runtimes: `python/tests` runs the files on those.
 
-use unfuse::{DType, GradOptions, Program, RunOptions, Sizes, Tensor, Tensors};
+use unfuse::build::Dim;
+use unfuse::{DType, GradOptions, Program, RunOptions, Sizes, Tensor, Tensors, Type};
 
 use crate::common::{assert_close, floats, oddly_named, parse, snapshot, tensors};
 
@@ -80,6 +81,38 @@ fn onnx_checks_of_sizes_leave_no_operations_when_read_back() {
     let program = parse("fn main(a: f32[n], b: f32[n], c: f32[m]) { require m <= n y = add(a, b) return y }");
     assert!(holds(&onnx_bytes(&program), "require the inputs' sizes of one name are equal; m <= n"));
     assert_eq!(through_onnx(&program).op_counts(), program.op_counts());
+}
+
+#[test]
+fn onnx_gradients_of_broadcasts_read_back() {
+    let program = Program::build(|graph| {
+        let matrix =
+            |name: &str| Type::new(DType::F32, ["rows", "columns"].map(|axis| Dim::named(format!("{name}_{axis}"))));
+        let [a, b, c] = ["a", "b", "c"].map(|name| graph.input(name, matrix(name)));
+        Ok(vec![("y", a * b * c)])
+    });
+    let gradient = program.unwrap().grad(&GradOptions::default()).unwrap().lower().unwrap();
+    for rows in [0, 1, 2] {
+        let counting = |shape: [usize; 2]| Tensor::from_scalars(DType::F32, &shape, 0..(shape[0] * shape[1]) as i32);
+        let shapes = [("a", [rows, 1]), ("b", [1, 3]), ("c", [rows, 3]), ("grad_y", [rows, 3])];
+        let inputs = tensors(shapes.map(|(name, shape)| (name, counting(shape))));
+        assert_eq!(through_onnx(&gradient).run(&inputs).unwrap(), gradient.run(&inputs).unwrap());
+    }
+}
+
+#[test]
+fn onnx_seeds_a_draw_above_opset_21_without_a_random_op() {
+    let export = |beside: &str| {
+        let text = format!("fn main(x: f32[2]) {{ y = uniform(shape=[9]) z = {beside} return y, z }}");
+        parse(&text).lower().unwrap()
+    };
+    let scan = onnx_bytes(&export("scan(x, op=prod, axis=0)"));
+    assert!(holds(&scan, "RandomUniformLike") && !holds(&scan, "CumProd"));
+    let bitcast = export("bitcast(x, to=u32)");
+    assert!(!holds(&onnx_bytes(&bitcast), "RandomUniformLike"));
+    let draw =
+        |seed| through_onnx(&bitcast).call(&[floats(&[1.0, 2.0])], RunOptions { seed, ..Default::default() }).unwrap();
+    assert_ne!(draw(Some(1))[0], draw(Some(2))[0]);
 }
 
 #[test]

@@ -163,7 +163,7 @@ fn argsort(f: &mut Function, x: Register, axis: usize, ty: Type) -> Result<Regis
     let positions = f.op("iota", &[], &format!("iota_dimension = {axis}"), ty)?;
     // a comes before b if it is smaller, or if only b is NaN.
     let before = |f: &mut Function, pair: &[Register]| {
-        let (a, b) = (pair[0], pair[1]);
+        let [a, b] = [pair[0], pair[1]];
         let smaller = compare(f, Compare::Lt, a, b)?;
         let tests = [compare(f, Compare::Eq, a, a)?, compare(f, Compare::Ne, b, b)?];
         let only_nan = f.op("and", &tests, "", smaller.ty)?;

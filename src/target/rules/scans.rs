@@ -45,13 +45,14 @@ pub fn linear<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     })
 }
 
+/// One step of a scan.
 #[derive(Clone, Copy)]
-struct Step {
+struct Doubling {
     axis: usize,
     distance: Dim,
 }
 
-impl Step {
+impl Doubling {
     /// The element that lies the step's distance before each, or `identity` where there is none.
     fn earlier(self, x: Expr, identity: impl Into<Scalar>) -> Expr {
         let Self { axis, distance } = self;
@@ -62,14 +63,14 @@ impl Step {
 fn doubling<'g>(
     op: &Operation<'_, 'g>,
     kind: Scan,
-    combine: impl FnMut(Expr<'g>, Step) -> Expr<'g>,
+    combine: impl FnMut(Expr<'g>, Doubling) -> Expr<'g>,
 ) -> Option<Expr<'g>> {
     let (&Prim::Scan { op: scan, axis }, &[.., x]) = (op.prim, op.args) else { return None };
     (scan == kind).then(|| {
         let length = x.dim(axis);
         let count = length.known().map_or(DYNAMIC_STEPS, |length| (length as u64).next_power_of_two().ilog2());
         op.limits.borrow_mut().push(Guard::AtMost(length, Dim::Known(1 << count)));
-        let steps = (0..count).map(|step| Step { axis, distance: Dim::Known(1 << step).minimum(length) });
+        let steps = (0..count).map(|step| Doubling { axis, distance: Dim::Known(1 << step).minimum(length) });
         steps.fold(x.widened(), combine).cast_like(x)
     })
 }

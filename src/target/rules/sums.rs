@@ -1,7 +1,7 @@
 //! Float sums that keep their digits, for runtimes that add one term after another in f32.
 
 use super::contraction::grouped;
-use crate::ir::{Expr, Prim, Reduce, Scan};
+use crate::ir::{Expr, Prim, Reduce, Scan, select};
 use crate::shape::{Dim, Shape};
 use crate::target::rule::Operation;
 use crate::tensor::DType;
@@ -25,9 +25,20 @@ fn in_f64_beyond<'g>(op: &Operation<'_, 'g>, terms: Dim, most: i64) -> Option<Ex
 /// A sum or a mean that may be long.
 pub fn long_reduction<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (Prim::Reduce { op: Reduce::Sum, axes } | Prim::Mean { axes }) = op.prim else { return None };
-    let shape = op.args[0].shape();
-    let is_contiguous = axes.first() == Some(&(shape.rank() - axes.len()));
-    in_f64_beyond(op, shape.pick(axes).numel(), if is_contiguous { CONTIGUOUS_TERMS } else { SERIAL_TERMS })
+    let x = op.args[0];
+    let terms = x.shape().pick(axes).numel();
+    if axes.first() != Some(&(x.rank() - axes.len())) {
+        return in_f64_beyond(op, terms, SERIAL_TERMS);
+    }
+    let is_one_dynamic_axis = axes.len() == 1 && terms.atom().is_some() && !terms.surely_at_most(CONTIGUOUS_TERMS);
+    if !is_one_dynamic_axis || !is_narrow_float(x.dtype()) {
+        return in_f64_beyond(op, terms, CONTIGUOUS_TERMS);
+    }
+    // Such an axis is nearly always short, as in a softmax over a sequence. Then the slice is empty and costs nothing.
+    let if_long = x.narrow(axes[0], 0, Dim::Known(CONTIGUOUS_TERMS).less_than(terms) * terms);
+    let accurate = if_long.cast(DType::F64).sum(axes).cast(DType::F32);
+    let sum = select(op.builder.size(terms).gt(CONTIGUOUS_TERMS), accurate, x.widened().sum(axes));
+    Some(if let Prim::Mean { .. } = op.prim { sum / terms } else { sum }.cast_like(x))
 }
 
 /// A running sum that may be long.

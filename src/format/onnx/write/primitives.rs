@@ -24,8 +24,9 @@ pub fn opset_of(prim: &Prim) -> i64 {
     if matches!(prim, Prim::Bitcast(_) | Prim::Scan { op: Scan::Prod, .. }) { BIT_CAST_OPSET } else { BASE_OPSET }
 }
 
+/// A value of the graph, and the tensor that holds it.
 #[derive(Clone, Copy)]
-pub struct Operand {
+pub struct HeldValue {
     pub held: Handle,
     /// That of the value.
     pub shape: Shape,
@@ -39,10 +40,10 @@ pub struct Speller<'n> {
 }
 
 impl Speller<'_> {
-    pub fn primitive(&self, prim: &Prim, args: &[Operand], ty: Type) -> Handle {
+    pub fn primitive(&self, prim: &Prim, args: &[HeldValue], ty: Type) -> Handle {
         let Self { net, sizes, .. } = *self;
         let whole = |position: usize| self.whole(args[position]);
-        let elementwise = |op, args: &[Operand], attributes: &[_]| {
+        let elementwise = |op, args: &[HeldValue], attributes: &[_]| {
             let inputs: SmallVec<[Handle; 3]> = args.iter().map(|arg| arg.held).collect();
             net.op(op, &inputs, attributes, Type::new(ty.dtype, joint_shape(&inputs, ty.shape)))
         };
@@ -126,7 +127,7 @@ impl Speller<'_> {
     }
 
     /// An operand in its full shape.
-    pub fn whole(&self, Operand { held, shape, .. }: Operand) -> Handle {
+    pub fn whole(&self, HeldValue { held, shape, .. }: HeldValue) -> Handle {
         if held.ty.shape == shape {
             return held;
         }
@@ -173,7 +174,7 @@ impl Speller<'_> {
     fn index_of_each_element(&self, x: Shape, indices: Handle, axis: usize, batch: usize) -> Handle {
         let shape = x.with(axis, Shape::from(&indices.ty.shape[batch..]).numel());
         let aligned = (0..shape.rank()).map(|at| if at < batch || at == axis { shape[at] } else { Dim::ONE });
-        self.whole(Operand { held: self.reshape(indices, aligned.collect()), shape, splat: None })
+        self.whole(HeldValue { held: self.reshape(indices, aligned.collect()), shape, splat: None })
     }
 
     fn conv(&self, conv: &Conv, operand: Handle, filter: Handle, ty: Type) -> Handle {
@@ -196,7 +197,7 @@ impl Speller<'_> {
     /// mask then gives the binary digits.
     fn random(&self, ty: Type) -> Handle {
         let net = self.net;
-        let zeros = |shape| self.whole(Operand { held: net.scalar(ty.dtype, 0), shape, splat: None });
+        let zeros = |shape| self.whole(HeldValue { held: net.scalar(ty.dtype, 0), shape, splat: None });
         if self.opset == BASE_OPSET {
             return net.alike("RandomUniformLike", &[zeros(ty.shape)]);
         }

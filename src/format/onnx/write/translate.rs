@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::checks::Checks;
 use super::model::{Kept, Model};
 use super::net::{Handle, Net, Producer};
-use super::primitives::{BASE_OPSET, Operand, Speller, opset_of};
+use super::primitives::{BASE_OPSET, HeldValue, Speller, opset_of};
 use super::sizes::SizeVectors;
 use crate::decomp::foreign::Foreign;
 use crate::error::{Result, ensure};
@@ -30,7 +30,7 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
     let carrier = carrier_of_checks(graph);
 
     let mut held: Vec<Handle> = Vec::with_capacity(graph.nodes().len());
-    let operand = |held: &[Handle], value: Value| Operand {
+    let operand = |held: &[Handle], value: Value| HeldValue {
         held: held[value.index()],
         shape: graph[value].ty.shape,
         splat: graph.splat(value),
@@ -39,7 +39,7 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
     let mut next_kept = kept.iter().enumerate();
     for (value, node) in graph.iter() {
         net.set_origin(node.origin);
-        let args: SmallVec<[Operand; 3]> = node.args.iter().map(|&arg| operand(&held, arg)).collect();
+        let args: SmallVec<[HeldValue; 3]> = node.args.iter().map(|&arg| operand(&held, arg)).collect();
         match &node.op {
             Op::Input => {
                 let input = next_inputs.next().expect("an input is in the signature");
