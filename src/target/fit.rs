@@ -3,6 +3,7 @@
 //! A rule is traced on stand-ins into a small graph, which is then copied in through the rules after it. So the guards
 //! that the builder cannot prove of a rule's own slices and reshapes never reach the fitted graph.
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
@@ -10,19 +11,26 @@ use smallvec::SmallVec;
 
 use super::rule::{Operation, Rule};
 use crate::error::Result;
-use crate::ir::{Builder, Expr, Graph, Prim, Type, Values};
+use crate::ir::{Builder, Expr, Graph, Node, Prim, Type, Value, Values};
 use crate::shape::Guard;
 use crate::tensor::Scalar;
 use crate::values;
 
 /// The graph with each primitive replaced by the first rule that takes it.
 pub fn fit(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
+    fit_with(graph, rules, |_, _| {})
+}
+
+/// The same, where a function that knows the whole graph may first change each primitive's operands. No rule sees what
+/// it builds.
+pub fn fit_with(graph: &Graph, rules: &[Rule], prepare: impl Fn(&Node, &mut [Expr])) -> Result<Graph> {
     let mut fitter = Fitter { rules, traced: FxHashMap::default() };
     graph.rewrite(|node, args| {
         let Some(prim) = node.prim() else { return Ok(None) };
         args.builder().mark_fitted();
-        let operands: Values = args.all().iter().flatten().copied().collect();
-        Ok(fitter.replace(args.builder(), 0, prim, &operands, node.ty)?.map(|result| values![result]))
+        let mut operands: Values = args.all().iter().flatten().copied().collect();
+        prepare(node, &mut operands);
+        Ok(Some(values![fitter.apply(args.builder(), 0, prim, &operands, node.ty)?]))
     })
 }
 
@@ -54,20 +62,23 @@ struct Replacement {
     /// Its outputs are the result, and then the operands.
     graph: Graph,
     limits: Vec<Guard>,
+    /// The copies of the nodes that depend on no operand, such as constants and sizes. Every use shares them.
+    shared: OnceCell<Vec<Option<Value>>>,
 }
 
 impl Fitter<'_> {
     /// What the rules from `first_rule` on make of an operation.
-    fn replace<'g>(
+    fn apply<'g>(
         &mut self,
         builder: &'g Builder,
         first_rule: usize,
         prim: &Prim,
         args: &[Expr<'g>],
         ty: Type,
-    ) -> Result<Option<Expr<'g>>> {
+    ) -> Result<Expr<'g>> {
+        let unchanged = || Ok(builder.apply_typed(prim.clone(), args, ty));
         if let Prim::Const(_) = prim {
-            return Ok(None);
+            return unchanged();
         }
         let situation = Situation { first_rule, prim: prim.clone(), operands: stand_ins(args) };
         let replacement = match self.traced.get(&situation) {
@@ -78,7 +89,7 @@ impl Fitter<'_> {
                 traced
             }
         };
-        replacement.map(|replacement| self.inline(builder, &replacement, args)).transpose()
+        replacement.map_or_else(unchanged, |replacement| self.inline(builder, &replacement, args))
     }
 
     fn trace(&self, situation: &Situation, real: &[Expr], ty: Type) -> Result<Option<Replacement>> {
@@ -101,26 +112,47 @@ impl Fitter<'_> {
         assert_eq!(result.ty(), ty, "the rule {} keeps the type of {}", self.rules[rule].name, situation.prim.name());
         let outputs = [result].into_iter().chain(args.iter().copied());
         let graph = builder.finish(outputs.enumerate().map(|(position, value)| (position.to_string(), value)))?;
-        Ok(Some(Replacement { rule, graph, limits: operation.limits.into_inner() }))
+        Ok(Some(Replacement { rule, graph, limits: operation.limits.into_inner(), shared: OnceCell::new() }))
     }
 
     /// This recurses once for each rule at most, and never along the graph.
     fn inline<'g>(&mut self, builder: &'g Builder, replacement: &Replacement, args: &[Expr<'g>]) -> Result<Expr<'g>> {
-        let Replacement { rule, graph, limits } = replacement;
+        let Replacement { rule, graph, limits, shared } = replacement;
         for &limit in limits {
             builder.require(limit, || format!("the target needs {limit}"))?;
         }
-        let mut images: Vec<Option<Expr>> = vec![None; graph.nodes().len()];
-        for (stand_in, &arg) in graph.outputs().values().skip(1).zip(args) {
-            images[stand_in.index()] = Some(arg);
+        let mut images = shared.get().cloned().unwrap_or_else(|| vec![None; graph.nodes().len()]);
+        for (stand_in, arg) in replacement.stand_ins().zip(args) {
+            images[stand_in.index()] = Some(arg.value());
         }
+        let image = |images: &[Option<Value>], value: Value| {
+            Expr::new(builder, images[value.index()].expect("a rule builds primitives on its operands alone"))
+        };
         for (value, node) in graph.iter() {
             let Some(prim) = node.prim().filter(|_| images[value.index()].is_none()) else { continue };
-            let operands: Values = node.args.iter().filter_map(|arg| images[arg.index()]).collect();
-            let replaced = self.replace(builder, rule + 1, prim, &operands, node.ty)?;
-            images[value.index()] = replaced.or_else(|| Some(builder.apply_typed(prim.clone(), &operands, node.ty)));
+            let operands: Values = node.args.iter().map(|&arg| image(&images, arg)).collect();
+            images[value.index()] = Some(self.apply(builder, rule + 1, prim, &operands, node.ty)?.value());
         }
-        Ok(images[graph.outputs()[0].index()].expect("a rule builds primitives on its operands alone"))
+        let result = image(&images, graph.outputs()[0]);
+        shared.get_or_init(|| replacement.without_operands(images));
+        Ok(result)
+    }
+}
+
+impl Replacement {
+    fn stand_ins(&self) -> impl Iterator<Item = Value> {
+        self.graph.outputs().values().skip(1).copied()
+    }
+
+    /// Forgets the images of the operands, and of all that is computed from them.
+    fn without_operands(&self, mut images: Vec<Option<Value>>) -> Vec<Option<Value>> {
+        self.stand_ins().for_each(|stand_in| images[stand_in.index()] = None);
+        for (value, node) in self.graph.iter() {
+            if node.args.iter().any(|arg| images[arg.index()].is_none()) {
+                images[value.index()] = None;
+            }
+        }
+        images
     }
 }
 

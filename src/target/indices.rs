@@ -1,4 +1,4 @@
-//! An index out of range fails a run of ours. These passes see to it that a runtime gives no plausible number instead.
+//! An index out of range fails a run of ours. These functions see to it that a runtime gives no plausible number instead.
 
 use std::borrow::Cow;
 
@@ -7,33 +7,24 @@ use indexmap::IndexSet;
 use super::guards::{Inequality, inequalities};
 use super::ranges::{Ranges, indexing};
 use crate::error::Result;
-use crate::ir::{Binary, Builder, Compare, Expr, Graph, Node, Prim, Value, Values, select};
+use crate::ir::{Binary, Builder, Compare, Expr, Graph, Node, Prim, Value, select};
 use crate::shape::Dim;
 use crate::tensor::{DType, Scalar};
-use crate::values;
 
-/// For a runtime that refuses an index beyond the axis, but counts a negative one from the end.
+/// For a runtime that refuses an index beyond the axis, but counts a negative one from the end. It changes the operands
+/// that a node of `graph` has in a new graph.
 ///
 /// A negative index is moved beyond the axis. Where the graph has itself counted it from the end, that step is left to
 /// the runtime, so the result is right for that runtime alone.
-pub fn refuse_negative(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    let ranges = Ranges::new(graph);
-    let may_be_negative = |node: &Node| {
-        // Indices that are clamped to an axis are negative only if it is empty, and then -1 is refused too.
-        indexing(graph, node).filter(|&(indices, size)| !ranges.of(indices).is_at_least((size - 1).minimum(0)))
-    };
-    if !graph.nodes().iter().any(|node| may_be_negative(node).is_some()) {
-        return Ok(Cow::Borrowed(graph));
+pub fn refuse_negative(graph: &Graph, ranges: &Ranges, node: &Node, operands: &mut [Expr]) {
+    let Some((source, size)) = indexing(graph, node) else { return };
+    // Indices that are clamped to an axis are negative only if it is empty, and then -1 is refused too.
+    if ranges.of(source).is_at_least((size - 1).minimum(0)) {
+        return;
     }
-    let checked = graph.rewrite(|node, args| {
-        let Some((prim, (source, size))) = node.prim().zip(may_be_negative(node)) else { return Ok(None) };
-        let mut operands: Values = args.all().iter().flatten().copied().collect();
-        let indices = operands[1];
-        let unwrapped = counts_from_end(graph, &ranges, source, size).then(|| otherwise(indices)).flatten();
-        operands[1] = unwrapped.unwrap_or_else(|| select(indices.lt(0), size, indices));
-        Ok(Some(values![args.builder().apply_typed(prim.clone(), &operands, node.ty)]))
-    });
-    checked.map(Cow::Owned)
+    let indices = operands[1];
+    let unwrapped = counts_from_end(graph, ranges, source, size).then(|| otherwise(indices)).flatten();
+    operands[1] = unwrapped.unwrap_or_else(|| select(indices.lt(0), size, indices));
 }
 
 /// Whether indices are `select(i < 0, i + size, i)`.

@@ -1,7 +1,8 @@
 //! ONNX, as ONNX Runtime runs it.
 
-use super::fit::fit;
-use super::indices;
+use super::fit::fit_with;
+use super::indices::refuse_negative;
+use super::ranges::Ranges;
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
 use super::rules::{contraction, dtypes, elementary, empty, integers, nan, random, scans, sums};
@@ -61,5 +62,6 @@ const BESIDE_FRESH_DRAWS: &[Rule] = &rules![scans::product];
 pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
     let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { seed: None, .. })));
     let rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
-    fit(&*indices::refuse_negative(graph)?, &rules)
+    let ranges = Ranges::new(graph);
+    fit_with(graph, &rules, |node, operands| refuse_negative(graph, &ranges, node, operands))
 }

@@ -4,6 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::io::Write;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::syntax::{Quoted, TensorType, write_elements};
 use crate::error::Result;
@@ -29,6 +30,8 @@ pub struct Function<'a> {
     depth: usize,
     /// What follows each op.
     location: String,
+    /// Each type as it is spelt. A function has few, and each op states several.
+    types: FxHashMap<Type, String>,
 }
 
 /// Writes the ops of a region on its arguments, and gives its result.
@@ -42,7 +45,7 @@ impl<'a> Function<'a> {
         parameters: &[(&str, Type)],
         results: &[(&str, Type)],
     ) -> Result<(Self, Vec<Register>)> {
-        let mut function = Self { out, registers: 0, depth: 2, location: String::new() };
+        let mut function = Self { out, registers: 0, depth: 2, location: String::new(), types: FxHashMap::default() };
         let named = |&(name, ty): &(&str, Type)| format!("{} {{unfuse.name = {}}}", TensorType(ty), Quoted(name));
         let arguments = parameters.iter().map(|&(_, ty)| function.register(ty)).collect_vec();
         let declared = arguments.iter().zip(parameters).map(|(argument, own)| format!("{argument}: {}", named(own)));
@@ -59,11 +62,12 @@ impl<'a> Function<'a> {
     }
 
     /// Gives the ops from now on this name as their location.
-    pub fn locate(&mut self, name: Option<impl Display>) {
-        self.location = name.map_or_else(String::new, |name| format!(" loc({})", Quoted(&name.to_string())));
+    pub fn locate(&mut self, name: Option<String>) {
+        self.location = name.map_or_else(String::new, |name| format!(" loc({})", Quoted(&name)));
     }
 
     fn register(&mut self, ty: Type) -> Register {
+        self.types.entry(ty).or_insert_with(|| TensorType(ty).to_string());
         self.registers += 1;
         Register { number: self.registers - 1, ty }
     }
@@ -77,7 +81,7 @@ impl<'a> Function<'a> {
         self.indent()?;
         write!(self.out, "{result} = stablehlo.constant dense<")?;
         write_elements(tensor, self.out)?;
-        writeln!(self.out, "> : {}{}", TensorType(result.ty), self.location)?;
+        writeln!(self.out, "> : {}{}", self.types[&result.ty], self.location)?;
         Ok(result)
     }
 
@@ -116,7 +120,7 @@ impl<'a> Function<'a> {
             write!(self.out, " {{{attributes}}}")?;
         }
         let [from, to] =
-            [operands, &results].map(|list| list.iter().map(|register| TensorType(register.ty)).format(", "));
+            [operands, &results].map(|list| list.iter().map(|register| &self.types[&register.ty]).format(", "));
         writeln!(self.out, " : ({from}) -> ({to}){}", self.location)?;
         Ok(results)
     }

@@ -29,11 +29,14 @@ pub struct Quoted<'a>(pub &'a str);
 impl Display for Quoted<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         f.write_str("\"")?;
-        for byte in self.0.bytes() {
-            match byte {
-                b' '..=b'~' if !b"\"\\".contains(&byte) => write!(f, "{}", char::from(byte))?,
-                _ => write!(f, "\\{byte:02X}")?,
-            }
+        let is_plain = |c: char| matches!(c, ' '..='~') && !matches!(c, '"' | '\\');
+        let mut rest = self.0;
+        while !rest.is_empty() {
+            let (plain, others) = rest.split_at(rest.find(|c| !is_plain(c)).unwrap_or(rest.len()));
+            let (escaped, after) = others.split_at(others.find(is_plain).unwrap_or(others.len()));
+            f.write_str(plain)?;
+            escaped.bytes().try_for_each(|byte| write!(f, "\\{byte:02X}"))?;
+            rest = after;
         }
         f.write_str("\"")
     }

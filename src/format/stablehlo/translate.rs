@@ -32,7 +32,7 @@ pub fn function(declaration: &str, graph: &Graph, out: &mut dyn Write) -> Result
     let mut located = Origin::default();
     for (value, node) in graph.iter() {
         if std::mem::replace(&mut located, node.origin) != node.origin {
-            function.locate(scope(&graph, node.origin));
+            function.locate(scope(&graph, node.origin).map(|parts| parts.concat()));
         }
         let operand = |&arg: &Value| match needs_barrier(&graph, node, &graph[arg]) {
             true => function.op("optimization_barrier", &[register(&registers, arg)], "", graph[arg].ty),

@@ -12,6 +12,9 @@ use super::net::Producer;
 use crate::error::{Result, ensure};
 use crate::format::portable::scope;
 
+/// Room for most names, which then need one allocation.
+const USUAL_LENGTH: usize = 64;
+
 pub struct Names {
     /// `None` for a tensor that is not written.
     tensors: Vec<Option<String>>,
@@ -24,11 +27,16 @@ impl Names {
         let mut tensors = given_names(model)?;
         let mut nodes = given_node_names(model);
         let given = tensors.iter().flatten().chain(model.graph.outputs().keys()).chain(nodes.values());
-        let taken: FxHashSet<String> = given.cloned().collect();
+        let could_be_derived = |name: &&String| name.ends_with(|last: char| last == '_' || last.is_ascii_digit());
+        let taken: FxHashSet<String> = given.filter(could_be_derived).cloned().collect();
         let needed = needed(model);
         for (id, producer) in model.tensors.keys().enumerate() {
             // A runtime may need a name for a result that nothing reads.
             if !(needed[id] || matches!(*producer, Producer::Result { node, .. } if needed[node])) {
+                continue;
+            }
+            let is_node = matches!(producer, Producer::Op { .. } | Producer::Kept { .. });
+            if tensors[id].is_some() && !is_node {
                 continue;
             }
             let mut name = derived_name(model, id);
@@ -62,8 +70,13 @@ fn derived_name(model: &Model, id: usize) -> String {
         Producer::Kept { index, .. } => &model.kept[index].node.op_type,
         Producer::Result { .. } => "result",
     };
-    let mut name = scope(model.graph, description.origin).map_or_else(String::new, |scope| format!("{scope}/"));
-    write!(name, "{op}_{id}").expect("a string takes any text");
+    let mut name = String::with_capacity(USUAL_LENGTH);
+    if let Some(scope) = scope(model.graph, description.origin) {
+        name.extend(scope);
+        name.push('/');
+    }
+    name.extend([op, "_"]);
+    write!(name, "{id}").expect("a string takes any text");
     name
 }
 
