@@ -161,7 +161,8 @@ fn onnx_refuses_a_scan_beyond_its_steps() {
 #[test]
 fn onnx_keeps_the_slopes_of_inverse_trigonometric_functions() {
     let x = [0.0, -0.0, 0.6, -0.8];
-    let slopes: [(&str, fn(f64) -> f64); 3] = [
+    type Slope = fn(f64) -> f64;
+    let slopes: [(&str, Slope); 3] = [
         ("atan", |x| 1.0 / (1.0 + x * x)),
         ("asin", |x| 1.0 / (1.0 - x * x).sqrt()),
         ("acos", |x| -1.0 / (1.0 - x * x).sqrt()),
