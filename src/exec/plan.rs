@@ -9,7 +9,7 @@ use super::buffer::{Buffer, BufferId, Home};
 use super::context::{Context, Settings};
 use super::memory;
 use super::placement::{Spot, place};
-use super::pool::Pool;
+use super::pool::{Pool, PooledBlock, PooledBlocks};
 use super::row::Backend;
 use super::schedule::{Stage, schedule};
 use super::translate::{Output, Translation};
@@ -25,7 +25,8 @@ pub struct Plan {
     returned: Vec<BufferId>,
     /// Where each temporary buffer is.
     spots: Vec<Spot>,
-    arena_bytes: usize,
+    /// The bytes of each returned buffer, and then those of the arena if there is one.
+    block_bytes: Vec<usize>,
 }
 
 impl Plan {
@@ -35,29 +36,30 @@ impl Plan {
         let stages = schedule(steps, &mut buffers, backend);
         let (spots, arena_bytes) = place(&buffers, &stages);
         let returned: Vec<_> = (0..buffers.len()).filter(|&id| matches!(buffers[id].home, Home::Output)).collect();
-        let held = returned.iter().map(|&id| buffers[id].bytes()).fold(arena_bytes, usize::saturating_add);
+        let arena = Some(arena_bytes).filter(|&bytes| bytes > 0);
+        let block_bytes: Vec<_> = returned.iter().map(|&id| buffers[id].bytes()).chain(arena).collect();
         let scratch = stages.iter().map(Stage::scratch_bytes).max().unwrap_or(0);
-        memory::check_room(held.saturating_add(scratch))?;
-        Ok(Self { buffers, stages, outputs, returned, spots, arena_bytes })
+        memory::check_room(block_bytes.iter().copied().fold(scratch, usize::saturating_add))?;
+        Ok(Self { buffers, stages, outputs, returned, spots, block_bytes })
     }
 
     /// Runs on inputs that give the bindings that it was made for.
     pub fn run(&self, graph: &Graph, inputs: &[Tensor], settings: Settings, pool: &Arc<Pool>) -> Result<Vec<Tensor>> {
-        let arena_bytes = Some(self.arena_bytes).filter(|&bytes| bytes > 0);
-        let returned_bytes = self.returned.iter().map(|&id| self.buffers[id].bytes());
-        let mut blocks = pool.take(arena_bytes.into_iter().chain(returned_bytes.clone()))?;
-        let mut arena = arena_bytes.map(|_| blocks.remove(0));
-        let arena_start = arena.as_mut().map_or(std::ptr::null_mut(), |arena| arena.as_mut_ptr());
+        let mut blocks = PooledBlocks::new();
+        pool.take(&self.block_bytes, &mut blocks)?;
+        let arena = blocks.get_mut(self.returned.len()).map_or(std::ptr::null_mut(), PooledBlock::as_mut_ptr);
 
         let mut unused_blocks = blocks.iter_mut();
-        let start = |buffer: &Buffer| match &buffer.home {
-            Home::Input(position) => start_of(inputs[*position].bytes(), buffer),
-            Home::Constant(tensor) => start_of(tensor.bytes(), buffer),
-            Home::Packed(block) => start_of((**block).as_ref(), buffer),
-            Home::Temporary => arena_start,
-            Home::Output => unused_blocks.next().expect("each output has a block").as_mut_ptr(),
-        };
-        let mut starts: SmallVec<[_; 64]> = self.buffers.iter().map(start).collect();
+        let mut starts = SmallVec::<[_; 64]>::with_capacity(self.buffers.len());
+        for buffer in &self.buffers {
+            starts.push(match &buffer.home {
+                Home::Input(position) => start_of(inputs[*position].bytes(), buffer),
+                Home::Constant(tensor) => start_of(tensor.bytes(), buffer),
+                Home::Packed(block) => start_of((**block).as_ref(), buffer),
+                Home::Temporary => arena,
+                Home::Output => unused_blocks.next().expect("each output has a block").as_mut_ptr(),
+            });
+        }
         for (id, spot) in self.spots.iter().enumerate() {
             starts[id] = starts[spot.host.unwrap_or(id)].wrapping_add(spot.offset);
         }
@@ -75,13 +77,17 @@ impl Plan {
             context.check_complete()?;
         }
 
-        let filled: SmallVec<[_; 8]> =
-            blocks.into_iter().zip(returned_bytes).map(|(block, bytes)| block.into_bytes(bytes)).collect();
-        let tensor = |output: &Output| {
+        blocks.truncate(self.returned.len());
+        let mut filled = SmallVec::<[_; 4]>::new();
+        for (block, &bytes) in blocks.drain(..).zip(&self.block_bytes) {
+            filled.push(block.into_bytes(bytes));
+        }
+        let mut tensors = Vec::with_capacity(self.outputs.len());
+        for output in &self.outputs {
             let position = self.returned.partition_point(|&id| id < output.buffer);
-            Tensor::from_bytes(output.dtype, &output.shape, filled[position].clone())
-        };
-        self.outputs.iter().map(tensor).collect()
+            tensors.push(Tensor::from_bytes(output.dtype, &output.shape, filled[position].clone())?);
+        }
+        Ok(tensors)
     }
 }
 

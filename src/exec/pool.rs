@@ -39,15 +39,21 @@ pub struct PooledBlock {
     pool: Weak<Pool>,
 }
 
+pub type PooledBlocks = SmallVec<[PooledBlock; 4]>;
+
 impl Pool {
-    /// The blocks for one run. Each has at least the length that is asked for, and at most about twice that.
-    pub fn take(self: &Arc<Self>, lengths: impl Iterator<Item = usize>) -> Result<SmallVec<[PooledBlock; 4]>> {
-        let blocks = fork::with_lock(&self.0, |idle| -> Result<SmallVec<[Block; 4]>> {
-            let blocks: SmallVec<[Block; 4]> = lengths.map(|len| idle.take(len)).collect::<Result<_>>()?;
-            idle.record_run(blocks.iter().map(Block::len).sum());
-            Ok(blocks)
-        })?;
-        Ok(blocks.into_iter().map(|block| PooledBlock { block: Some(block), pool: Arc::downgrade(self) }).collect())
+    /// Appends the blocks for one run. Each has at least the length that is asked for, and at most about twice that.
+    pub fn take(self: &Arc<Self>, lengths: &[usize], taken: &mut PooledBlocks) -> Result<()> {
+        fork::with_lock(&self.0, |idle| {
+            let mut bytes = 0;
+            for &len in lengths {
+                let block = idle.take(len)?;
+                bytes += block.len();
+                taken.push(PooledBlock { block: Some(block), pool: Arc::downgrade(self) });
+            }
+            idle.record_run(bytes);
+            Ok(())
+        })
     }
 }
 
@@ -121,6 +127,12 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
+    fn take(pool: &Arc<Pool>, bytes: usize) -> PooledBlocks {
+        let mut blocks = PooledBlocks::new();
+        pool.take(&[bytes], &mut blocks).unwrap();
+        blocks
+    }
+
     fn idle_bytes(pool: &Pool) -> usize {
         pool.0.lock().unwrap().bytes
     }
@@ -128,14 +140,14 @@ mod tests {
     #[test]
     fn outputs_that_were_held_together_are_freed() {
         let pool = Arc::<Pool>::default();
-        drop(Vec::from_iter((0..100).map(|_| pool.take([4 * MIB].into_iter()).unwrap())));
+        drop(Vec::from_iter((0..100).map(|_| take(&pool, 4 * MIB))));
         assert_eq!(idle_bytes(&pool), 72 * MIB);
     }
 
     #[test]
     fn a_large_block_is_kept_until_only_small_runs_are_recent() {
         let pool = Arc::<Pool>::default();
-        let run = |bytes: usize| drop(pool.take([bytes].into_iter()).unwrap());
+        let run = |bytes: usize| drop(take(&pool, bytes));
         run(MIB);
         run(100 * MIB);
         (0..RUNS_IN_PERIOD).for_each(|_| run(MIB));

@@ -30,6 +30,15 @@ impl Gather {
     unsafe fn copy<T: Copy>(&self, context: &Context, range: Range<usize>) -> Result<()> {
         let Self { step, len, .. } = *self;
         let mut reader = self.indices.reader(context, self.slabs.count());
+        if self.indices.picks == 1 && len == 1 {
+            let (source, result) = (context.elements::<T>(self.source), context.elements::<T>(self.result));
+            for slab in range {
+                let source = source.offset(self.slabs.at(slab));
+                // SAFETY: the index is within the axis, and each slab has its own element of the result.
+                unsafe { result.set(slab, source.offset(reader.only_index(slab)? as isize * step).get(0)) };
+            }
+            return Ok(());
+        }
         for (slab, picks) in pieces(range, self.indices.picks) {
             let source = context.elements::<T>(self.source).offset(self.slabs.at(slab));
             let result = context.elements::<T>(self.result).skip(slab * self.indices.picks * len);

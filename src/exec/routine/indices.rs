@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use pulp::Arch;
+
 use super::{Context, Elements, Routine};
 use crate::error::{Result, bail};
 use crate::exec::buffer::{BufferId, View};
@@ -24,6 +26,7 @@ pub struct Indices {
     pub count: usize,
     pub picks: usize,
     pub size: usize,
+    pub arch: Arch,
 }
 
 /// One task's access to the indices of `slabs` slabs, of which each batch has equally many.
@@ -56,7 +59,7 @@ impl Indices {
 
 impl IndexReader {
     pub fn batch_of(&self, slab: usize) -> usize {
-        slab / self.slabs_per_batch
+        if self.slabs_per_batch == 1 { slab } else { slab / self.slabs_per_batch }
     }
 
     /// Visits these picks of a slab in runs: the number of a run's first pick, and its indices, all within the axis.
@@ -73,12 +76,8 @@ impl IndexReader {
         let batch_start = self.batch_of(slab) * self.indices.picks;
         let mut pick = picks.start;
         while pick < picks.end {
-            let position = batch_start + pick;
-            if !(self.first..self.first + self.copy.len()).contains(&position) {
-                // SAFETY: the caller's.
-                unsafe { self.copy_from(position)? };
-            }
-            let rest = &self.copy[position - self.first..];
+            // SAFETY: the caller's.
+            let rest = unsafe { self.starting_at(batch_start + pick)? };
             let run = &rest[..rest.len().min(picks.end - pick)];
             visit(pick, run);
             pick += run.len();
@@ -86,22 +85,50 @@ impl IndexReader {
         Ok(())
     }
 
+    /// The index of a slab that has one pick, within the axis.
+    ///
+    /// # Safety
+    /// As for `visit`.
+    #[inline(always)]
+    pub unsafe fn only_index(&mut self, slab: usize) -> Result<u64> {
+        // SAFETY: the caller's.
+        Ok(unsafe { self.starting_at(self.batch_of(slab))? }[0])
+    }
+
+    /// One or more of the indices from a position on.
+    ///
+    /// # Safety
+    /// As for `visit`.
+    #[inline(always)]
+    unsafe fn starting_at(&mut self, position: usize) -> Result<&[u64]> {
+        if position.wrapping_sub(self.first) >= self.copy.len() {
+            // SAFETY: the caller's.
+            unsafe { self.copy_from(position)? };
+        }
+        Ok(&self.copy[position - self.first..])
+    }
+
     /// # Safety
     /// As for `visit`.
     unsafe fn copy_from(&mut self, first: usize) -> Result<()> {
-        let Indices { count, picks, size, .. } = self.indices;
+        let Indices { count, picks, size, arch, .. } = self.indices;
         assert!(first < count, "each slab has its indices");
         let most = if self.slabs_per_batch > 1 { picks.clamp(SHORT_COPY, LONG_COPY) } else { SHORT_COPY };
         let source = self.source;
-        self.first = first;
-        self.copy.clear();
-        // SAFETY: the positions are below `count`.
-        self.copy.extend((first..count.min(first + most)).map(|position| unsafe { source.get(position) } as u64));
-        // The compiler must not take the copy and the source to be equal.
-        std::hint::black_box(&mut self.copy);
         // The top bit is set below 0 and from the size on. Unlike a search, an `or` of these is vectorised.
         let fault = |index: u64| (index | (size as u64).wrapping_sub(1).wrapping_sub(index)) as i64;
-        if self.copy.iter().fold(0, |faults, &index| faults | fault(index)) < 0 {
+        self.first = first;
+        self.copy.resize(most.min(count - first), 0);
+        let faults = arch.dispatch(
+            #[inline(always)]
+            || {
+                // SAFETY: the positions are below `count`, and the copy has room for them.
+                unsafe { Elements(self.copy.as_mut_ptr().cast()).copy_from(source.skip(first), self.copy.len()) };
+                // The compiler must not take the copy and the source to be equal.
+                std::hint::black_box(&mut self.copy).iter().fold(0, |faults, &index| faults | fault(index))
+            },
+        );
+        if faults < 0 {
             let index = self.copy.drain(..).find(|&index| fault(index) < 0).expect("one of them is at fault");
             bail!("the index {} is out of range for an axis of size {size}", index as i64);
         }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use super::indices::IndexReader;
 use super::{Context, Elements, Indices, Routine, pieces};
 use crate::error::Result;
@@ -31,6 +33,7 @@ pub struct Scatter {
 struct Part<T> {
     slab: usize,
     own: Range<usize>,
+    len: usize,
     updates: Elements<T>,
     result: Elements<T>,
 }
@@ -91,8 +94,12 @@ impl Scatter {
     unsafe fn update<T: Copy>(&self, context: &Context, combine: impl Fn(T, T) -> T + Sync) -> Result<()> {
         self.share_parts(context, |parts, reader| {
             for part in parts {
-                // SAFETY: the caller's.
-                unsafe { self.update_part(&part, reader, &combine, |_, _| false)? };
+                // SAFETY: the caller's, and the reader gives the part's indices.
+                unsafe {
+                    reader.visit(part.slab, 0..self.indices.picks, |first, indices| {
+                        part.update(first, indices, &combine)
+                    })?
+                };
             }
             Ok(())
         })
@@ -113,16 +120,19 @@ impl Scatter {
             let mut uncrowded = None;
             for part in parts {
                 let counted = Some((reader.batch_of(part.slab), part.own.clone()));
-                // SAFETY: the caller's, and `update_part` gives only places and updates of this part.
+                let mut crowds = if uncrowded == counted { None } else { Some(Crowds::new(&part, self.indices.size)?) };
+                // SAFETY: the caller's, and the reader gives the part's indices.
                 unsafe {
-                    if uncrowded == counted {
-                        self.update_part(&part, reader, &narrow, |_, _| false)?;
-                        continue;
+                    reader.visit(part.slab, 0..self.indices.picks, |first, indices| {
+                        match crowds.as_mut().and_then(|crowds| crowds.count(indices).then_some(crowds)) {
+                            Some(crowds) => crowds.update(first, indices, &narrow, &wide),
+                            None => part.update(first, indices, &narrow),
+                        }
+                    })?;
+                    if let Some(crowds) = crowds {
+                        uncrowded = counted.filter(|_| crowds.starts.is_empty());
+                        crowds.store();
                     }
-                    let mut crowds = Crowds::new(&part, self.len)?;
-                    self.update_part(&part, reader, &narrow, |place, update| crowds.takes(place, update, &wide))?;
-                    uncrowded = counted.filter(|_| crowds.places.is_empty());
-                    crowds.store();
                 }
             }
             Ok(())
@@ -142,6 +152,7 @@ impl Scatter {
             let updates = context.elements::<T>(self.updates.buffer).offset(self.updates.layout.offset);
             let mut parts = pieces(range, cuts).map(|(slab, own)| Part {
                 slab,
+                len: self.len,
                 own: size * own.start / cuts..size * own.end / cuts,
                 updates: updates.skip(slab * picks * self.len),
                 result: context.elements::<T>(self.result).skip(slab * size * self.len),
@@ -149,96 +160,105 @@ impl Scatter {
             work(&mut parts, &mut self.indices.reader(context, self.slabs))
         })
     }
+}
 
-    /// Applies each update of a part, unless `is_taken` says of its place and its elements that it has done so.
-    ///
-    /// # Safety
-    /// As for `update`, and the part and the reader come from `share_parts`.
+impl<T: Copy> Part<T> {
+    /// The place and the update of each of these indices that is in the part. The first is of pick `first`.
     #[inline(always)]
-    unsafe fn update_part<T: Copy>(
-        &self,
-        part: &Part<T>,
-        reader: &mut IndexReader,
-        combine: impl Fn(T, T) -> T,
-        mut is_taken: impl FnMut(usize, Elements<T>) -> bool,
-    ) -> Result<()> {
-        let Part { slab, ref own, updates, result } = *part;
-        let len = self.len;
+    fn picks(&self, first: usize, indices: &[u64]) -> impl Iterator<Item = (usize, Elements<T>)> {
+        let picks =
+            indices.iter().zip(first..).map(|(&index, pick)| (index as usize, self.updates.skip(pick * self.len)));
+        picks.filter(|(place, _)| self.own.contains(place))
+    }
+
+    /// # Safety
+    /// The part comes from `share_parts`, under the contract of `Scatter::update`. These are checked indices of its slab,
+    /// from pick `first` on.
+    #[inline(always)]
+    unsafe fn update(&self, first: usize, indices: &[u64], combine: impl Fn(T, T) -> T) {
+        let Self { len, updates, result, .. } = *self;
         // SAFETY: the indices are within the axis, and the part is this task's alone. Short updates have whole slabs.
         unsafe {
-            reader.visit(slab, 0..self.indices.picks, |first, indices| {
-                let picks = indices.iter().enumerate().map(|(pick, &index)| (first + pick, index as usize));
-                if len == 1 {
-                    for (pick, place) in picks {
-                        if !is_taken(place, updates.skip(pick)) {
-                            result.set(place, combine(result.get(place), updates.get(pick)));
-                        }
-                    }
-                    return;
+            if len == 1 {
+                for (pick, &place) in indices.iter().enumerate() {
+                    result.set(place as usize, combine(result.get(place as usize), updates.get(first + pick)));
                 }
-                for (pick, place) in picks.filter(|(_, place)| own.contains(place)) {
-                    let to = result.skip(place * len);
-                    let from = updates.skip(pick * len);
-                    if !is_taken(place, from) {
-                        (0..len).for_each(|i| to.set(i, combine(to.get(i), from.get(i))));
-                    }
-                }
-            })
+                return;
+            }
+            for (place, update) in self.picks(first, indices) {
+                let to = result.skip(place * len);
+                (0..len).for_each(|i| to.set(i, combine(to.get(i), update.get(i))));
+            }
         }
     }
 }
 
-/// The places of a part that get more than `MAX_ROUNDINGS` updates, and their totals in f64.
-struct Crowds {
-    result: Elements<f32>,
-    len: usize,
-    first_place: usize,
-    /// The updates of each place so far. For `places[n]`, it is `MAX_ROUNDINGS + 1 + n`.
+/// Finds the places of a part that get `MAX_ROUNDINGS` updates or more, and keeps their totals in f64.
+struct Crowds<'a> {
+    part: &'a Part<f32>,
+    /// The updates of each place of the axis so far, or for a crowded place at least `MAX_ROUNDINGS`.
     counts: Vec<u32>,
-    places: Vec<usize>,
-    /// `len` for each of `places`.
+    /// Where each crowded place has its totals.
+    starts: FxHashMap<usize, usize>,
     totals: Vec<f64>,
 }
 
-impl Crowds {
-    fn new(part: &Part<f32>, len: usize) -> Result<Self> {
-        let mut counts = memory::reserve(part.own.len())?;
-        counts.resize(part.own.len(), 0);
-        Ok(Self { result: part.result, len, first_place: part.own.start, counts, places: vec![], totals: vec![] })
+impl<'a> Crowds<'a> {
+    fn new(part: &'a Part<f32>, size: usize) -> Result<Self> {
+        let mut counts = memory::reserve(size)?;
+        counts.resize(size, 0);
+        Ok(Self { part, counts, starts: FxHashMap::default(), totals: Vec::new() })
     }
 
-    /// Counts an update, and applies it if its place is crowded.
+    /// Counts some updates, and tells whether any of them is for a crowded place.
     ///
     /// # Safety
-    /// The place is in the part, which is this task's, and the update has `len` elements.
+    /// The indices are within the axis.
     #[inline(always)]
-    unsafe fn takes(&mut self, place: usize, update: Elements<f32>, combine: impl Fn(f64, f64) -> f64) -> bool {
-        let count = &mut self.counts[place - self.first_place];
-        if (*count as usize) < MAX_ROUNDINGS {
-            *count += 1;
-            return false;
+    unsafe fn count(&mut self, indices: &[u64]) -> bool {
+        const { assert!(MAX_ROUNDINGS.is_power_of_two()) };
+        let counts = &mut self.counts[..];
+        // An `or` reaches a power of two if any of its operands does.
+        let mut reached = 0;
+        for &index in indices {
+            // SAFETY: the caller's.
+            let count = unsafe { counts.get_unchecked_mut(index as usize) };
+            *count = count.wrapping_add(1);
+            reached |= *count;
         }
-        // SAFETY: the caller's.
-        unsafe { self.apply(place, update, combine) };
-        true
+        reached as usize >= MAX_ROUNDINGS
     }
 
+    /// Applies updates that were just counted.
+    ///
     /// # Safety
-    /// As for `takes`.
-    #[cold]
-    unsafe fn apply(&mut self, place: usize, update: Elements<f32>, combine: impl Fn(f64, f64) -> f64) {
-        let count = &mut self.counts[place - self.first_place];
-        if *count as usize == MAX_ROUNDINGS {
-            self.places.push(place);
-            *count += self.places.len() as u32;
-            let so_far = self.result.skip(place * self.len);
-            // SAFETY: the caller's.
-            self.totals.extend((0..self.len).map(|i| f64::from(unsafe { so_far.get(i) })));
-        }
-        let totals = &mut self.totals[(*count as usize - MAX_ROUNDINGS - 1) * self.len..][..self.len];
-        for (i, total) in totals.iter_mut().enumerate() {
-            // SAFETY: the caller's.
-            *total = combine(*total, unsafe { update.get(i) }.into());
+    /// As for `Part::update`.
+    unsafe fn update(
+        &mut self,
+        first: usize,
+        indices: &[u64],
+        narrow: impl Fn(f32, f32) -> f32,
+        wide: impl Fn(f64, f64) -> f64,
+    ) {
+        let Part { len, result, .. } = *self.part;
+        for (place, update) in self.part.picks(first, indices) {
+            let to = result.skip(place * len);
+            // SAFETY: the place is in the part, and it and the update have `len` elements.
+            unsafe {
+                if (self.counts[place] as usize) < MAX_ROUNDINGS {
+                    (0..len).for_each(|i| to.set(i, narrow(to.get(i), update.get(i))));
+                    continue;
+                }
+                let start = *self.starts.entry(place).or_insert_with(|| {
+                    self.totals.extend((0..len).map(|i| f64::from(to.get(i))));
+                    self.totals.len() - len
+                });
+                for (i, total) in self.totals[start..][..len].iter_mut().enumerate() {
+                    *total = wide(*total, update.get(i).into());
+                }
+            }
+            // So the count never wraps.
+            self.counts[place] = MAX_ROUNDINGS as u32;
         }
     }
 
@@ -247,10 +267,11 @@ impl Crowds {
     /// # Safety
     /// The part is still this task's.
     unsafe fn store(self) {
-        for (place, totals) in self.places.iter().zip(self.totals.chunks(self.len)) {
-            for (i, &total) in totals.iter().enumerate() {
+        let Part { len, result, .. } = *self.part;
+        for (place, start) in self.starts {
+            for (i, &total) in self.totals[start..][..len].iter().enumerate() {
                 // SAFETY: the places are in the part.
-                unsafe { self.result.set(place * self.len + i, total as f32) };
+                unsafe { result.set(place * len + i, total as f32) };
             }
         }
     }

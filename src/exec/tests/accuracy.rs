@@ -38,8 +38,14 @@ fn many_updates_of_one_element_are_summed_accurately() {
 #[test]
 fn the_mean_of_equal_numbers_is_that_number() {
     let rows = [3, 7, 31, 33, 100, 777, 4096, 20_000].map(|len| (vec![3, len], vec![1]));
-    let others =
-        [(vec![900, 70], vec![0]), (vec![500, 3], vec![0]), (vec![9, 4, 49], vec![0, 2]), (vec![300, 3], vec![1])];
+    let others = [
+        (vec![900, 70], vec![0]),
+        (vec![901, 70], vec![0]),
+        (vec![3, 902, 40], vec![1]),
+        (vec![500, 3], vec![0]),
+        (vec![9, 4, 49], vec![0, 2]),
+        (vec![300, 3], vec![1]),
+    ];
     for (shape, axes) in rows.into_iter().chain(others) {
         for value in [200.7, -0.1, 1e30] {
             // The longer formula gets more copies in the JIT.

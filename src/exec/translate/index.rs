@@ -28,7 +28,14 @@ impl Translator<'_> {
     fn indices(&mut self, indices: &mut Lazy, batches: usize, size: usize) -> Indices {
         let view = self.store_row_major(&mut indices.formula);
         let count = indices.formula.count;
-        Indices { buffer: view.buffer, offset: view.layout.offset, count, picks: count / batches, size }
+        Indices {
+            buffer: view.buffer,
+            offset: view.layout.offset,
+            count,
+            picks: count / batches,
+            size,
+            arch: self.arch,
+        }
     }
 
     pub(super) fn gather(&mut self, args: &mut [Lazy], axis: usize, batch: usize, count: usize) -> Formula {

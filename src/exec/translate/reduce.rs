@@ -1,9 +1,11 @@
 //! Reductions: as a chain of elementwise terms when they are short, and else as nests that accumulate.
 
+use std::ops::Range;
+
 use super::Translator;
 use super::store::{SHORT_LINE, axis_order, is_tiny, runs_on};
 use crate::exec::formula::Formula;
-use crate::exec::layout::{Extents, Layout, Reindexing, divisor_in};
+use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, divisor_in};
 use crate::exec::number::MAX_ROUNDINGS;
 use crate::exec::row::{Elementwise, Kind};
 use crate::ir::{Binary, Bitwise, Reduce};
@@ -118,6 +120,15 @@ impl Translator<'_> {
             );
         }
 
+        // Totals in memory are slow to add to in f64. Adding neighbours in pairs first is exact for equal numbers.
+        if let Some(&axis) = outer.last().filter(|_| dtype != x.dtype() && row == 1 && !x.computes())
+            && let Some(together) = [4, 2].into_iter().find(|&together| shape[axis].is_multiple_of(together))
+        {
+            let sums = add_in_pairs(&x, &shape, axis, 0..together, together);
+            shape[axis] /= together;
+            return self.reduce_to(op, sums, &shape, &reduced, dtype);
+        }
+
         let lanes = inner.last().map_or(1, |&axis| shape[axis]);
         let row_roundings = if lanes < SHORT_LINE { row } else { row / lanes * lanes.div_ceil(LANES_PER_ROUNDING) };
         // Over the leading axes of a wide tensor, each task has totals of its own, and those stay shallow.
@@ -160,6 +171,20 @@ fn flip_order(x: Formula, dtype: DType, op: Reduce) -> Formula {
     }
     let top = Formula::constant(Scalar::Int(i64::MIN.into()), DType::I64, x.count);
     Formula::apply(Elementwise::Bitwise(Bitwise::Xor), DType::I64, x, &[top])
+}
+
+/// The sum of the slices of an axis that have this step and these starts, of which there are a power of two.
+fn add_in_pairs(x: &Formula, shape: &[usize], axis: usize, starts: Range<usize>, step: usize) -> Formula {
+    if starts.len() > 1 {
+        let middle = starts.start + starts.len() / 2;
+        let [low, high] =
+            [starts.start..middle, middle..starts.end].map(|half| add_in_pairs(x, shape, axis, half, step));
+        return low.binary(Binary::Add, high);
+    }
+    let mut slice = Reindexing::window(&Extents::from_elem(0, shape.len()), shape);
+    slice.starts[axis] = starts.start;
+    slice.axes[axis] = AxisMap::along(axis, shape[axis] / step, step as isize);
+    x.reindexed(shape, &slice).expect("the shape is common")
 }
 
 /// Combines the slices at each position of the reduced axes of a common shape.
