@@ -49,6 +49,7 @@ pub mod build {
     pub use crate::decomp::{composites, register};
     pub use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Declaration, Expr, Gradient, Operand, Pullback};
     pub use crate::ir::{Conv, ConvRole, Reduce, Scan, Values, concat, select, stack};
+    pub use crate::ir::{OperandKey, einsum};
     pub use crate::shape::{Axes, Dim, Guard, Poly, Shape};
 }
 

@@ -18,6 +18,6 @@ mod operands;
 mod pass;
 mod registry;
 
-use operands::{Fused, given, sorted_axes};
+use operands::{Fused, by_name, given, sorted_axes};
 pub use pass::decompose;
 pub use registry::{composites, find, find_any, register};

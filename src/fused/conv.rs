@@ -1,31 +1,22 @@
 //! Convolutions over the axes after the first two. Each output element is one sum over its own list of taps.
 
 use itertools::{Itertools, iproduct};
-use ndarray::{Dimension, indices};
+use ndarray::{Array3, Dimension, indices};
 
+use super::activation::sigmoid;
+use super::window::Line;
 use crate::tensor::Tensor;
 
-/// A window along one axis. Tap `k` of window `o` lies at `o * stride + k * dilation - low`.
-pub struct Slide {
-    pub stride: i64,
-    pub dilation: i64,
-    pub low: i64,
-    pub output: usize,
-}
-
-impl Slide {
-    /// The input position that reaches an output position through a tap, unless that is padding or a gap.
-    /// In a transposed convolution the windows belong to the input, and lie on the output.
-    fn source(&self, output: usize, tap: usize, input: usize, transposed: bool) -> Option<usize> {
-        let (output, stride) = (output as i128, i128::from(self.stride));
-        let offset = tap as i128 * i128::from(self.dilation) - i128::from(self.low);
-        let position = match transposed {
-            false => output * stride + offset,
-            true if (output - offset) % stride == 0 => (output - offset) / stride,
-            true => return None,
-        };
-        usize::try_from(position).ok().filter(|&position| position < input)
-    }
+/// The input position that reaches an output position through a tap, unless that is padding or a gap.
+/// In a transposed convolution the windows belong to the input, and lie on the output.
+fn source(line: &Line, output: usize, tap: usize, input: usize, transposed: bool) -> Option<usize> {
+    let past_first_window = output as i128 - line.position(0, tap);
+    let position = match transposed {
+        false => line.position(output, tap),
+        true if past_first_window % i128::from(line.stride) == 0 => past_first_window / i128::from(line.stride),
+        true => return None,
+    };
+    usize::try_from(position).ok().filter(|&position| position < input)
 }
 
 /// Convolves `x[N, C, ..]` with `w[M, C / groups, ..]`, or if it is `transposed` with `w[C, M / groups, ..]`.
@@ -33,19 +24,19 @@ pub fn convolve(
     x: &Tensor,
     w: &Tensor,
     bias: Option<&Tensor>,
-    slides: &[Slide],
+    lines: &[Line],
     groups: usize,
     transposed: bool,
 ) -> Tensor {
     let (batch, channels) = (x.shape()[0], x.shape()[1]);
     let maps = if transposed { w.shape()[1] * groups } else { w.shape()[0] };
-    let shape = [batch, maps].into_iter().chain(slides.iter().map(|slide| slide.output)).collect_vec();
+    let shape = [batch, maps].into_iter().chain(lines.iter().map(|line| line.windows)).collect_vec();
     let [image, kernel, outputs] = [x.shape(), w.shape(), &shape].map(|shape| shape[2..].iter().product::<usize>());
     let (group_channels, group_maps) = (channels / groups, maps / groups);
     let (pixels, weights) = (x.to_vec::<f64>(), w.to_vec::<f64>());
     let mut y = vec![0.0; batch * maps * outputs];
     for (o, position) in indices(&shape[2..]).into_iter().enumerate().take(y.len()) {
-        let taps = taps(position.slice(), slides, &x.shape()[2..], &w.shape()[2..], transposed);
+        let taps = taps(position.slice(), lines, &x.shape()[2..], &w.shape()[2..], transposed);
         for (n, m) in iproduct!(0..batch, 0..maps) {
             let mut sum = bias.map_or(0.0, |bias| bias.get(m % bias.numel()).to_f64());
             for c in 0..group_channels {
@@ -62,12 +53,38 @@ pub fn convolve(
 }
 
 /// The flat positions in the image and in the kernel whose products make up one output position.
-fn taps(at: &[usize], slides: &[Slide], image: &[usize], kernel: &[usize], transposed: bool) -> Vec<(usize, usize)> {
+fn taps(at: &[usize], lines: &[Line], image: &[usize], kernel: &[usize], transposed: bool) -> Vec<(usize, usize)> {
     let mut taps = vec![(0, 0)];
-    for (axis, slide) in slides.iter().enumerate() {
+    for (axis, line) in lines.iter().enumerate() {
         let (input, size) = (image[axis], kernel[axis]);
-        let along = (0..size).filter_map(|k| Some((slide.source(at[axis], k, input, transposed)?, k)));
+        let along = (0..size).filter_map(|k| Some((source(line, at[axis], k, input, transposed)?, k)));
         taps = iproduct!(taps, along).map(|(outer, (i, k))| (outer.0 * input + i, outer.1 * size + k)).collect();
     }
     taps
+}
+
+/// Filters each channel of `x[N, C, L]` with `w[C, 1, K]`, whose last tap is the present. Gives the result, and the
+/// samples that a next call would look back on.
+pub fn causal_conv(
+    x: &Tensor,
+    w: &Tensor,
+    [bias, state]: [Option<&Tensor>; 2],
+    dilation: usize,
+    silu: bool,
+) -> Vec<Tensor> {
+    let &[batch, channels, length] = x.shape() else { unreachable!("the composite checks the rank") };
+    let taps = w.shape()[2];
+    let memory = (taps - 1) * dilation;
+    // Time counts from the oldest sample that is remembered.
+    let sample = |row: usize, time: usize| match time.checked_sub(memory) {
+        Some(time) => x.get(row * length + time).to_f64(),
+        None => state.map_or(0.0, |state| state.get(row * memory + time).to_f64()),
+    };
+    let y = Array3::from_shape_fn((batch, channels, length), |(n, c, t)| {
+        let terms = (0..taps).map(|k| w.get(c * taps + k).to_f64() * sample(n * channels + c, t + k * dilation));
+        let sum = terms.sum::<f64>() + bias.map_or(0.0, |bias| bias.get(c % bias.numel()).to_f64());
+        if silu { sum * sigmoid(sum) } else { sum }
+    });
+    let state = Array3::from_shape_fn((batch, channels, memory), |(n, c, t)| sample(n * channels + c, length + t));
+    [y, state].iter().map(|result| Tensor::from_array(x.dtype(), result)).collect()
 }

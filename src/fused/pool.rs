@@ -1,8 +1,9 @@
 //! Pooling over the axes after the first two. Each output element is computed from its own list of input positions.
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use ndarray::{Dimension, IxDyn};
 
+use super::window::{Line, Sliding};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The input positions that one output position reads along one axis.
@@ -13,25 +14,20 @@ pub struct Span {
     padded: usize,
 }
 
-/// A window that slides along one axis.
-pub struct Slide {
-    pub kernel: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    pub pads: [usize; 2],
-}
-
-impl Slide {
-    pub fn spans(&self, input: usize, output: usize) -> Vec<Span> {
-        let [low, high] = self.pads;
-        let span = |o: usize| {
-            let taps = (0..self.kernel).map(|k| o * self.stride + k * self.dilation);
-            let taps = taps.take_while(|&tap| tap < low + input + high).collect_vec();
-            let inside = taps.iter().filter_map(|tap| tap.checked_sub(low)).filter(|&i| i < input).collect();
-            Span { inside, padded: taps.len() }
+/// The windows of a pool over each spatial axis of `x`.
+pub fn sliding_spans(x: &Tensor, sliding: &Sliding, kernel: &[i64]) -> Vec<Vec<Span>> {
+    let sizes = &x.shape()[2..];
+    let kernel = (0..sizes.len()).map(|axis| kernel.get(axis).map_or(1, |&size| size as usize)).collect_vec();
+    let along = |(line, &size, &taps): (Line, &usize, &usize)| {
+        let end = size as i128 + i128::from(line.pads[1]);
+        let span = |window: usize| {
+            let padded = (0..taps).map(|tap| line.position(window, tap)).take_while(|&at| at < end).collect_vec();
+            let inside = padded.iter().filter_map(|&at| usize::try_from(at).ok()).filter(|&at| at < size).collect();
+            Span { inside, padded: padded.len() }
         };
-        (0..output).map(span).collect()
-    }
+        (0..line.windows).map(span).collect()
+    };
+    izip!(sliding.lines(sizes, &kernel), sizes, &kernel).map(along).collect()
 }
 
 /// The windows that cover `input` positions with `output` nearly equal parts.

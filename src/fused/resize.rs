@@ -3,6 +3,7 @@
 use ndarray::{ArrayD, Axis, Dimension};
 
 use crate::ir::keywords;
+use crate::shape::simplest_fraction;
 use crate::tensor::Tensor;
 
 keywords! {
@@ -32,14 +33,55 @@ pub struct Filter {
     pub extrapolation: f64,
 }
 
+/// What the op's attributes ask for: sizes or scales for some axes, by default all.
+pub struct Request<'a> {
+    pub axes: &'a [i64],
+    pub sizes: &'a [usize],
+    pub scales: &'a [f64],
+    /// With one scale for all axes: whether the sizes are upper bounds, or else lower ones.
+    pub keeps_aspect: Option<bool>,
+    pub crop: &'a [f64],
+}
+
 /// How one axis changes.
-pub struct Stretch {
-    pub axis: usize,
-    pub output: usize,
+struct Stretch {
+    axis: usize,
+    output: usize,
     /// A numerator and a denominator, kept apart so that a position halfway between two pixels is exactly that.
-    pub scale: [f64; 2],
+    scale: [f64; 2],
     /// The part of the axis that is read, as fractions of it.
-    pub crop: [f64; 2],
+    crop: [f64; 2],
+}
+
+impl Request<'_> {
+    fn stretches(&self, shape: &[usize], is_cropped: bool) -> Vec<Stretch> {
+        let rank = shape.len() as i64;
+        let named = self.axes.iter().map(|axis| axis.rem_euclid(rank) as usize);
+        let axes: Vec<_> = if self.axes.is_empty() { (0..shape.len()).collect() } else { named.collect() };
+        let mut by_size: Vec<_> =
+            self.sizes.iter().zip(&axes).map(|(&size, &axis)| [size as f64, shape[axis] as f64]).collect();
+        if let Some(is_upper_bound) = self.keeps_aspect {
+            by_size.sort_by(|a, b| (a[0] / a[1]).total_cmp(&(b[0] / b[1])));
+            let common = if is_upper_bound { by_size.first() } else { by_size.last() }.copied();
+            by_size.fill(common.unwrap_or_default());
+        }
+        let stretch = |(at, &axis): (usize, &usize)| {
+            let by_scale = || simplest_fraction(self.scales[at]).expect("the composite checks it").map(|n| n as f64);
+            let scale = by_size.get(at).copied().unwrap_or_else(by_scale);
+            let length = shape[axis] as f64 * scale[0] / scale[1];
+            let output = match self.sizes.get(at) {
+                Some(&size) if self.keeps_aspect.is_none() => size,
+                Some(_) => length.round() as usize,
+                None => length as usize,
+            };
+            let crop =
+                self.crop.get(axes.len() + at).filter(|_| is_cropped).map_or([0.0, 1.0], |&end| [self.crop[at], end]);
+            Stretch { axis, output, scale, crop }
+        };
+        // An axis that stays as it is must not spread an infinity to its neighbours by a weight of 0.
+        let changes = |stretch: &Stretch| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
+        axes.iter().enumerate().map(stretch).filter(changes).collect()
+    }
 }
 
 /// The weight of a pixel at this distance in cubic convolution (Keys, 1981).
@@ -95,17 +137,17 @@ impl Filter {
     }
 }
 
-pub fn resize(x: &Tensor, filter: &Filter, stretches: &[Stretch]) -> Tensor {
-    // Nearest moves positions and not values, which keeps every dtype exact.
-    let moves = filter.mode == Interpolation::Nearest;
-    let mut y: ArrayD<f64> = match moves {
+pub fn resize(x: &Tensor, filter: &Filter, request: &Request) -> Tensor {
+    // Nearest resizes positions and not values, which keeps every dtype exact.
+    let only_copies = filter.mode == Interpolation::Nearest;
+    let mut y: ArrayD<f64> = match only_copies {
         true => ndarray::Array::from_iter((0..x.numel()).map(|i| i as f64))
             .into_shape_with_order(x.shape())
             .expect("same size"),
         false => x.to_array(),
     };
     let mut outside = Vec::new();
-    for stretch in stretches {
+    for stretch in &request.stretches(x.shape(), filter.coordinates == Coordinates::CropAndResize) {
         let (axis, mut shape) = (stretch.axis, y.raw_dim());
         let taps: Vec<_> = (0..stretch.output).map(|o| filter.taps(stretch, shape[axis], o)).collect();
         shape[axis] = stretch.output;
@@ -118,7 +160,7 @@ pub fn resize(x: &Tensor, filter: &Filter, stretches: &[Stretch]) -> Tensor {
     }
     let element = |(at, &value): (ndarray::IxDyn, &f64)| match value {
         _ if outside.iter().any(|(axis, outside)| outside[at.slice()[*axis]]) => filter.extrapolation.into(),
-        position if moves => x.get(position as usize),
+        position if only_copies => x.get(position as usize),
         value if x.dtype().is_float() => value.into(),
         value => value.round_ties_even().into(),
     };

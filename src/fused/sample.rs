@@ -4,6 +4,7 @@ use itertools::Itertools;
 use ndarray::{ArrayD, Dimension, Ix4, IxDyn};
 
 use super::resize::{Interpolation, cubic_weight};
+use super::window::Sliding;
 use crate::error::{Result, ensure};
 use crate::ir::keywords;
 use crate::tensor::Tensor;
@@ -135,4 +136,74 @@ pub fn roi_pool(x: &Tensor, rois: &Tensor, counts: [usize; 2], scale: f64) -> Re
 /// NaN is the largest, and no values give 0.
 fn largest(values: impl Iterator<Item = f64>) -> f64 {
     values.reduce(|a, b| if a > b || a.is_nan() { a } else { b }).unwrap_or(0.0)
+}
+
+/// Applies each matrix of `theta[N, D, D + 1]` to the centres of the pixels of an image that spans -1 to 1.
+pub fn affine_grid(theta: &Tensor, sizes: &[usize], align_corners: bool) -> Tensor {
+    let (matrices, axes) = (theta.to_array::<f64>(), sizes.len());
+    let centre = |pixel: usize, size: usize| match align_corners {
+        _ if size == 1 => 0.0,
+        true => 2.0 * pixel as f64 / (size - 1) as f64 - 1.0,
+        false => (2.0 * pixel as f64 + 1.0) / size as f64 - 1.0,
+    };
+    let grid = ArrayD::from_shape_fn([&theta.shape()[..1], sizes, &[axes]].concat(), |at: IxDyn| {
+        let entry = |column: usize| matrices[[at[0], at[axes + 1], column]];
+        // A point lists its last axis first.
+        (0..axes).map(|axis| entry(axes - 1 - axis) * centre(at[1 + axis], sizes[axis])).sum::<f64>() + entry(axes)
+    });
+    Tensor::from_array(theta.dtype(), &grid)
+}
+
+/// How the taps of a convolution move and are weighted, for each of some groups of channels.
+pub struct Deformation<'a> {
+    pub offsets: &'a Tensor,
+    pub mask: Option<&'a Tensor>,
+    pub groups: usize,
+}
+
+pub fn deform_conv(
+    x: &Tensor,
+    w: &Tensor,
+    bias: Option<&Tensor>,
+    sliding: &Sliding,
+    groups: usize,
+    deformation: &Deformation,
+) -> Tensor {
+    let [image, filters, offsets] = [x, w, deformation.offsets].map(Tensor::to_array::<f64>);
+    let mask = deformation.mask.map(Tensor::to_array::<f64>);
+    let (sizes, kernel) = (&x.shape()[2..], &w.shape()[2..]);
+    let lines = sliding.lines(sizes, kernel);
+    let shape = [x.shape()[0], w.shape()[0]].into_iter().chain(lines.iter().map(|line| line.windows)).collect_vec();
+    let y = ArrayD::from_shape_fn(shape, |at: IxDyn| {
+        let (n, m, position) = (at[0], at[1], &at.slice()[2..]);
+        let here = |of: &ArrayD<f64>, channel: usize| of[&[&[n, channel], position].concat()[..]];
+        let mut sum = bias.map_or(0.0, |bias| bias.get(m % bias.numel()).to_f64());
+        for c in 0..w.shape()[1] {
+            let channel = m / (w.shape()[0] / groups) * w.shape()[1] + c;
+            let first_tap = channel / (x.shape()[1] / deformation.groups) * kernel.iter().product::<usize>();
+            for (tap, k) in (first_tap..).zip(ndarray::indices(kernel)) {
+                let point = lines.iter().enumerate().map(|(axis, line)| {
+                    line.position(position[axis], k[axis]) as f64 + here(&offsets, tap * sizes.len() + axis)
+                });
+                let weight =
+                    filters[&[&[m, c], k.slice()].concat()[..]] * mask.as_ref().map_or(1.0, |mask| here(mask, tap));
+                sum += weight * multilinear(&image, [n, channel], point);
+            }
+        }
+        sum
+    });
+    Tensor::from_array(x.dtype(), &y)
+}
+
+/// One plane of the images at a point between its pixels, with zeros around it.
+fn multilinear(images: &ArrayD<f64>, plane: [usize; 2], point: impl Iterator<Item = f64>) -> f64 {
+    let around = point.zip(&images.shape()[2..]).map(|(at, &size)| {
+        let pixels = [at.floor(), at.floor() + 1.0].into_iter().filter(|pixel| (0.0..size as f64).contains(pixel));
+        pixels.map(|pixel| (pixel as usize, 1.0 - (at - pixel).abs())).collect_vec()
+    });
+    let term = |corner: Vec<(usize, f64)>| {
+        let pixel = plane.into_iter().chain(corner.iter().map(|tap| tap.0)).collect_vec();
+        images[&pixel[..]] * corner.iter().map(|tap| tap.1).product::<f64>()
+    };
+    around.multi_cartesian_product().map(term).sum()
 }

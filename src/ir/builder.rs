@@ -1,7 +1,7 @@
 //! The one way to make a graph. It types each node, merges equal ones, and folds what is constant or does nothing.
 //!
-//! Operators on [`Expr`] cannot return errors. The builder keeps the first one, hands back a placeholder, and reports
-//! it from [`Builder::status`] and [`Builder::finish`].
+//! Operators on [`Expr`] cannot return errors. The builder keeps the first one, and hands back a placeholder of the
+//! rank that was due. So a rule runs to its end without asking, and whoever called it gets the error.
 
 use std::cell::{Ref, RefCell};
 use std::hash::{Hash, Hasher};
@@ -14,6 +14,7 @@ use smallvec::SmallVec;
 
 use super::graph::LOST_GRADIENT;
 use super::infer::{check_shape, infer};
+use super::placeholder::stand_in_type;
 use super::sizes::Depends;
 use super::trace::Traces;
 use super::{Args, Call, Composite, Expr, Graph, Node, Op, Origin, Prim, Role, Source, Type, Value};
@@ -112,7 +113,7 @@ impl Builder {
 
     /// Each element's position along one axis of this shape, as i64.
     pub fn positions(&self, shape: Shape, axis: usize) -> Expr<'_> {
-        self.iota(shape[axis]).broadcast_in(shape, &[axis])
+        self.iota(shape.get(axis).copied().unwrap_or(Dim::ONE)).broadcast_in(shape, &[axis])
     }
 
     /// A size as a 0-D i64.
@@ -142,15 +143,7 @@ impl Builder {
                 self.assume(guards);
                 self.apply_typed(prim, args, ty)
             }
-            Err(cause) => {
-                let ty = types.last().copied().unwrap_or(Type::new(DType::I64, [0]));
-                match prim {
-                    Prim::Reshape(shape) | Prim::Broadcast { shape, .. } => {
-                        self.placeholder(cause, Type { shape, ..ty })
-                    }
-                    _ => self.placeholder(cause, ty),
-                }
-            }
+            Err(cause) => self.placeholder(cause, stand_in_type(&prim, &types)),
         }
     }
 
@@ -167,7 +160,7 @@ impl Builder {
     /// Calls a composite whose type is known only at run time.
     pub fn call_shared<'g>(&'g self, op: Arc<dyn Composite>, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
         self.status()?;
-        let args = Args::new(self, operands);
+        let args = Args::of(&*op, self, operands);
         args.check_presence(&*op)?;
         if !self.keeps(&*op) {
             if op.overrides_gradient() && operands.iter().flatten().any(|operand| operand.may_have_gradient()) {

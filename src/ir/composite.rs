@@ -94,17 +94,54 @@ pub struct Pullback<'a, 'g> {
     pub cotangents: &'a [Option<Expr<'g>>],
 }
 
-/// The operands of a call, some of which may be absent.
+/// The operands of a call, some of which may be absent. A rule asks for one by its declared name, or by its position.
 #[derive(Clone, Copy)]
 pub struct Args<'a, 'g> {
     builder: &'g Builder,
+    names: &'a [&'a str],
     operands: &'a [Option<Expr<'g>>],
 }
 
+/// The name of an operand without its `?` or `...`, or its position.
+pub trait OperandKey: Copy {
+    /// Its position among these declared names. Panics if it is not one of them.
+    fn position(self, names: &[&str]) -> usize;
+}
+
+impl OperandKey for usize {
+    fn position(self, _: &[&str]) -> usize {
+        self
+    }
+}
+
+impl OperandKey for &str {
+    fn position(self, names: &[&str]) -> usize {
+        let position = names.iter().position(|name| bare(name) == self);
+        position.unwrap_or_else(|| panic!("the operands {names:?} have none named {self:?}"))
+    }
+}
+
+fn bare(name: &str) -> &str {
+    name.trim_end_matches(['?', '.'])
+}
+
 impl<'a, 'g> Args<'a, 'g> {
-    /// These operands, by position.
+    /// These operands, known by position alone.
     pub fn new(builder: &'g Builder, operands: &'a [Option<Expr<'g>>]) -> Self {
-        Self { builder, operands }
+        Self { builder, names: &[], operands }
+    }
+
+    /// The operands of a call of this composite.
+    pub fn of(op: &'a (impl Declaration + ?Sized), builder: &'g Builder, operands: &'a [Option<Expr<'g>>]) -> Self {
+        Self { builder, names: op.operands(), operands }
+    }
+
+    /// Other operands under the same names.
+    pub(super) fn replaced<'b, 'h>(self, builder: &'h Builder, operands: &'b [Option<Expr<'h>>]) -> Args<'b, 'h>
+    where
+        'a: 'b,
+    {
+        Args { builder, names: self.names, operands }
     }
 
     /// The builder that they belong to.
@@ -113,13 +150,13 @@ impl<'a, 'g> Args<'a, 'g> {
     }
 
     /// A required operand. Panics if the declaration does not require it and it is absent.
-    pub fn get(self, position: usize) -> Expr<'g> {
-        self.optional(position).expect("the builder checks that required operands are present")
+    pub fn get(self, operand: impl OperandKey) -> Expr<'g> {
+        self.optional(operand).expect("the builder checks that required operands are present")
     }
 
     /// An optional operand.
-    pub fn optional(self, position: usize) -> Option<Expr<'g>> {
-        self.operands.get(position).copied().flatten()
+    pub fn optional(self, operand: impl OperandKey) -> Option<Expr<'g>> {
+        self.operands.get(operand.position(self.names)).copied().flatten()
     }
 
     /// Every operand, by position.
@@ -128,10 +165,12 @@ impl<'a, 'g> Args<'a, 'g> {
     }
 
     /// A required operand, which must be a float.
-    pub fn float(self, position: usize) -> Result<Expr<'g>> {
-        let operand = self.get(position);
-        ensure!(operand.dtype().is_float(), "operand {position} must be a float tensor, but it is {}", operand.ty());
-        Ok(operand)
+    pub fn float(self, operand: impl OperandKey) -> Result<Expr<'g>> {
+        let position = operand.position(self.names);
+        let x = self.get(position);
+        let name = || self.names.get(position).map_or_else(|| format!("operand {position}"), |name| bare(name).into());
+        ensure!(x.dtype().is_float(), "{} must be a float tensor, but it is {}", name(), x.ty());
+        Ok(x)
     }
 
     pub(crate) fn check_presence(self, op: &dyn Composite) -> Result<()> {

@@ -68,7 +68,11 @@ impl Graph {
                 Op::Call(call) => call.spread(args.iter().copied()).into(),
                 Op::Weight(_) | Op::Prim(_) | Op::Result(_) => args.iter().copied().map(Some).collect(),
             };
-            let results = rule(node, Args::new(&builder, &operands));
+            let args = match &node.op {
+                Op::Call(call) => Args::of(&*call.op, &builder, &operands),
+                _ => Args::new(&builder, &operands),
+            };
+            let results = rule(node, args);
             let Some(results) = builder.status().and(results)? else { return Ok(None) };
             let expected = || self.nodes[value.index()..][..node.results()].iter().map(|result| result.ty);
             let found = || results.iter().map(|result| result.ty());

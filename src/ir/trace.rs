@@ -36,7 +36,7 @@ impl Builder {
         let scratch = Self::new();
         scratch.set_keep(Rc::new(|_| false));
         let operands: Vec<_> = key.1.iter().map(|ty| ty.map(|ty| scratch.push(Op::Input, &[], ty))).collect();
-        let results = rule(Args::new(&scratch, &operands));
+        let results = rule(args.replaced(&scratch, &operands));
         let types: Vec<_> = scratch.status().and(results)?.iter().map(|result| result.ty()).collect();
         self.assume(scratch.graph().guards.keys().copied());
         self.state.borrow_mut().traces.0.insert(key, (attributes, types.clone()));

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::Program;
 use crate::error::{Result, error};
 use crate::format::{self, Imported, ReadOptions, file, foreign, picture, text};
+use crate::process::StandardFloatMode;
 
 impl Program {
     /// Reads a `.onnx` file, Paddle's `.json` with its `.pdiparams`, or a `.uf` file.
@@ -17,6 +18,7 @@ impl Program {
 
     /// Reads a file with some sizes fixed from the start, or with ops to keep that unfuse does not know.
     pub fn load_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
         let path = path.as_ref();
         let bytes = file::read(path)?;
         let start = Instant::now();
@@ -40,6 +42,7 @@ impl Program {
 
     /// Reads an ONNX model that holds all of its weights.
     pub fn from_onnx(bytes: impl Into<Bytes>, options: &ReadOptions) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
         let start = Instant::now();
         Self::imported(format::onnx::read(bytes.into(), None, options), None, start)
     }
@@ -52,17 +55,20 @@ impl Program {
     /// # Ok::<(), unfuse::Error>(())
     /// ```
     pub fn parse(text: &str) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
         let start = Instant::now();
         Ok(Self::new(text::parse(text)?, None, start.elapsed()))
     }
 
     /// The program with its weights, for [`from_bytes`](Self::from_bytes) to read in another process.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let _mode = StandardFloatMode::enter();
         text::to_bytes(&self.graph).map_err(|error| self.blame(error))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
         let start = Instant::now();
         Ok(Self::new(text::from_bytes(&bytes.into())?, None, start.elapsed()))
     }
@@ -82,6 +88,7 @@ impl Program {
     ///
     /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let _mode = StandardFloatMode::enter();
         let (path, graph) = (path.as_ref(), &*self.graph);
         match file::suffix(path).as_str() {
             "uf" => text::write(graph, path),
@@ -100,6 +107,7 @@ impl Program {
 
     /// Its StableHLO module, as [`save`](Self::save) writes it to `.mlir`.
     pub fn to_stablehlo(&self) -> Result<String> {
+        let _mode = StandardFloatMode::enter();
         let mut text = Vec::new();
         format::stablehlo::write(&self.graph, &mut text).map_err(|error| self.blame(error))?;
         Ok(String::from_utf8(text).expect("the module is ASCII"))

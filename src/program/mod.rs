@@ -1,6 +1,7 @@
 //! [`Program`]: the whole pipeline, as methods that each return a new program.
 
 mod files;
+mod open;
 mod run;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use crate::check::{self, CheckOptions, CheckReport};
 use crate::error::{Error, Result};
 use crate::format::text::{self, Listing};
 use crate::ir::{Builder, Expr, Graph, Role, Sizes, Type};
+use crate::process::StandardFloatMode;
 use crate::tensor::Tensors;
 use crate::vjp::{self, GradOptions, Selection};
 use crate::{decomp, simplify};
@@ -60,7 +62,9 @@ impl Program {
     /// # Ok::<(), unfuse::Error>(())
     /// ```
     pub fn build(body: impl for<'g> FnOnce(&'g Builder) -> Result<Vec<(&'g str, Expr<'g>)>>) -> Result<Self> {
-        let (start, builder) = (Instant::now(), Builder::new());
+        let _mode = StandardFloatMode::enter();
+        let start = Instant::now();
+        let builder = Builder::new();
         let graph = builder.finish(body(&builder)?)?;
         graph.verify_names()?;
         Ok(Self::new(graph, None, start.elapsed()))
@@ -69,6 +73,7 @@ impl Program {
     /// One of a composite's [`samples`](crate::build::Composite::samples), with options that check it.
     pub fn sample(op: &dyn crate::ir::Composite, sample: &str) -> Result<(Self, CheckOptions)> {
         let text::Sample { graph, ranges } = text::sample(op, sample)?;
+        graph.verify_names()?;
         Ok((Self::new(graph, None, Duration::ZERO), CheckOptions { ranges, ..CheckOptions::default() }))
     }
 
@@ -133,6 +138,7 @@ impl Program {
     /// # Ok::<(), unfuse::Error>(())
     /// ```
     pub fn check(&self, options: &CheckOptions) -> Result<CheckReport> {
+        let _mode = StandardFloatMode::enter();
         check::check(&self.graph, options).map_err(|error| self.blame(error))
     }
 
@@ -160,6 +166,7 @@ impl Program {
     }
 
     fn pass(&self, name: &'static str, pass: impl FnOnce(&Graph) -> Result<Graph>) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
         let start = Instant::now();
         let graph = pass(&self.graph).map_err(|error| self.blame(error))?;
         let time = start.elapsed();

@@ -182,7 +182,8 @@ impl<'g> Tape<'g> {
         let reals = call.spread(args.iter().map(|&arg| if is_quantised { as_real(arg, dy) } else { arg }));
         let clears = self.covered[first.index()] && nan_guard::needs_only_a_clear_result(node);
         let results: Values = results.iter().map(|&y| if clears { nan_guard::cleared(y) } else { y }).collect();
-        let pulled = rule.pull_back(Pullback { args: Args::new(self.builder, &reals), results: &results, cotangents });
+        let pulled =
+            rule.pull_back(Pullback { args: Args::of(&*call.op, self.builder, &reals), results: &results, cotangents });
         let operands = call.spread(args.iter().copied());
         Ok(operands.into_iter().zip(pulled).filter_map(|(operand, cotangent)| operand.zip(cotangent)).collect())
     }

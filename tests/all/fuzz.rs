@@ -120,7 +120,6 @@ fn signed_step<'g>(random: &mut Rng, a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
 
 /// Each result is a reciprocal, so a zero of the wrong sign is an infinity of the wrong sign.
 #[test]
-#[ignore = "the executor sums -0 to -0"]
 fn signs_of_zeros() {
     for seed in seeds(300) {
         let mut random = Rng::with_seed(seed);

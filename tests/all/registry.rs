@@ -1,8 +1,10 @@
 //! Tests that every composite gets from its samples.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use petgraph::graph::DiGraph;
 use unfuse::build::composites;
-use unfuse::{CheckOptions, GradOptions, Program, Result};
+use unfuse::{CheckOptions, Error, GradOptions, Program, Result};
 
 use crate::common::snapshot;
 
@@ -47,8 +49,44 @@ fn every_composite_is_documented_and_has_samples() {
 fn lowerings_match_fused_kernels() {
     for_each_sample(|program, options| {
         program.check(&CheckOptions { simplify: false, ..options.clone() })?;
-        program.check(&options).map(drop)
+        let report = program.check(&options)?;
+        let is_pending = ["quantize", "extend"].iter().any(|name| program.to_string().contains(name));
+        if report.without_kernel.is_empty() || is_pending { Ok(()) } else { Err(Error::new("it has no fused kernel")) }
     });
+}
+
+/// A rule does not ask whether an earlier line has failed, so it must get to its end on any operands.
+#[test]
+fn operands_of_other_types_give_an_error_or_a_graph() {
+    for op in composites() {
+        for sample in op.samples() {
+            let operands = sample.split(';').next().unwrap();
+            let mut changed = Vec::new();
+            for (open, _) in operands.match_indices('[') {
+                let close = open + operands[open..].find(']').unwrap();
+                let (before, sizes, after) = (&sample[..=open], &sample[open + 1..close], &sample[close..]);
+                let (first, rest) = sizes.split_once(", ").unwrap_or((sizes, ""));
+                let other_sizes = [
+                    "".into(),
+                    rest.into(),
+                    first.into(),
+                    format!("2, {sizes}"),
+                    format!("7, {rest}"),
+                    format!("0, {rest}"),
+                ];
+                changed.extend(other_sizes.map(|sizes: String| format!("{before}{sizes}{after}")));
+                let dtype = before.rfind(' ').map_or(0, |space| space + 1);
+                changed.extend(
+                    ["bool", "i32", "f64"].map(|other| format!("{}{other}{}", &sample[..dtype], &sample[open..])),
+                );
+            }
+            for sample in changed {
+                let lowered =
+                    AssertUnwindSafe(|| Program::sample(&*op, &sample).and_then(|(program, _)| program.lower()));
+                assert!(catch_unwind(lowered).is_ok(), "{}({sample}) panics", op.name());
+            }
+        }
+    }
 }
 
 #[test]

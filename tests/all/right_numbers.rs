@@ -247,7 +247,7 @@ fn an_upsample_that_shrinks_takes_the_pixel_below() {
 }
 
 #[test]
-fn a_range_of_floats_counts_in_their_own_precision() {
+fn a_range_of_floats_counts_in_f64() {
     let count = |dtype, bounds: [f64; 3]| {
         let [start, limit, step] = bounds.map(|bound| Tensor::from_scalars(dtype, &[], [bound]));
         let range = graph(&[], &["y"]).constant("start", start).constant("limit", limit).constant("step", step);
@@ -255,7 +255,7 @@ fn a_range_of_floats_counts_in_their_own_precision() {
     };
     assert_eq!(count(DType::F64, [1.0, 1.3, 0.1]), 4);
     assert_eq!(count(DType::F64, [0.0, 1.000_000_01, 0.25]), 5);
-    assert_eq!(count(DType::F32, [0.0, 0.3, 0.1]), 3);
+    assert_eq!(count(DType::F32, [0.0, 0.3, 0.1]), 4);
     assert_eq!(count(DType::F32, [0.0, 9.5e-10, 1e-10]), 10);
     assert_eq!(count(DType::F32, [3e18, 1e18, 5e17]), 0);
 }

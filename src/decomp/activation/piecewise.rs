@@ -112,10 +112,10 @@ impl Composite for Relu {
 
 impl Composite for Prelu {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let slope = onto(number(args.get(0))?, "slope", args.get(1))?;
+        let slope = onto(number(args.get("x"))?, "slope", args.get("slope"))?;
         // Widened before the broadcast, so that the gradient is summed in f32.
-        let (x, slope) = (args.get(0).widened(), args.get(1).widened().broadcast_to(slope.shape()));
-        Ok(values![(x * select(x.gt(0), 1, slope)).cast_like(args.get(0))])
+        let (x, slope) = (args.get("x").widened(), args.get("slope").widened().broadcast_to(slope.shape()));
+        Ok(values![(x * select(x.gt(0), 1, slope)).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -133,7 +133,7 @@ impl Composite for Prelu {
 
 impl Composite for Clip {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let mut x = number(args.get(0))?;
+        let mut x = number(args.get("x"))?;
         for (position, name) in [(1, "low"), (2, "high")] {
             let Some(bound) = args.optional(position) else { continue };
             let bound = onto(x, name, bound)?;
@@ -160,8 +160,8 @@ impl Composite for Clip {
 
 impl Composite for Heaviside {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = number(args.get(0))?;
-        Ok(values![select(x.eq(0), onto(x, "y", args.get(1))?, x.sign().maximum(0))])
+        let x = number(args.get("x"))?;
+        Ok(values![select(x.eq(0), onto(x, "y", args.get("y"))?, x.sign().maximum(0))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

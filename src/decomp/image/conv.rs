@@ -2,9 +2,10 @@
 
 use super::window::{Padding, Slide, Window, outputs, per_axis, spatial};
 use crate::decomp::activation::Silu;
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::conv as kernel;
+use crate::fused::window::Sliding;
 use crate::ir::{Args, Composite, Conv, ConvRole, Expr, Reduce, Type, Values, concat};
 use crate::shape::{Dim, Shape};
 use crate::tensor::Tensor;
@@ -39,7 +40,7 @@ composite! {
 }
 
 fn convolve<'g>(args: Args<'_, 'g>, x: Expr<'g>, role: ConvRole, slides: &[Slide], groups: usize) -> Result<Expr<'g>> {
-    let w = args.get(1);
+    let w = args.get("w");
     ensure!(x.dtype() == w.dtype(), "x and w must have one dtype, but they are {} and {}", x.ty(), w.ty());
     let conv = Conv {
         role,
@@ -50,32 +51,11 @@ fn convolve<'g>(args: Args<'_, 'g>, x: Expr<'g>, role: ConvRole, slides: &[Slide
         groups,
     };
     let y = x.widened().conv(w.widened(), conv);
-    Ok(add_per_channel(y, args.optional(2)))
+    Ok(add_per_channel(y, args.optional("bias")))
 }
 
 pub fn add_per_channel<'g>(y: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
     bias.map_or(y, |bias| y + bias.widened().broadcast_in(y.shape(), &[1]))
-}
-
-/// Runs the reference kernel, with the slides that `over` gives for the shapes of x and w.
-fn fused(
-    args: &[Option<Tensor>],
-    groups: usize,
-    transposed: bool,
-    over: impl Fn(Shape, Shape) -> Result<Vec<Slide>>,
-) -> Fused {
-    let (x, w) = (given(args, 0)?, given(args, 1)?);
-    let known = |size: Dim| size.known().expect("a tensor's sizes are known");
-    let plain = |slide: Slide| kernel::Slide {
-        stride: slide.stride as i64,
-        dilation: slide.dilation as i64,
-        low: known(slide.low),
-        output: known(slide.output) as usize,
-    };
-    Some(over(x.shape().into(), w.shape().into()).map(|slides| {
-        let slides: Vec<_> = slides.into_iter().map(plain).collect();
-        vec![kernel::convolve(x, w, given(args, 2), &slides, groups, transposed)]
-    }))
 }
 
 impl Convolution {
@@ -87,19 +67,24 @@ impl Convolution {
 
 impl Composite for Convolution {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
-        let slides = self.slides(x.shape(), args.get(1).shape())?;
+        let x = args.float("x")?;
+        let slides = self.slides(x.shape(), args.get("w").shape())?;
         Ok(values![convolve(args, x, ConvRole::Output, &slides, self.groups)?.cast_like(x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        fused(args, self.groups, false, |x, w| self.slides(x, w))
+        let Self { ref strides, ref dilations, ref pads, padding, groups } = *self;
+        let arg = by_name(self, args);
+        let (x, w) = (arg("x")?, arg("w")?);
+        let lines = Sliding { strides, dilations, pads, padding, ceil: false }.lines(&x.shape()[2..], &w.shape()[2..]);
+        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &lines, groups, false)]))
     }
 
     fn samples(&self) -> &[&str] {
         &[
             "f32[1, 2, 4, 5], f32[3, 2, 3, 2], f32[3]; strides=[2, 1], pads=[1, 0, 0, 1]",
             "f32[n, 2, l], f32[4, 1, 3]; strides=[2], padding=same_upper, groups=2",
+            "f32[1, 1, h, 5], f32[2, 1, 2, 2]; strides=[3, 1], dilations=[1, 3], padding=same_lower",
         ]
     }
 
@@ -113,7 +98,8 @@ impl ConvTranspose {
         let Self { ref strides, ref dilations, ref pads, padding, ref extra, size, .. } = *self;
         let (input, kernel) = (spatial(x)?, spatial(w)?);
         ensure!(size.is_empty() || size.len() == input.len(), "size {size} must have {} entries", input.len());
-        let (extra, pads) = (per_axis("extra", extra, input.len(), 0)?, per_axis("pads", pads, 2 * input.len(), 0)?);
+        let extra = per_axis("extra", extra, input.len(), 0)?;
+        let pads = per_axis("pads", pads, 2 * input.len(), 0)?;
         let window = Window { strides, dilations, pads: &[], padding: Padding::SameUpper, ceil: false };
         let mut slides = window.slides(input, kernel)?;
         for (axis, slide) in slides.iter_mut().enumerate() {
@@ -131,19 +117,26 @@ impl ConvTranspose {
 
 impl Composite for ConvTranspose {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
-        let slides = self.slides(x.shape(), args.get(1).shape())?;
+        let x = args.float("x")?;
+        let slides = self.slides(x.shape(), args.get("w").shape())?;
         Ok(values![convolve(args, x, ConvRole::Input, &slides, self.groups)?.cast_like(x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        fused(args, self.groups, true, |x, w| self.slides(x, w))
+        let Self { ref strides, ref dilations, ref pads, padding, groups, ref extra, size } = *self;
+        let arg = by_name(self, args);
+        let (x, w) = (arg("x")?, arg("w")?);
+        let sliding = Sliding { strides, dilations, pads, padding, ceil: false };
+        let lines = sliding.transposed(&x.shape()[2..], &w.shape()[2..], extra, &size.known()?);
+        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &lines, groups, true)]))
     }
 
     fn samples(&self) -> &[&str] {
         &[
             "f32[1, 2, 2, 3], f32[2, 3, 3, 2], f32[3]; strides=[2, 1], pads=[1, 0, 0, 1], extra=[1, 0]",
             "f32[n, 2, l], f32[2, 2, 3]; strides=[2], padding=same_upper, groups=2",
+            "f32[1, 1, 3, 2], f32[1, 1, 3, 1]; strides=[2, 4], padding=same_lower",
+            "f32[1, 1, 3], f32[1, 2, 4]; strides=[2], size=[5]",
         ]
     }
 
@@ -154,10 +147,10 @@ impl Composite for ConvTranspose {
 
 impl Composite for CausalConv {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, w) = (args.float(0)?, args.get(1));
+        let (x, w) = (args.float("x")?, args.get("w"));
         ensure!(x.rank() == 3 && w.rank() == 3, "it takes x[N, C, L] and w[C, 1, K], not {} and {}", x.ty(), w.ty());
         let history = (w.dim(2) - 1) * self.dilation;
-        let signal = match args.optional(3) {
+        let signal = match args.optional("state") {
             Some(state) => concat(&[state.assume_shape(x.shape().with(2, history)), x], 2),
             None => x.pad_axis(2, history, 0, 0.0),
         };
@@ -168,6 +161,17 @@ impl Composite for CausalConv {
         let y = convolve(args, signal, ConvRole::Output, &slides, groups)?.assume_shape(x.shape());
         let y = if self.silu { y.call(Silu::default()) } else { y };
         Ok(values![y.cast_like(x), signal.narrow(2, x.dim(2), history)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        Some(Ok(kernel::causal_conv(
+            arg("x")?,
+            arg("w")?,
+            [arg("bias"), arg("state")],
+            self.dilation as usize,
+            self.silu,
+        )))
     }
 
     fn samples(&self) -> &[&str] {

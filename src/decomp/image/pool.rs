@@ -10,6 +10,7 @@ use crate::decomp::Fused;
 use crate::decomp::norm::{LpNorm, magnitude_to, power};
 use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
+use crate::fused::window::Sliding;
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
 use crate::tensor::{Scalar, Tensor};
@@ -43,8 +44,15 @@ macro_rules! pools {
         impl $Op {
             fn slides(&self, shape: Shape) -> Result<Vec<Slide>> {
                 let Self { ref strides, ref dilations, ref pads, padding, ceil, .. } = *self;
-                let (input, window) = (spatial(shape)?, Window { strides, dilations, pads, padding, ceil });
-                window.slides(input, &Shape::from(per_axis("kernel", &self.kernel, input.len(), 1)?))
+                let input = spatial(shape)?;
+                let kernel = Shape::from(per_axis("kernel", &self.kernel, input.len(), 1)?);
+                Window { strides, dilations, pads, padding, ceil }.slides(input, &kernel)
+            }
+
+            /// The windows of the fused kernel.
+            fn spans(&self, x: &Tensor) -> Vec<Vec<kernel::Span>> {
+                let Self { ref strides, ref dilations, ref pads, padding, ceil, .. } = *self;
+                kernel::sliding_spans(x, &Sliding { strides, dilations, pads, padding, ceil }, &self.kernel)
             }
         }
     )*};
@@ -63,18 +71,6 @@ composite! {
     /// The mean, or the maximum, of nearly equal windows that cover `x[N, C, ..]` and give these spatial sizes.
     /// No sizes stands for one window over all.
     pub struct AdaptivePool: "adaptive_pool"("x") { sizes: Shape = Shape::scalar(), max: bool = false }
-}
-
-/// The windows of the reference kernels, for a tensor and the slides over it.
-fn spans(slides: &[Slide]) -> Vec<Vec<kernel::Span>> {
-    let spans = |slide: &Slide| {
-        let sizes = [slide.input, slide.kernel, slide.low, slide.high, slide.output];
-        let [input, size, low, high, output] =
-            sizes.map(|size| size.known().expect("a tensor's sizes are known") as usize);
-        kernel::Slide { kernel: size, stride: slide.stride, dilation: slide.dilation, pads: [low, high] }
-            .spans(input, output)
-    };
-    slides.iter().map(spans).collect()
 }
 
 /// Pads an axis far enough for every window.
@@ -125,10 +121,9 @@ fn largest_tap<'g>(taps: impl Iterator<Item = Expr<'g>>, axis: usize, slide: &Sl
 }
 
 /// For each row of `taps[O, K]`, the position along the axis of the first largest element that the row names.
-fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Result<Expr<'g>> {
+fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Expr<'g> {
     let best = x.gather(taps, axis, 0).argmax(axis + 1);
-    x.builder().status()?;
-    Ok(taps.flatten().gather(x.builder().positions(best.shape(), axis) * taps.dim(1) + best, 0, 0))
+    taps.flatten().gather(x.builder().positions(best.shape(), axis) * taps.dim(1) + best, 0, 0)
 }
 
 impl MaxPool {
@@ -156,7 +151,7 @@ impl Composite for MaxPool {
             // A tap in the padding moves to the nearest tap in the input, so a winner is always a real element.
             let (taps, step) = (slide.taps(builder) - slide.low, slide.dilation as i64);
             let steps_in = |gap: Expr<'g>| (gap.maximum(0) + (step - 1)) / step * step;
-            let chosen = winners(y, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)))?;
+            let chosen = winners(y, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)));
             (y, indices) = (y.take_along(chosen, axis), indices.map(|indices| indices.take_along(chosen, axis)));
         }
         Ok([y].into_iter().chain(indices).collect())
@@ -164,13 +159,11 @@ impl Composite for MaxPool {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        Some(self.slides(x.shape().into()).map(|slides| {
-            let [y, indices] = kernel::max_pool(x, &spans(&slides));
-            match self.indices {
-                Indices::None => vec![y],
-                Indices::RowMajor => vec![y, indices],
-                Indices::ColumnMajor => vec![y, kernel::column_major(&indices, x.shape())],
-            }
+        let [y, indices] = kernel::max_pool(x, &self.spans(x));
+        Some(Ok(match self.indices {
+            Indices::None => vec![y],
+            Indices::RowMajor => vec![y, indices],
+            Indices::ColumnMajor => vec![y, kernel::column_major(&indices, x.shape())],
         }))
     }
 
@@ -208,7 +201,7 @@ impl Composite for AvgPool {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        Some(self.slides(x.shape().into()).map(|slides| vec![kernel::avg_pool(x, &spans(&slides), self.count_padding)]))
+        Some(Ok(vec![kernel::avg_pool(x, &self.spans(x), self.count_padding)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -243,7 +236,7 @@ impl Composite for LpPool {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        Some(self.slides(x.shape().into()).map(|slides| vec![kernel::lp_pool(x, &spans(&slides), self.p)]))
+        Some(Ok(vec![kernel::lp_pool(x, &self.spans(x), self.p)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -279,7 +272,7 @@ impl AdaptivePool {
         let (start, end) = (window * input / output, ((window + 1) * input + (output - 1)) / output);
         let taps = start + builder.iota(input.div_ceil(output) + 1);
         if self.max {
-            return Ok(x.take_along(winners(x, axis, taps.minimum(end - 1))?, axis));
+            return Ok(x.take_along(winners(x, axis, taps.minimum(end - 1)), axis));
         }
         let windows = x.gather(taps.minimum(end - 1), axis, 0);
         let sums = select(taps.lt(end).broadcast_in(windows.shape(), &[axis, axis + 1]), windows, 0.0).sum(&[axis + 1]);
@@ -301,14 +294,13 @@ impl Composite for AdaptivePool {
         for (axis, size) in axes.map(|axis| (axis, sizes[axis])) {
             args.builder().require(Guard::AtMost(Dim::ONE, size), || format!("the sizes {sizes} must be positive"))?;
             y = self.along(y, 2 + axis, size)?;
-            args.builder().status()?;
         }
         Ok(values![y.cast_like(x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        let sizes = self.sizes(x.shape().into()).ok()?.known()?;
+        let sizes = self.sizes.known()?.into_iter().chain(std::iter::repeat(1));
         let spans =
             x.shape()[2..].iter().zip(sizes).map(|(&input, size)| kernel::adaptive_spans(input, size)).collect_vec();
         let [largest, _] = kernel::max_pool(x, &spans);

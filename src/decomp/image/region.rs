@@ -6,10 +6,16 @@ use crate::decomp::Fused;
 use crate::decomp::math::elementary::ceil;
 use crate::error::{Result, ensure};
 use crate::fused::sample as kernel;
-use crate::ir::{Args, Composite, Expr, Reduce, Values, select, stack};
+use crate::ir::{Args, Composite, Expr, Reduce, Values, einsum, select, stack};
 use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
+
+/// Where a bin has `ceil(width)` samples and more than one, they lie further apart than this.
+const LEAST_SPACING: f64 = 0.5;
+
+/// So five at most reach one pixel. They are counted from the last that does not.
+const NEARBY_SAMPLES: i64 = 6;
 
 composite! {
     /// Pools bilinear samples of `x[images[r]]` over a grid of bins in each box `rois[r] = [x1, y1, x2, y2]`.
@@ -30,29 +36,25 @@ composite! {
 
 impl RoiAlign {
     /// Along one axis, where each bin starts, `[R, bins, 1]`, and how wide the bins of each box are, `[R, 1, 1]`.
-    fn bins<'g>(&self, rois: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
+    fn bins<'g>(&self, rois: Expr<'g>, axis: usize) -> [Expr<'g>; 2] {
         let [from, to] = [1 - axis, 3 - axis].map(|column| rois.narrow(1, column, 1).unsqueeze(&[2]) * self.scale);
         let (start, length) = if self.half_pixel { (from - 0.5, to - from) } else { (from, (to - from).maximum(1.0)) };
         let count = [self.height, self.width][axis];
         let width = length / count as f64;
-        (start + rois.builder().iota(count).cast_like(rois).unsqueeze(&[1]) * width, width)
+        [start + rois.builder().iota(count).cast_like(rois).unsqueeze(&[1]) * width, width]
     }
 
     /// A fixed number of samples, each read from its four pixels.
     fn sampled<'g>(&self, x: Expr<'g>, rois: Expr<'g>, images: Expr<'g>) -> Result<Expr<'g>> {
         let within_bin = (x.builder().iota(self.samples).cast_like(x) + 0.5) / self.samples as f64;
         let along = |axis: usize| {
-            let ((start, width), size) = (self.bins(rois, axis), x.dim(2 + axis));
+            let [start, width] = self.bins(rois, axis);
+            let size = x.dim(2 + axis);
             let at = (start + within_bin * width).unsqueeze(if axis == 0 { &[3, 4] } else { &[1, 2] });
             let inside = Some(at.ge(-1.0) & at.le(size));
             let clamped = GridSample { outside: Outside::Border, ..GridSample::default() };
-            (
-                size,
-                taps(at.maximum(0.0).minimum(size - 1), size, &clamped)
-                    .into_iter()
-                    .map(|tap| Tap { inside, ..tap })
-                    .collect(),
-            )
+            let taps = taps(at.maximum(0.0).minimum(size - 1), size, &clamped);
+            (size, taps.into_iter().map(|tap| Tap { inside, ..tap }).collect())
         };
         let image = Tap { index: images.unsqueeze(&[1, 2, 3, 4]), weight: None, inside: None };
         let terms = corners(x.move_axis(1, 0).flatten_around(1), &[(x.dim(0), vec![image]), along(0), along(1)])?;
@@ -62,45 +64,58 @@ impl RoiAlign {
 
     /// `[R, bins, size]`: each pixel's share of each bin, when a bin has about one sample for each pixel.
     ///
-    /// Those samples are over half a pixel apart, so at most five of them lie near enough to any one pixel.
+    /// The share is the mean over the bin's samples of the bilinear weight `max(0, 1 - |sample - pixel|)`. The number of
+    /// samples is data, so only those that can lie within 1 of the pixel are looked at.
     fn shares<'g>(&self, rois: Expr<'g>, axis: usize, size: Dim) -> Expr<'g> {
-        let (start, width) = self.bins(rois, axis);
-        let (start, width) = (start.unsqueeze(&[3]), width.unsqueeze(&[3]));
-        let (samples, counted) = (ceil(width), |count: Dim| rois.builder().iota(count).cast_like(rois));
-        let (pixel, step) = (counted(size).unsqueeze(&[1]), width / samples.maximum(1.0));
-        let first = ((pixel - 1.0 - start) / step.maximum(0.5) - 0.5).floor().minimum(samples - 1.0).maximum(0.0);
-        let sample = first + counted(6.into());
-        let at = start + (sample + 0.5) * step;
-        let weight = (1.0 - (at.maximum(0.0).minimum(size - 1) - pixel).abs()).maximum(0.0);
-        (select(sample.lt(samples) & at.ge(-1.0) & at.le(size), weight, 0.0) / samples.maximum(1.0)).sum(&[3])
+        let counted = |count: Dim| rois.builder().iota(count).cast_like(rois);
+        // The axes are the box, the bin, the pixel and the nearby sample.
+        let [start, width] = self.bins(rois, axis).map(|per_bin| per_bin.unsqueeze(&[3]));
+        let samples = ceil(width);
+        let pixel = counted(size).unsqueeze(&[1]);
+        let spacing = width / samples.maximum(1.0);
+
+        let last_before_reach = ((pixel - 1.0 - start) / spacing.maximum(LEAST_SPACING) - 0.5).floor();
+        let sample = last_before_reach.minimum(samples - 1.0).maximum(0.0) + counted(NEARBY_SAMPLES.into());
+        let at = start + (sample + 0.5) * spacing;
+
+        let distance = (at.maximum(0.0).minimum(size - 1) - pixel).abs();
+        let weight = (1.0 - distance).maximum(0.0);
+        let counts = sample.lt(samples) & at.ge(-1.0) & at.le(size);
+        (select(counts, weight, 0.0) / samples.maximum(1.0)).sum(&[3])
+    }
+
+    /// Every bin as a product of the image with its shares of the rows and of the columns.
+    fn averaged<'g>(&self, x: Expr<'g>, rois: Expr<'g>, images: Expr<'g>) -> Expr<'g> {
+        let (rows, columns) = (self.shares(rois, 0, x.dim(2)), self.shares(rois, 1, x.dim(3)));
+        // r is a box, i and j its bins, n an image, c a channel, and h and w a pixel.
+        let pooled = |pixels: Expr<'g>| {
+            let by_row = einsum("rih,nchw->rincw", [rows, pixels]).gather(images, 2, 1);
+            einsum("ricw,rjw->ricj", [by_row, columns])
+        };
+        // A share of 0 times an infinity would spoil every box, so those are pooled apart. NaN counts as both.
+        let mut y = pooled(select(x.abs().lt(f64::INFINITY), x, 0.0));
+        for infinity in [f64::INFINITY, f64::NEG_INFINITY] {
+            let reached = pooled((x.eq(infinity) | x.is_nan()).cast_like(x)).gt(0.0);
+            y = y + select(reached, infinity, y.full_like(0.0));
+        }
+        y.move_axis(1, 2)
     }
 }
 
 impl Composite for RoiAlign {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, rois, images) = (args.float(0)?, args.float(1)?, args.get(2));
+        let (x, rois, images) = (args.float("x")?, args.float("rois")?, args.get("images"));
         let fits = [x.rank(), images.rank()] == [4, 1] && images.dtype().is_integer();
         ensure!(fits, "it takes x[N, C, H, W] and integer images[R], not {} and {}", x.ty(), images.ty());
         ensure!(self.samples > 0 || !self.max, "a maximum needs a fixed number of samples (sampling_ratio in ONNX)");
         require_pixels(x)?;
-        let (wide, builder) = (x.widened(), args.builder());
+        let wide = x.widened();
         let rois = rois.assume_shape([images.dim(0), 4.into()].into()).cast_like(wide);
-        if self.samples > 0 {
-            return Ok(values![self.sampled(wide, rois, images.cast(DType::I64))?.cast_like(x)]);
-        }
-        let (rows, columns) = (self.shares(rois, 0, x.dim(2)), self.shares(rois, 1, x.dim(3)));
-        let pooled = |pixels: Expr<'g>| {
-            let by_row = rows.dot(pixels, [&[], &[]], [&[2], &[2]]).gather(images, 2, 1);
-            by_row.dot(columns, [&[0], &[0]], [&[3], &[2]])
+        let y = match self.samples {
+            0 => self.averaged(wide, rois, images),
+            _ => self.sampled(wide, rois, images.cast(DType::I64))?,
         };
-        // A share of 0 times an infinity would spoil every box, so those are pooled apart. NaN counts as both.
-        let mut y = pooled(select(wide.abs().lt(f64::INFINITY), wide, 0.0));
-        for infinity in [f64::INFINITY, f64::NEG_INFINITY] {
-            let reached = pooled((wide.eq(infinity) | wide.is_nan()).cast_like(wide)).gt(0.0);
-            y = y + select(reached, infinity, y.full_like(0.0));
-        }
-        builder.status()?;
-        Ok(values![y.move_axis(1, 2).cast_like(x)])
+        Ok(values![y.cast_like(x)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -129,15 +144,17 @@ impl RoiPool {
             let corner = rois.narrow(1, column, 1).unsqueeze(&[2]).widened() * self.scale;
             (corner.sign() * (corner.abs() + 0.5).floor()).cast(DType::I64)
         });
-        let (count, length) = (Dim::from([self.height, self.width][axis]), (to - from + 1).maximum(1));
-        let (bin, pixel) = (rois.builder().iota(count).unsqueeze(&[1]), rois.builder().iota(size) - from);
+        let count = Dim::from([self.height, self.width][axis]);
+        let length = (to - from + 1).maximum(1);
+        let bin = rois.builder().iota(count).unsqueeze(&[1]);
+        let pixel = rois.builder().iota(size) - from;
         pixel.ge(bin * length / count) & pixel.lt(((bin + 1) * length + (count - 1)) / count)
     }
 }
 
 impl Composite for RoiPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, rois) = (args.float(0)?, args.float(1)?);
+        let (x, rois) = (args.float("x")?, args.float("rois")?);
         ensure!(
             [x.rank(), rois.rank()] == [4, 2],
             "it takes x[N, C, H, W] and rois[R, 5], not {} and {}",
@@ -150,7 +167,6 @@ impl Composite for RoiPool {
         let mut filled = args.builder().scalar(DType::Bool, true);
         for axis in [3, 2] {
             let members = self.members(rois, axis - 2, x.dim(axis));
-            args.builder().status()?;
             let bins = y.shape().splice(axis..axis, &[members.dim(1)]);
             let inside = members.broadcast_in(bins, &[0, axis, axis + 1]);
             y = first_largest(select(inside, y.spread(bins, &[axis]), f64::NEG_INFINITY), axis + 1);

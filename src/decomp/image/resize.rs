@@ -40,14 +40,45 @@ composite! {
     }
 }
 
+/// The crop that leaves an axis whole.
+const WHOLE_AXIS: [f64; 2] = [0.0, 1.0];
+
+/// A numerator over a denominator.
+#[derive(Clone, Copy)]
+struct Ratio(Dim, Dim);
+
+impl Ratio {
+    fn simplest(scale: f64) -> Result<Self> {
+        let fraction = simplest_fraction(scale).filter(|&[p, _]| p > 0);
+        fraction.map(|[p, q]| Self(p.into(), q.into())).ok_or_else(|| error!("the scale {scale} is out of range"))
+    }
+
+    fn is_one(self) -> bool {
+        self.0 == self.1
+    }
+
+    /// 1 or 0.
+    fn less_than(self, other: Self) -> Dim {
+        (self.0 * other.1).less_than(other.0 * self.1)
+    }
+
+    fn choose(condition: Dim, then: Self, otherwise: Self) -> Self {
+        Self(condition.choose(then.0, otherwise.0), condition.choose(then.1, otherwise.1))
+    }
+
+    /// `size` times the ratio, with halves rounded up.
+    fn times_rounded(self, size: Dim) -> Dim {
+        (size * self.0 * 2 + self.1) / (self.1 * 2)
+    }
+}
+
 /// How one axis changes.
 #[derive(Clone, Copy)]
 struct Stretch {
     axis: usize,
     input: Dim,
     output: Dim,
-    /// A numerator and a denominator.
-    scale: [Dim; 2],
+    scale: Ratio,
     crop: [f64; 2],
 }
 
@@ -85,36 +116,40 @@ impl Resize {
     fn stretches(&self, shape: Shape) -> Result<Vec<Stretch>> {
         let axes =
             if self.axes.is_empty() { (0..shape.rank()).collect() } else { resolve_axes(&self.axes, shape.rank())? };
-        let (count, cropped) = (axes.len(), self.coordinates == Coordinates::CropAndResize && !self.crop.is_empty());
-        let lengths = [self.sizes.len(), self.scales.len()];
-        ensure!(lengths == [count, 0] || lengths == [0, count], "it needs either {count} sizes or {count} scales");
-        ensure!(!cropped || self.crop.len() == 2 * count, "crop must have {} entries", 2 * count);
-        let wanted = self.sizes.iter().zip(&axes).map(|(&size, &axis)| [size, shape[axis]]);
-        let shared = wanted.clone().filter(|_| self.fit != Fit::Stretch).reduce(|[p, q], [r, s]| {
-            let first = if self.fit == Fit::NotLarger { (p * s).less_than(r * q) } else { (r * q).less_than(p * s) };
-            [first.choose(p, r), first.choose(q, s)]
-        });
+        let count = axes.len();
+        let given = [self.sizes.len(), self.scales.len()];
+        ensure!(given == [count, 0] || given == [0, count], "it needs either {count} sizes or {count} scales");
+        let is_cropped = self.coordinates == Coordinates::CropAndResize && !self.crop.is_empty();
+        ensure!(!is_cropped || self.crop.len() == 2 * count, "crop must have {} entries", 2 * count);
+
+        let common_scale = self.common_scale(shape.pick(&axes));
         let stretch = |(position, &axis): (usize, &usize)| {
             let input = shape[axis];
-            let (scale, output) = match (shared, self.scales.get(position)) {
-                (Some([p, q]), _) => ([p, q], (input * p * 2 + q) / (q * 2)),
-                (None, None) => ([self.sizes[position], input], self.sizes[position]),
-                (None, Some(&scale)) => {
-                    let fraction = simplest_fraction(scale).filter(|&[p, _]| p > 0);
-                    let [p, q] = fraction.ok_or_else(|| error!("the scale {scale} is out of range"))?;
-                    ([p.into(), q.into()], input * p / q)
-                }
+            let (scale, output) = match (common_scale, self.scales.get(position)) {
+                (Some(scale), _) => (scale, scale.times_rounded(input)),
+                (None, None) => (Ratio(self.sizes[position], input), self.sizes[position]),
+                (None, Some(&scale)) => Ratio::simplest(scale).map(|scale| (scale, input * scale.0 / scale.1))?,
             };
-            let crop = if cropped { [self.crop[position], self.crop[count + position]] } else { [0.0, 1.0] };
+            let crop = if is_cropped { [self.crop[position], self.crop[count + position]] } else { WHOLE_AXIS };
             Ok(Stretch { axis, input, output, scale, crop })
         };
         let all: Vec<Stretch> = axes.iter().enumerate().map(stretch).collect::<Result<_>>()?;
-        let changes = |stretch: &Stretch| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
+        let changes = |stretch: &Stretch| !stretch.scale.is_one() || stretch.crop != WHOLE_AXIS;
         Ok(all.into_iter().filter(changes).sorted_by_key(|stretch| stretch.axis).rev().collect())
     }
 
+    /// To keep the aspect ratio: the least or the greatest of `size / input` over the axes.
+    fn common_scale(&self, inputs: Shape) -> Option<Ratio> {
+        let scales = self.sizes.iter().zip(inputs.dims()).map(|(&size, &input)| Ratio(size, input));
+        match self.fit {
+            Fit::Stretch => None,
+            Fit::NotLarger => scales.reduce(|a, b| Ratio::choose(a.less_than(b), a, b)),
+            Fit::NotSmaller => scales.reduce(|a, b| Ratio::choose(b.less_than(a), a, b)),
+        }
+    }
+
     /// `[a, b, c]` such that output `o` lies at `(a o + b) / c`, which is above -1.
-    fn line(&self, &Stretch { input, output, scale: [p, q], .. }: &Stretch) -> [Dim; 3] {
+    fn line(&self, &Stretch { input, output, scale: Ratio(p, q), .. }: &Stretch) -> [Dim; 3] {
         let several = Dim::ONE.less_than(output);
         match self.coordinates {
             Coordinates::HalfPixel => [q * 2, q - p, p * 2],
@@ -146,7 +181,8 @@ impl Resize {
     }
 
     fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
-        let (Stretch { axis, input, output, scale: [p, q], .. }, [a, b, c]) = (*stretch, self.line(stretch));
+        let Stretch { axis, input, output, scale: Ratio(p, q), .. } = *stretch;
+        let [a, b, c] = self.line(stretch);
         let repeats = match (self.coordinates, self.rounding) {
             (Coordinates::Asymmetric, Rounding::Floor) => p / q,
             (Coordinates::HalfPixel, Rounding::HalfDown | Rounding::HalfUp) => p / q,
@@ -178,10 +214,12 @@ impl Resize {
     }
 
     fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
-        let (Stretch { axis, input, scale: [p, q], .. }, builder) = (*stretch, x.builder());
+        let Stretch { axis, input, scale: Ratio(p, q), .. } = *stretch;
+        let builder = x.builder();
         let Source { pixel, fraction } = self.source(x, stretch);
         let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
-        let (widened, cubic) = (self.antialias && !q.surely_at_most(p), self.mode == Interpolation::Cubic);
+        let widened = self.antialias && !q.surely_at_most(p);
+        let cubic = self.mode == Interpolation::Cubic;
         if !(widened || cubic && self.exclude_outside) {
             let term = |(offset, weight): (i64, Expr<'g>)| {
                 let values = read(pixel + offset);
@@ -217,9 +255,10 @@ impl Resize {
 impl Composite for Resize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, builder) = (args.get(0), args.builder());
-        let (stretches, moves) = (self.stretches(x.shape())?, self.mode == Interpolation::Nearest);
+        let stretches = self.stretches(x.shape())?;
+        let only_copies = self.mode == Interpolation::Nearest;
         let mut y = match x.dtype() {
-            _ if moves => x,
+            _ if only_copies => x,
             dtype if dtype.is_float() => x.widened(),
             dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
         };
@@ -227,15 +266,14 @@ impl Composite for Resize {
             let least = if self.scales.is_empty() { stretch.output.minimum(1) } else { Dim::ZERO };
             let readable = Guard::AtMost(least, stretch.input);
             builder.require(readable, || format!("the empty axis {} has nothing to interpolate", stretch.axis))?;
-            y = if moves { self.nearest(y, stretch) } else { self.interpolated(y, stretch) };
-            builder.status()?;
+            y = if only_copies { self.nearest(y, stretch) } else { self.interpolated(y, stretch) };
         }
-        for stretch in stretches.iter().filter(|stretch| stretch.crop != [0.0, 1.0]) {
+        for stretch in stretches.iter().filter(|stretch| stretch.crop != WHOLE_AXIS) {
             let at = Self::cropped(x, stretch);
             let inside = (at.ge(0.0) & at.le(stretch.input - 1)).broadcast_in(y.shape(), &[stretch.axis]);
             y = select(inside, y, self.extrapolation);
         }
-        if !moves && !x.dtype().is_float() {
+        if !only_copies && !x.dtype().is_float() {
             y = y.round().maximum(x.dtype().lowest()).minimum(x.dtype().highest());
         }
         Ok(values![y.cast_like(x)])
@@ -245,12 +283,11 @@ impl Composite for Resize {
         let x = args[0].as_ref()?;
         let Self { mode, coordinates, rounding, cubic_a, antialias, exclude_outside, extrapolation, .. } = *self;
         let filter = kernel::Filter { mode, coordinates, rounding, cubic_a, antialias, exclude_outside, extrapolation };
-        let known = |Stretch { axis, output, scale: [p, q], crop, .. }| {
-            let scale = [p.known()? as f64, q.known()? as f64];
-            Some(kernel::Stretch { axis, output: output.known()? as usize, scale, crop })
-        };
-        let stretches: Vec<_> = self.stretches(x.shape().into()).ok()?.into_iter().map(known).collect::<Option<_>>()?;
-        Some(Ok(vec![kernel::resize(x, &filter, &stretches)]))
+        let keeps_aspect = (self.fit != Fit::Stretch).then_some(self.fit == Fit::NotLarger);
+        let sizes = self.sizes.known()?;
+        let request =
+            kernel::Request { axes: &self.axes, sizes: &sizes, scales: &self.scales, keeps_aspect, crop: &self.crop };
+        Some(Ok(vec![kernel::resize(x, &filter, &request)]))
     }
 
     fn samples(&self) -> &[&str] {

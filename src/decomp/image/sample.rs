@@ -4,14 +4,15 @@ use itertools::Itertools;
 
 use super::conv::add_per_channel;
 use super::resize::{Interpolation, neighbours};
-use super::window::{Padding, Window, outputs, spatial};
-use crate::decomp::Fused;
+use super::window::{Padding, Slide, Window, outputs, spatial};
 use crate::decomp::math::elementary::floor_mod;
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::sample as kernel;
 pub use crate::fused::sample::Outside;
-use crate::ir::{Args, Composite, Expr, Values, select, stack};
-use crate::shape::{Axes, Dim, Guard, Shape};
+use crate::fused::window::Sliding;
+use crate::ir::{Args, Composite, Expr, Values, einsum, select, stack};
+use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -90,7 +91,6 @@ pub fn taps<'g>(at: Expr<'g>, size: Dim, GridSample { mode, outside, align_corne
 pub fn corners<'g>(images: Expr<'g>, axes: &[(Dim, Vec<Tap<'g>>)]) -> Result<Vec<Expr<'g>>> {
     let count = axes.iter().fold(1usize, |count, (_, taps)| count.saturating_mul(taps.len()));
     ensure!(count <= MAX_CORNERS, "a sample would read {count} pixels, over the limit of {MAX_CORNERS}");
-    images.builder().status()?;
     let channels = images.rank() - 2;
     let mut joined = axes[0].1.clone();
     for (size, taps) in &axes[1..] {
@@ -125,8 +125,9 @@ fn reflected(at: Expr, size: Dim, align_corners: bool) -> Expr {
 
 impl Composite for GridSample {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, grid) = (args.get(0), args.float(1)?);
-        let (sizes, last) = (require_pixels(x)?, x.rank() - 1);
+        let (x, grid) = (args.get("x"), args.float("grid")?);
+        let sizes = require_pixels(x)?;
+        let last = x.rank() - 1;
         ensure!(grid.rank() == x.rank(), "{} and the grid {} must have one rank", x.ty(), grid.ty());
         let dtype = x.dtype().widened().max(grid.dtype().widened());
         let grid = grid.assume_shape(grid.shape().with(last, sizes.len())).cast(dtype);
@@ -169,7 +170,8 @@ impl Composite for GridSample {
 
 impl Composite for AffineGrid {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (theta, count) = (args.float(0)?, self.sizes.len());
+        let theta = args.float("theta")?;
+        let count = self.sizes.len();
         ensure!(
             theta.rank() == 3 && count > 0,
             "it takes theta[N, D, D + 1] and D sizes, not {} and {}",
@@ -185,8 +187,11 @@ impl Composite for AffineGrid {
         };
         let mut points = (0..count).rev().map(coordinate).collect_vec();
         points.push(points[0].full_like(1.0));
-        let grid = matrices.dot(stack(&points, 0), [&[], &[]], [&[2], &[0]]);
-        Ok(values![grid.move_axis(1, count + 1).cast_like(theta)])
+        Ok(values![einsum("nij,j...->n...i", [matrices, stack(&points, 0)]).cast_like(theta)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        Some(Ok(vec![kernel::affine_grid(args[0].as_ref()?, &self.sizes.known()?, self.align_corners)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -198,37 +203,61 @@ impl Composite for AffineGrid {
     }
 }
 
+impl DeformConv {
+    /// `m(p, k) x(p + k + offset(p, k))` for each output position p and each tap k, as
+    /// `[N, offset groups, channels of each, kernel.., output..]`.
+    fn columns<'g>(&self, args: Args<'_, 'g>, slides: &[Slide]) -> Result<Expr<'g>> {
+        let x = args.get("x");
+        let (batch, axes) = (x.dim(0), slides.len());
+        let kernel: Shape = slides.iter().map(|slide| slide.kernel).collect();
+        let output = outputs(slides);
+        let each_tap: Shape =
+            [batch, self.offset_groups.into()].iter().chain(kernel.dims()).chain(output.dims()).collect();
+        // An operand holds some numbers for each tap, as its channels.
+        let per_tap = |operand: Expr<'g>, numbers: usize| {
+            let channels = kernel.numel() * self.offset_groups * numbers;
+            operand.assume_shape(output.splice(0..0, &[batch, channels])).widened()
+        };
+        let offsets = per_tap(args.get("offsets"), axes).reshape(each_tap.splice(2 + axes..2 + axes, &[axes.into()]));
+
+        let bilinear_taps = |(axis, slide): (usize, &Slide)| {
+            let regular = (slide.taps(x.builder()) - slide.low).transpose(&[1, 0]).cast_like(offsets);
+            let at = regular.broadcast_in(each_tap, &[2 + axis, 2 + axes + axis]) + offsets.at(2 + axes, axis);
+            (slide.input, taps(at, slide.input, &GridSample::default()))
+        };
+        let pixels: Dim = slides.iter().map(|slide| slide.input).product();
+        let images = x.widened().reshape([batch, self.offset_groups.into(), x.dim(1) / self.offset_groups, pixels]);
+        let sampled = total(corners(images, &slides.iter().enumerate().map(bilinear_taps).collect_vec())?);
+        let mask = args.optional("mask").map(|mask| per_tap(mask, 1).reshape(each_tap).spread(sampled.shape(), &[2]));
+        Ok(mask.map_or(sampled, |mask| sampled * mask))
+    }
+}
+
 impl Composite for DeformConv {
+    /// Zhu et al., 2019: `y(p) = Σₖ w(k) m(p, k) x(p + k + offset(p, k))`.
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let Self { ref strides, ref dilations, ref pads, groups, offset_groups } = *self;
-        let (x, w, builder) = (args.float(0)?, args.float(1)?, args.builder());
+        let (x, w) = (args.float("x")?, args.float("w")?);
         ensure!(groups > 0 && offset_groups > 0, "the numbers of groups must be positive");
-        let (sizes, kernel) = (require_pixels(x)?, Shape::from(spatial(w.shape())?));
-        let slides =
-            Window { strides, dilations, pads, padding: Padding::Explicit, ceil: false }.slides(sizes, &kernel)?;
-        let (batch, output, count) = (x.dim(0), outputs(&slides), sizes.len());
-        // `[N, offset groups, kernel.., output..]`
-        let each_tap: Shape = [batch, offset_groups.into()].iter().chain(kernel.dims()).chain(output.dims()).collect();
-        let flat = |per_tap: usize| output.splice(0..0, &[batch, kernel.numel() * offset_groups * per_tap]);
-        let offsets = args.get(2).assume_shape(flat(count)).widened();
-        let offsets = offsets.reshape(each_tap.splice(2 + count..2 + count, &[count.into()]));
-        let along = |axis: usize| {
-            let regular = (slides[axis].taps(builder) - slides[axis].low).transpose(&[1, 0]).cast_like(offsets);
-            let at = regular.broadcast_in(each_tap, &[2 + axis, 2 + count + axis]) + offsets.at(2 + count, axis);
-            (sizes[axis], taps(at, sizes[axis], &GridSample::default()))
-        };
-        let images =
-            x.widened().reshape([batch, offset_groups.into(), x.dim(1) / offset_groups, Shape::from(sizes).numel()]);
-        let mut columns = total(corners(images, &(0..count).map(along).collect_vec())?);
-        if let Some(mask) = args.optional(4) {
-            columns = columns * mask.assume_shape(flat(1)).widened().reshape(each_tap).spread(columns.shape(), &[2]);
-        }
-        let columns = columns.reshape(output.splice(0..0, &[batch, groups.into(), x.dim(1) / groups * kernel.numel()]));
+        let window = Window { strides, dilations, pads, padding: Padding::Explicit, ceil: false };
+        let kernel = Shape::from(spatial(w.shape())?);
+        let slides = window.slides(require_pixels(x)?, &kernel)?;
+        let shaped = |leading: &[Dim]| outputs(&slides).splice(0..0, leading);
+
+        // n is an image, g a group, m one of its filters, and k one of its channels at one tap.
+        let columns = self.columns(args, &slides)?;
+        let columns = columns.reshape(shaped(&[x.dim(0), groups.into(), x.dim(1) / groups * kernel.numel()]));
         let filters = w.widened().reshape([groups.into(), w.dim(0) / groups, w.dim(1) * kernel.numel()]);
-        let order: Axes = [2, 0, 1].into_iter().chain(3..3 + count).collect();
-        let y = filters.dot(columns, [&[0], &[1]], [&[2], &[2]]).transpose(&order);
-        let y = y.reshape(output.splice(0..0, &[batch, w.dim(0)]));
-        Ok(values![add_per_channel(y, args.optional(3)).cast_like(x)])
+        let y = einsum("gmk,ngk...->ngm...", [filters, columns]).reshape(shaped(&[x.dim(0), w.dim(0)]));
+        Ok(values![add_per_channel(y, args.optional("bias")).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let Self { ref strides, ref dilations, ref pads, groups, offset_groups } = *self;
+        let arg = by_name(self, args);
+        let sliding = Sliding { strides, dilations, pads, padding: Padding::Explicit, ceil: false };
+        let deformation = kernel::Deformation { offsets: arg("offsets")?, mask: arg("mask"), groups: offset_groups };
+        Some(Ok(vec![kernel::deform_conv(arg("x")?, arg("w")?, arg("bias"), &sliding, groups, &deformation)]))
     }
 
     fn samples(&self) -> &[&str] {

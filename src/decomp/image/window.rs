@@ -3,17 +3,12 @@
 use itertools::Itertools;
 
 use crate::error::{Result, ensure};
-use crate::ir::{Builder, Expr, keywords};
+pub use crate::fused::window::Padding;
+use crate::ir::{Builder, Expr};
 use crate::shape::{Dim, Shape};
 
 /// The largest kernel, stride, dilation or padding.
 const MAX_STEP: i64 = 1 << 30;
-
-keywords! {
-    /// Where the padding comes from. The two `same` modes pad for `ceil(size / stride)` results, and put an odd
-    /// element at the far (`upper`) or the near (`lower`) end.
-    pub enum Padding { Explicit = "explicit", SameUpper = "same_upper", SameLower = "same_lower" }
-}
 
 /// A window's attributes. An empty list stands for the default on every axis.
 pub struct Window<'a> {
@@ -59,8 +54,8 @@ impl Window<'_> {
         let count = input.len();
         ensure!(kernel.len() == count, "the kernel {kernel:?} must have a size for each of {input:?}");
         ensure!(kernel.iter().all(|size| size.known().is_none_or(|size| size > 0)), "the kernel {kernel:?} is empty");
-        let (strides, pads) =
-            (per_axis("strides", self.strides, count, 1)?, per_axis("pads", self.pads, 2 * count, 0)?);
+        let strides = per_axis("strides", self.strides, count, 1)?;
+        let pads = per_axis("pads", self.pads, 2 * count, 0)?;
         let dilations = per_axis("dilations", self.dilations, count, 1)?;
         let slide = |axis: usize| {
             let (input, kernel, stride) = (input[axis], kernel[axis], strides[axis]);

@@ -18,7 +18,7 @@ impl Cross {
     /// A shape for the same elements, and its axis that holds the components.
     fn layout(&self, args: Args) -> Result<(Shape, usize)> {
         // The operands have one shape, so a size that either of them knows is known.
-        let (x, y) = (args.get(0).ty(), args.get(1).shape());
+        let (x, y) = (args.get("x").ty(), args.get("y").shape());
         let shape: Shape = x
             .shape
             .iter()
@@ -57,11 +57,10 @@ pub(super) fn cross<'g>(a: Expr<'g>, b: Expr<'g>, (shape, axis): (Shape, usize),
 
 impl Composite for Cross {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, y) = (args.get(0), args.get(1));
+        let (x, y) = (args.get("x"), args.get("y"));
         let alike = x.dtype() == y.dtype() && x.dtype() != DType::Bool;
         ensure!(alike, "x and y must hold numbers of one dtype, but they are {} and {}", x.ty(), y.ty());
         let y = y.assume_shape(x.shape());
-        args.builder().status()?;
         Ok(values![cross(x, y, self.layout(args)?, x)])
     }
 
@@ -94,7 +93,7 @@ impl Composite for Cross {
 
 impl Gradient for Cross {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, y, layout) = (args.get(0), args.get(1), self.layout(args).expect("the call was checked"));
+        let (x, y, layout) = (args.get("x"), args.get("y"), self.layout(args).expect("the call was checked"));
         vec![cotangents[0].map(|g| cross(y, g, layout, x)), cotangents[0].map(|g| cross(g, x, layout, y))]
     }
 }

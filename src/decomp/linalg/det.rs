@@ -3,10 +3,12 @@
 use std::f64::consts::LOG2_E;
 
 use super::cross::cross;
+use crate::decomp::Fused;
 use crate::error::{Result, ensure, error};
+use crate::fused::matmul as kernel;
 use crate::ir::{Args, Composite, Expr, Reduce, Scan, Type, Values, select, stack};
 use crate::shape::{Guard, Shape};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
 /// The largest matrix whose elimination is unrolled.
@@ -32,7 +34,7 @@ fn bring_first<'g>(matrices: Expr<'g>, chosen: Expr<'g>, axis: usize) -> (Expr<'
 ///
 /// With the largest of all elements as the pivot, a pivot of 0 leaves only zeros, and elimination has nothing to divide
 /// by. The last block is then expanded by cofactors, which keeps the derivatives of a singular matrix.
-fn pivots(mut rest: Expr, order: i64) -> Result<Expr> {
+fn pivots(mut rest: Expr, order: i64) -> Expr {
     let mut pivots = Vec::new();
     let mut last_block = rest;
     for size in (1..=order).rev() {
@@ -47,14 +49,13 @@ fn pivots(mut rest: Expr, order: i64) -> Result<Expr> {
         pivots.push(select(odd_rows ^ odd_columns, -pivot.flatten(), pivot.flatten()));
         let factors = below.narrow(2, 0, 1) / select(pivot.eq(0.0), 1.0, pivot);
         rest = below.narrow(2, 1, size - 1) - factors * top.narrow(2, 1, size - 1);
-        rest.builder().status()?;
     }
     let stalled = pivots[pivots.len() - 2].eq(0.0);
     let expanded = by_cofactors(select(stalled.unsqueeze(&[1, 2]), last_block, 0.0));
     for (from_end, pivot) in pivots.iter_mut().rev().take(EXPANDED_ORDER as usize).enumerate() {
         *pivot = if from_end == 0 { select(stalled, expanded, *pivot) } else { select(stalled, 1.0, *pivot) };
     }
-    Ok(stack(&pivots, 1))
+    stack(&pivots, 1)
 }
 
 /// The determinants of matrices of order 2 or 3, without a division.
@@ -103,13 +104,17 @@ impl Composite for Det {
         let det = match order {
             0 => args.builder().full(Type::new(matrices.dtype(), result.shape), 1.0),
             1 => matrices,
-            _ => product_in_range(pivots(matrices, order)?),
+            _ => product_in_range(pivots(matrices, order)),
         };
         Ok(values![det.reshape(result.shape).cast_like(x)])
     }
 
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        Some(Ok(vec![kernel::det(args[0].as_ref()?)]))
+    }
+
     fn samples(&self) -> &[&str] {
-        &["f32[2, 2]", "f32[n, 3, 3]"]
+        &["f32[2, 2]", "f32[n, 3, 3]", "f64[5, 5]"]
     }
 
     fn sources(&self) -> &[&str] {

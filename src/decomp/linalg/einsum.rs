@@ -2,9 +2,12 @@
 
 use itertools::Itertools;
 
+use crate::decomp::Fused;
 use crate::error::{Result, ensure, error};
+use crate::fused::einsum as kernel;
 use crate::ir::{Args, Composite, Expr, Values};
 use crate::shape::{Axes, Shape};
+use crate::tensor::Tensor;
 use crate::{composite, values};
 
 composite! {
@@ -20,7 +23,7 @@ enum Label {
 }
 
 /// A tensor with a label for each axis.
-struct Term<'g> {
+struct Labelled<'g> {
     value: Expr<'g>,
     labels: Vec<Label>,
 }
@@ -35,7 +38,7 @@ fn labels(text: &str, ellipsis: impl FnOnce(usize) -> usize) -> Result<Vec<Label
     Ok(before.chain((-hidden..0).map(Label::Ellipsis)).chain(after).collect())
 }
 
-impl<'g> Term<'g> {
+impl<'g> Labelled<'g> {
     fn axis(&self, label: Label) -> Option<usize> {
         self.labels.iter().position(|&own| own == label)
     }
@@ -53,7 +56,6 @@ impl<'g> Term<'g> {
             let flat = square.move_axis(pair[1], last).move_axis(pair[0], last - 1).merge_axes(last - 1..last + 1);
             let builder = flat.builder();
             self.value = flat.gather(builder.iota(size) * (size + 1), last - 1, 0);
-            builder.status()?;
             self.labels.remove(pair[1]);
             self.labels[pair[0]..].rotate_left(1);
         }
@@ -70,7 +72,6 @@ impl<'g> Term<'g> {
     fn contract(self, other: Self, later: &[Label]) -> Result<Self> {
         let left = self.keeping(|label| later.contains(&label) || other.labels.contains(&label));
         let right = other.keeping(|label| later.contains(&label) || left.labels.contains(&label));
-        left.value.builder().status()?;
         let shared = left.labels.iter().copied().filter(|label| right.labels.contains(label)).collect_vec();
         let sizes =
             left.value.shape().pick(&left.axes(&shared)).broadcast(right.value.shape().pick(&right.axes(&shared)))?;
@@ -106,9 +107,9 @@ impl Composite for Einsum {
         let term = |(text, operand): (&&str, &&Expr<'g>)| {
             let labels = labels(text, |letters| operand.rank().saturating_sub(letters))?;
             ensure!(labels.len() == operand.rank(), "{text:?} does not name the axes of {}", operand.ty());
-            Ok(Term { value: operand.widened(), labels })
+            Ok(Labelled { value: operand.widened(), labels })
         };
-        let terms: Vec<Term> = texts.iter().zip(&operands).map(term).collect::<Result<_>>()?;
+        let terms: Vec<Labelled> = texts.iter().zip(&operands).map(term).collect::<Result<_>>()?;
 
         let counts = terms.iter().flat_map(|term| term.labels.iter().copied()).counts();
         let hidden = |label: &Label| matches!(label, Label::Ellipsis(_));
@@ -119,7 +120,7 @@ impl Composite for Einsum {
         let valid = output.iter().all_unique() && output.iter().all(|label| counts.contains_key(label));
         ensure!(valid, "the result of {equation:?} repeats a letter, or has one that no operand has");
 
-        let mut pending = terms.into_iter().map(Term::without_repeats).collect::<Result<Vec<_>>>()?.into_iter();
+        let mut pending = terms.into_iter().map(Labelled::without_repeats).collect::<Result<Vec<_>>>()?.into_iter();
         let mut product = pending.next().ok_or_else(|| error!("it needs an operand"))?;
         while let Some(next) = pending.next() {
             let later = pending.as_slice().iter().flat_map(|term| &term.labels).chain(&output).copied().collect_vec();
@@ -129,8 +130,16 @@ impl Composite for Einsum {
         Ok(values![product.value.transpose(&product.axes(&output)).cast_like(*operands[0])])
     }
 
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        Some(Ok(vec![kernel::einsum(&self.equation, &args.iter().flatten().collect_vec())]))
+    }
+
     fn samples(&self) -> &[&str] {
-        &[r#"f32[2, 3, 4], f32[2, 4, 5]; equation="bij,bjk->bki""#, r#"f32[2, n, n], f32[1, n]; equation="...ii,...i""#]
+        &[
+            r#"f32[2, 3, 4], f32[2, 4, 5]; equation="bij,bjk->bki""#,
+            r#"f32[2, n, n], f32[1, n]; equation="...ii,...i""#,
+            r#"i64[2, 3] in -9..9, i64[3, 1] in -9..9, i64[4] in -9..9; equation="ij,jk,k->i""#,
+        ]
     }
 
     fn sources(&self) -> &[&str] {

@@ -1,10 +1,10 @@
 //! Matrix products, each one `dot`.
 
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::matmul as kernel;
-use crate::ir::{Args, Composite, Expr, Values};
-use crate::shape::{Axes, Shape};
+use crate::ir::{Args, Composite, Expr, Values, einsum};
+use crate::shape::Shape;
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -26,9 +26,7 @@ pub fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
             (a.broadcast_to(left.splice(0..columns - 1, &batch)), b.broadcast_to(right.splice(0..rows, &batch)))
         }
     };
-    a.builder().status()?;
-    let batch: Axes = (0..a.rank() - 2).collect();
-    Ok(a.dot(b, [&batch, &batch], [&[batch.len() + 1], &[batch.len()]]))
+    Ok(einsum("...ik,...kj->...ij", [a, b]))
 }
 
 composite! {
@@ -46,7 +44,7 @@ composite! {
 
 impl Composite for Gemm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (a, b) = (args.get(0), args.get(1));
+        let (a, b) = (args.get("a"), args.get("b"));
         ensure!(a.rank() >= 1 && b.rank() == 2, "a needs an axis and b two, but they are {} and {}", a.ty(), b.ty());
         ensure!(a.dtype() == b.dtype(), "a and b must have one dtype, but they are {} and {}", a.ty(), b.ty());
         let inner = a.rank().saturating_sub(1 + usize::from(self.transpose_a));
@@ -56,7 +54,7 @@ impl Composite for Gemm {
             let x = if whole { x.widened() } else { x.cast(DType::F64) };
             if factor == 1.0 { x } else { x * factor }
         };
-        let y = match args.optional(2).filter(|_| self.beta != 0.0) {
+        let y = match args.optional("c").filter(|_| self.beta != 0.0) {
             Some(c) => scaled(product, self.alpha) + scaled(c, self.beta).broadcast_to(product.shape()),
             None => scaled(product, self.alpha),
         };
@@ -64,10 +62,9 @@ impl Composite for Gemm {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        // A double does not hold every integer.
-        let (a, b) = (given(args, 0).filter(|a| a.dtype().is_float())?, given(args, 1)?);
-        let (factors, transpose) = ([self.alpha, self.beta], [self.transpose_a, self.transpose_b]);
-        Some(Ok(vec![kernel::gemm(a, b, given(args, 2), factors, transpose)]))
+        let arg = by_name(self, args);
+        let transpose = [self.transpose_a, self.transpose_b];
+        Some(Ok(vec![kernel::gemm(arg("a")?, arg("b")?, arg("c"), [self.alpha, self.beta], transpose)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -75,6 +72,7 @@ impl Composite for Gemm {
             "f32[2, 3], f32[4, 3], f32[4]; transpose_b=true",
             "f32[3, n], f32[3, 2]; alpha=0.5, transpose_a=true",
             "f16[2, n, 3], f16[3, 4], f16[n, 1]; beta=-2",
+            "i64[2, 3] in -4e9..4e9, i64[3, 2] in -4e9..4e9, i64[2] in -9..9; alpha=3",
         ]
     }
 
@@ -85,17 +83,24 @@ impl Composite for Gemm {
 
 impl Composite for GroupedMatMul {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, weights, groups) = (args.float(0)?, args.get(1), args.get(2));
+        let (x, weights, groups) = (args.float("x")?, args.get("weights"), args.get("groups"));
         ensure!(
             [x.rank(), weights.rank(), groups.rank()] == [2, 3, 2],
             "it takes x[M, K], weights[G, K, N] and groups[M, S]"
         );
         // Every group's product, and then a choice: a copy of the weights for each row would be far larger.
-        let mut all = x.widened().dot(weights.widened(), [&[], &[]], [&[1], &[1 + usize::from(self.transpose)]]);
-        if let Some(bias) = args.optional(3) {
+        let product = if self.transpose { "mk,gnk->mgn" } else { "mk,gkn->mgn" };
+        let mut all = einsum(product, [x.widened(), weights.widened()]);
+        if let Some(bias) = args.optional("bias") {
             all = all + bias.widened().broadcast_to(all.shape());
         }
         Ok(values![all.gather(groups, 1, 1).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        let y = kernel::grouped_matmul(arg("x")?, arg("weights")?, arg("groups")?, arg("bias"), self.transpose);
+        Some(y.map(|y| vec![y]))
     }
 
     fn samples(&self) -> &[&str] {

@@ -50,7 +50,7 @@ impl<'g> Labels<'g> {
         let labels = labels.assume_shape(scores.shape().without(&[axis])).cast(DType::I64);
         let ignored = ignore_index.map(|index| labels.eq(index));
         let classes = ignored.map_or(labels, |ignored| select(ignored, 0, labels));
-        labels.builder().status().map(|()| Self { axis, classes, ignored })
+        Ok(Self { axis, classes, ignored })
     }
 
     /// Each position's score for its label.
@@ -67,7 +67,7 @@ impl<'g> Labels<'g> {
     /// Weighs and reduces losses that are already 0 where they are ignored.
     fn reduce(&self, losses: Expr<'g>, args: Args<'_, 'g>, reduction: Reduction) -> Result<Expr<'g>> {
         let x = args.get(0);
-        let weights = args.optional(2).map(|_| args.float(2)).transpose()?;
+        let weights = args.optional("weights").map(|_| args.float("weights")).transpose()?;
         let weights =
             weights.map(|all| all.assume_shape([x.dim(1)].into()).cast_like(losses).gather(self.classes, 0, 0));
         let weighted = weights.map_or(losses, |weights| losses * weights);
@@ -86,13 +86,18 @@ impl<'g> Labels<'g> {
 fn scored<'g>(args: Args<'_, 'g>, ignore_index: Option<i64>) -> Result<(Expr<'g>, Labels<'g>)> {
     let x = args.float(0)?;
     ensure!(x.rank() >= 2, "the scores must be [N, C, ..], but they are {}", x.ty());
-    Ok((x.widened(), Labels::new(args.get(1), x, 1, ignore_index)?))
+    Ok((x.widened(), Labels::new(args.get("labels"), x, 1, ignore_index)?))
 }
 
 impl CrossEntropyWithSoftmax {
     fn labels<'g>(&self, args: Args<'_, 'g>) -> Result<Labels<'g>> {
-        let (x, axis) = (args.get(0), resolve_axis(self.axis, args.get(0).rank())?);
-        Labels::new(args.get(1).assume_shape(x.shape().with(axis, 1)).squeeze(&[axis]), x, axis, self.ignore_index)
+        let (x, axis) = (args.get("logits"), resolve_axis(self.axis, args.get("logits").rank())?);
+        Labels::new(
+            args.get("label").assume_shape(x.shape().with(axis, 1)).squeeze(&[axis]),
+            x,
+            axis,
+            self.ignore_index,
+        )
     }
 
     fn hard_loss<'g>(&self, x: Expr<'g>, labels: &Labels<'g>) -> Expr<'g> {
@@ -117,13 +122,17 @@ impl CrossEntropyWithSoftmax {
 
 impl Composite for CrossEntropyWithSoftmax {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?.widened();
+        let x = args.float("logits")?.widened();
         let axis = resolve_axis(self.axis, x.rank())?;
         let loss = match self.soft_label {
-            true => self.soft_loss(x, args.float(1)?.assume_shape(x.shape()).cast_like(x), axis),
+            true => self.soft_loss(x, args.float("label")?.assume_shape(x.shape()).cast_like(x), axis),
             false => self.hard_loss(x, &self.labels(args)?),
         };
-        let p = if self.use_softmax { x.call(Softmax { axis: self.axis }).cast_like(args.get(0)) } else { args.get(0) };
+        let p = if self.use_softmax {
+            x.call(Softmax { axis: self.axis }).cast_like(args.get("logits"))
+        } else {
+            args.get("logits")
+        };
         Ok(values![p, loss.unsqueeze(&[axis]).cast_like(p)])
     }
 
@@ -163,7 +172,7 @@ impl Composite for CrossEntropyWithSoftmax {
 impl Gradient for CrossEntropyWithSoftmax {
     /// `g (p - onehot)`.
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, labels) = (args.get(0).widened(), self.labels(args).expect("the call was checked"));
+        let (x, labels) = (args.get("logits").widened(), self.labels(args).expect("the call was checked"));
         let (shape, axes) = (x.shape(), [labels.axis]);
         let rows = Exponentials::of(x, &axes);
         let of_loss = cotangents[1].map(|g| {
@@ -172,7 +181,7 @@ impl Gradient for CrossEntropyWithSoftmax {
             rows.softmax_times(g) - select(chosen, g.spread(shape, &axes), 0.0)
         });
         let of_softmax = cotangents[0].map(|g| softmax_gradient(rows.softmax(), g.widened(), &axes));
-        vec![of_loss.into_iter().chain(of_softmax).reduce(|a, b| a + b).map(|dx| dx.cast_like(args.get(0)))]
+        vec![of_loss.into_iter().chain(of_softmax).reduce(|a, b| a + b).map(|dx| dx.cast_like(args.get("logits")))]
     }
 }
 
@@ -187,8 +196,8 @@ impl Composite for CrossEntropy {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, labels) = scored(args, self.ignore_index)?;
         let each = CrossEntropyWithSoftmax { axis: 1, ignore_index: self.ignore_index, ..Default::default() };
-        let losses = args.builder().call(each, &[Some(x), Some(args.get(1).unsqueeze(&[1]))])?[1].squeeze(&[1]);
-        Ok(values![labels.reduce(losses, args, self.reduction)?, args.get(0).call(LogSoftmax { axis: 1 })])
+        let losses = args.builder().call(each, &[Some(x), Some(args.get("labels").unsqueeze(&[1]))])?[1].squeeze(&[1]);
+        Ok(values![labels.reduce(losses, args, self.reduction)?, args.get("scores").call(LogSoftmax { axis: 1 })])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

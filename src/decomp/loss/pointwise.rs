@@ -55,7 +55,7 @@ impl Composite for BceLoss {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (p, label) = pair(args)?;
         let [yes, no] = floored_logs(p);
-        Ok(values![((label - 1.0) * no - label * yes).cast_like(args.get(0))])
+        Ok(values![((label - 1.0) * no - label * yes).cast_like(args.get("p"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -92,7 +92,7 @@ impl Composite for LogLoss {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (p, label) = pair(args)?;
         let [yes, no] = [p, 1.0 - p].map(|p| (p + self.epsilon).log());
-        Ok(values![((label - 1.0) * no - label * yes).cast_like(args.get(0))])
+        Ok(values![((label - 1.0) * no - label * yes).cast_like(args.get("p"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -115,7 +115,7 @@ impl Composite for HuberLoss {
         let near = residual.abs().le(self.delta);
         let loss =
             select(near, select(near, residual, 0.0).square() * 0.5, (residual.abs() - self.delta / 2.0) * self.delta);
-        Ok(values![loss.cast_like(args.get(0))])
+        Ok(values![loss.cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -139,7 +139,7 @@ impl Composite for KlDivLoss {
             true => label.exp() * (label - x),
             false => label * select(absent, 0.0, select(absent, 1.0, label).log() - x),
         };
-        Ok(values![self.reduction.apply(losses).cast_like(args.get(0))])
+        Ok(values![self.reduction.apply(losses).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -162,7 +162,7 @@ impl Composite for KlDivLoss {
 impl Composite for SigmoidCrossEntropy {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, label) = pair(args)?;
-        let weight = args.optional(2).map(|_| args.float(2)).transpose()?;
+        let weight = args.optional("weight").map(|_| args.float("weight")).transpose()?;
         // Each class has a term of its own, so that a confident right answer keeps its tiny loss.
         let positive = weight.map_or(label, |weight| weight.assume_shape(x.shape()).cast_like(x) - 1.0 + label);
         let ignored = label.eq(self.ignore_index);
@@ -170,7 +170,7 @@ impl Composite for SigmoidCrossEntropy {
         if self.normalize {
             losses = losses / Reduction::Sum.apply((!ignored).cast_like(x)).maximum(1.0);
         }
-        Ok(values![losses.cast_like(args.get(0))])
+        Ok(values![losses.cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

@@ -40,15 +40,15 @@ impl BatchNorm {
 
 impl Composite for BatchNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        ensure!(args.float(0)?.rank() >= 1, "x must have a batch axis, but it is {}", args.get(0).ty());
-        let (x, axis, others) = self.channels(args.get(0));
+        ensure!(args.float("x")?.rank() >= 1, "x must have a batch axis, but it is {}", args.get("x").ty());
+        let (x, axis, others) = self.channels(args.get("x"));
         let [scale, bias] = scale_and_bias(args, x.dim(axis))?;
         let stored = |position, name| Ok(per_channel(args, position, name, x.dim(axis))?.expect("it is required"));
         let [mean, variance]: [Result<Expr>; 2] = [stored(3, "mean"), stored(4, "variance")];
         let (mean, variance) = (mean?, variance?);
 
         let spread = |weight: Option<Expr<'g>>| Some(weight?.spread(x.shape(), &others));
-        let result = |y: Expr<'g>| y.reshape(args.get(0).shape()).cast_like(args.get(0));
+        let result = |y: Expr<'g>| y.reshape(args.get("x").shape()).cast_like(args.get("x"));
         if !self.training {
             let factor = affine((variance + self.epsilon).rsqrt(), scale, None);
             return Ok(values![result(affine(Standardized::new(x, &others, mean, factor).normal, None, spread(bias)))]);
@@ -58,8 +58,8 @@ impl Composite for BatchNorm {
         let batch = moments(x, &others);
         Ok(values![
             result(y),
-            moved(mean, batch.0).cast_like(args.get(3)),
-            moved(variance, batch.1).cast_like(args.get(4))
+            moved(mean, batch.0).cast_like(args.get("mean")),
+            moved(variance, batch.1).cast_like(args.get("variance"))
         ])
     }
 
@@ -95,7 +95,7 @@ impl Composite for BatchNorm {
 
 impl Gradient for BatchNorm {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, axis, others) = self.channels(args.get(0));
+        let (x, axis, others) = self.channels(args.get("x"));
         let [scale, _] = scale_and_bias(args, x.dim(axis)).expect("the call was checked");
         let standard = self.standardize(x, &others);
         let gradients = cotangents[0].map(|g| standard.row_gradients(g.widened().reshape(x.shape()), scale));

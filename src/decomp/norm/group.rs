@@ -39,7 +39,7 @@ impl GroupNorm {
     }
 
     fn grouped<'g>(&self, args: Args<'_, 'g>) -> Result<Grouped<'g>> {
-        let (x, groups) = (args.float(0)?, Dim::from(self.groups));
+        let (x, groups) = (args.float("x")?, Dim::from(self.groups));
         ensure!(x.rank() >= 2, "x must have a batch and a channel axis, but it is {}", x.ty());
         ensure!(self.groups >= 1, "groups must be 1 or more, but it is {groups}");
         let axis = self.channel_axis(x.rank());
@@ -53,7 +53,7 @@ impl GroupNorm {
             false => ([n, groups, k, m], [1, 2], 3, [2, 3]),
         };
         let x = x.widened().reshape(shape);
-        args.builder().status().map(|()| Grouped { x, weights, channels, positions, reduced })
+        Ok(Grouped { x, weights, channels, positions, reduced })
     }
 }
 
@@ -63,7 +63,7 @@ impl Composite for GroupNorm {
         let [scale, bias] = weights.map(|weight| Some(weight?.broadcast_in(x.shape(), &channels)));
         let (mean, variance) = moments(x, &reduced);
         let normal = Standardized::new(x, &reduced, mean, (variance + self.epsilon).rsqrt()).normal;
-        Ok(values![affine(normal, scale, bias).reshape(args.get(0).shape()).cast_like(args.get(0)), mean, variance])
+        Ok(values![affine(normal, scale, bias).reshape(args.get("x").shape()).cast_like(args.get("x")), mean, variance])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

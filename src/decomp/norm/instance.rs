@@ -25,7 +25,7 @@ fn rows(x: Expr) -> (Expr, Axes) {
 
 impl Composite for InstanceNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         ensure!((2..=5).contains(&x.rank()), "x must be [N, C, ..] of rank 2 to 5, but it is {}", x.ty());
         let [scale, bias] = scale_and_bias(args, x.dim(1))?.map(|weight| Some(weight?.broadcast_in(x.shape(), &[1])));
         let (rows, axes) = rows(x);
@@ -61,7 +61,7 @@ impl Composite for InstanceNorm {
 
 impl Gradient for InstanceNorm {
     fn pull_back<'g>(&self, Pullback { args, results, cotangents }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let x = args.get(0);
+        let x = args.get("x");
         let ((rows, axes), planes) = (rows(x), Shape::from(&x.shape()[..2]));
         let standard = Standardized::saved(rows, &axes, results[1], results[2]);
         let [scale, _] = scale_and_bias(args, x.dim(1)).expect("the call was checked");

@@ -44,7 +44,7 @@ impl Composite for LayerNorm {
         let (mean, variance) = moments(x, &axes);
         let inv_std = (variance + self.epsilon).rsqrt();
         let y = affine(Standardized::new(x, &axes, mean, inv_std).normal, scale, bias);
-        Ok(values![y.cast_like(args.get(0)), mean.unsqueeze(&axes), inv_std.unsqueeze(&axes)])
+        Ok(values![y.cast_like(args.get("x")), mean.unsqueeze(&axes), inv_std.unsqueeze(&axes)])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -97,7 +97,7 @@ impl RmsNorm {
 impl Composite for RmsNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (x, axes, [scale, _]) = operands(args, self.axis)?;
-        Ok(values![affine(x * self.factor(x, &axes), scale, None).cast_like(args.get(0))])
+        Ok(values![affine(x * self.factor(x, &axes), scale, None).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

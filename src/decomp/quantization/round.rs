@@ -3,7 +3,7 @@
 use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::quantize as kernel;
-use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Type, Values, select};
+use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, select};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -16,30 +16,25 @@ composite! {
 
 impl RoundToGrid {
     fn unsaturated<'g>(&self, args: Args<'_, 'g>) -> Expr<'g> {
-        let x = args.get(0).widened();
+        let x = args.get("x").widened();
         let rounded = if self.exact { x } else { x.round() };
-        args.optional(1).map_or(rounded, |zero| rounded + zero.cast_like(x).broadcast_to(x.shape()))
-    }
-
-    fn apply<'g>(self, x: Expr<'g>, zero: Option<Expr<'g>>) -> Expr<'g> {
-        let ty = Type::new(self.dtype, x.shape());
-        x.builder().call(self, &[Some(x), zero]).map_or_else(|error| x.builder().placeholder(error, ty), |y| y[0])
+        args.optional("zero").map_or(rounded, |zero| rounded + zero.cast_like(x).broadcast_to(x.shape()))
     }
 }
 
 /// `round(x) + zero`, saturated to an integer type.
 pub fn saturated<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, dtype: DType) -> Expr<'g> {
-    RoundToGrid { dtype, exact: false }.apply(x, zero)
+    x.call_with(RoundToGrid { dtype, exact: false }, &[zero])
 }
 
 /// Floats that hold quantised integers, as those integers. A plain cast would stop their gradient.
 pub fn as_integers(x: Expr, dtype: DType) -> Expr {
-    RoundToGrid { dtype, exact: true }.apply(x, None)
+    x.call(RoundToGrid { dtype, exact: true })
 }
 
 impl Composite for RoundToGrid {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        args.float(0)?;
+        args.float("x")?;
         ensure!(self.dtype.is_integer(), "it rounds to an integer type, not to {}", self.dtype);
         let (y, lowest) = (self.unsaturated(args), self.dtype.lowest());
         let y = if self.exact { y } else { select(y.gt(lowest), y.minimum(self.dtype.highest()), lowest) };
@@ -64,7 +59,7 @@ impl Gradient for RoundToGrid {
         let y = self.unsaturated(args);
         let fits = y.ge(self.dtype.lowest()) & y.le(self.dtype.highest());
         let dx = cotangents[0].map(|dy| if self.exact { dy } else { select(fits, dy, 0.0) });
-        vec![dx, dx.zip(args.optional(1)).map(|(dx, zero)| dx.sum_to(zero.shape()))]
+        vec![dx, dx.zip(args.optional("zero")).map(|(dx, zero)| dx.sum_to(zero.shape()))]
     }
 
     fn overrides(&self) -> bool {

@@ -54,7 +54,7 @@ composite! {
 fn draw<'g>(args: Args<'_, 'g>, ty: Type, stream: u32, seed: Option<u64>) -> Result<Expr<'g>> {
     ensure!(ty.dtype.is_float(), "dtype must be a float, but it is {}", ty.dtype);
     let numbers = args.builder().apply(Prim::Random { dtype: ty.dtype.widened(), shape: ty.shape, stream, seed }, &[]);
-    args.builder().status().map(|()| numbers)
+    Ok(numbers)
 }
 
 impl Composite for Uniform {
@@ -121,11 +121,12 @@ impl Composite for Bernoulli {
 
 impl Composite for Dropout {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?.widened();
-        let ratio = args.float(1)?.reshape(Shape::scalar()).cast_like(x);
-        let ratio = args.optional(2).map_or(ratio, |training| select(training.reshape(Shape::scalar()), ratio, 0.0));
+        let x = args.float("x")?.widened();
+        let ratio = args.float("ratio")?.reshape(Shape::scalar()).cast_like(x);
+        let ratio =
+            args.optional("training").map_or(ratio, |training| select(training.reshape(Shape::scalar()), ratio, 0.0));
         let kept = draw(args, x.ty(), self.stream, self.seed)?.ge(ratio);
-        Ok(values![(x * select(kept, 1.0 / (1.0 - ratio), 0.0)).cast_like(args.get(0)), kept])
+        Ok(values![(x * select(kept, 1.0 / (1.0 - ratio), 0.0)).cast_like(args.get("x")), kept])
     }
 
     fn fused(&self, args: &[Option<Tensor>], seed: u64) -> Fused {

@@ -1,8 +1,11 @@
 //! Extremes, sorting and running totals along one axis.
 
+use crate::decomp::Fused;
 use crate::error::Result;
+use crate::fused::order as kernel;
 use crate::ir::{Args, Composite, Expr, Reduce, Scan, Values};
 use crate::shape::{Dim, resolve_axis};
+use crate::tensor::Tensor;
 use crate::{composite, values};
 
 composite! {
@@ -24,8 +27,13 @@ impl Composite for TopK {
         Ok(values![x.take_along(positions, axis), positions])
     }
 
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let (x, k) = (args[0].as_ref()?, self.k.known()? as usize);
+        Some(resolve_axis(self.axis, x.shape().len()).map(|axis| kernel::top_k(x, axis, k, self.largest)))
+    }
+
     fn samples(&self) -> &[&str] {
-        &["f32[2, 5]; k=2", "f32[4, n]; k=3, axis=0, largest=false"]
+        &["f32[2, 5]; k=2", "f32[4, n]; k=3, axis=0, largest=false", "i64[2, 9] in 0..3; k=5"]
     }
 
     fn sources(&self) -> &[&str] {

@@ -1,12 +1,12 @@
 //! Softmax attention with its masks and caches, and rotary position embeddings.
 
 use crate::decomp::reduction::softmax::Softmax;
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
 pub use crate::fused::attention::Scores;
-use crate::ir::{Args, Composite, Expr, Reduce, Values, concat, select, stack};
-use crate::shape::{Dim, Guard, MAX_SIZE, Shape};
+use crate::ir::{Args, Composite, Expr, Reduce, Values, concat, einsum, select, stack};
+use crate::shape::{Dim, Guard, MAX_SIZE};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -58,18 +58,52 @@ pub fn scaled(x: Expr, scale: Option<f64>) -> Expr {
     }
 }
 
+/// An attention's operands, checked, as `[B, H, S, D]`.
+struct Operands<'g> {
+    queries: Expr<'g>,
+    /// With their past before them.
+    keys: Expr<'g>,
+    values: Expr<'g>,
+    /// How many of the keys are past.
+    past: Dim,
+    mask: Option<Expr<'g>>,
+    lengths: Option<Expr<'g>>,
+}
+
 impl Attention {
     fn reach(&self) -> [Option<i64>; 2] {
         [self.before, if self.causal { Some(0) } else { self.after }]
     }
 
+    fn checked<'g>(&self, args: Args<'_, 'g>) -> Result<Operands<'g>> {
+        let (q, k, v) = (args.float("q")?, args.float("k")?, args.float("v")?);
+        let [mask, past_k, past_v, lengths] = ["mask", "past_k", "past_v", "lengths"].map(|name| args.optional(name));
+        ensure!(self.reach().iter().flatten().all(|&reach| reach >= 0), "a window must not be negative");
+        ensure!([k.rank(), v.rank()] == [q.rank(); 2], "q, k and v must have one rank");
+        ensure!(past_k.is_some() == past_v.is_some(), "the past needs both keys and values");
+        ensure!(past_k.and(lengths).is_none(), "lengths cannot be given with a past");
+        if let Some(mask) = mask {
+            ensure!(mask.rank() <= 4, "the mask {} has more axes than the scores", mask.ty());
+        }
+
+        let after = |past: Option<Expr<'g>>, fresh: Expr<'g>| past.map_or(fresh, |past| concat(&[past, fresh], 2));
+        let queries = heads_first(q, self.heads)?.widened();
+        let keys = after(past_k, heads_first(k, self.kv_heads)?);
+        let values = after(past_v, heads_first(v, self.kv_heads)?);
+        let (heads, key_heads) = (queries.dim(1), keys.dim(1));
+        let divides = Guard::Equal(heads / key_heads * key_heads, heads);
+        args.builder().require(divides, || format!("{heads} query heads cannot share {key_heads} key heads"))?;
+        Ok(Operands { queries, keys, values, past: past_k.map_or(Dim::ZERO, |past| past.dim(2)), mask, lengths })
+    }
+
     /// Which keys each query may see by their places alone, in a shape that broadcasts to the scores'.
-    fn visible<'g>(&self, args: Args<'_, 'g>, scores: Shape, past: Dim) -> Option<Expr<'g>> {
-        let (query, key) = (args.builder().iota(scores[2]).unsqueeze(&[1]), args.builder().iota(scores[3]));
-        let lengths = args.optional(6).map(|lengths| lengths.assume_shape([scores[0]].into()).cast(DType::I64));
+    fn visible<'g>(&self, &Operands { queries, keys, past, lengths, .. }: &Operands<'g>) -> Option<Expr<'g>> {
+        let query = queries.builder().iota(queries.dim(2)).unsqueeze(&[1]);
+        let key = queries.builder().iota(keys.dim(2));
+        let lengths = lengths.map(|lengths| lengths.assume_shape([queries.dim(0)].into()).cast(DType::I64));
         let lengths = lengths.map(|lengths| lengths.unsqueeze(&[1, 2, 3]));
         let place = |shift: i64| match lengths {
-            Some(lengths) => query + (lengths + (Dim::from(shift) - scores[2])),
+            Some(lengths) => query + (lengths + (Dim::from(shift) - queries.dim(2))),
             None if past + shift == 0 => query,
             None => query + (past + shift),
         };
@@ -78,91 +112,84 @@ impl Attention {
         bounds.into_iter().flatten().reduce(|a, b| a & b)
     }
 
-    /// What is added to the scores.
-    fn bias<'g>(&self, args: Args<'_, 'g>, scores: Expr<'g>, past: Dim) -> Result<Option<Expr<'g>>> {
-        let (visible, keys) = (self.visible(args, scores.shape(), past), scores.dim(3));
-        let zero = args.builder().scalar(scores.dtype(), 0.0);
-        let Some(mask) = args.optional(3) else {
-            return Ok(visible.map(|visible| select(visible, zero, f64::NEG_INFINITY)));
+    /// What is added to the scores: the mask, and -inf for a key that is out of sight.
+    fn bias<'g>(&self, operands: &Operands<'g>) -> Option<Expr<'g>> {
+        let Operands { queries, keys, mask, .. } = *operands;
+        let visible = self.visible(operands);
+        let zero = queries.builder().scalar(queries.dtype(), 0.0);
+        let Some(mask) = mask else {
+            return visible.map(|visible| select(visible, zero, f64::NEG_INFINITY));
         };
-        ensure!(mask.rank() <= 4, "the mask {} has more axes than the scores", mask.ty());
         let mask =
-            if mask.dtype() == DType::Bool { select(mask, zero, f64::NEG_INFINITY) } else { mask.cast_like(scores) };
+            if mask.dtype() == DType::Bool { select(mask, zero, f64::NEG_INFINITY) } else { mask.cast_like(queries) };
         let mask = match mask.shape().last() {
-            Some(&given) => mask.pad_axis(mask.rank() - 1, 0, keys - given, f64::NEG_INFINITY),
-            None => mask.broadcast_to([keys]),
+            Some(&given) => mask.pad_axis(mask.rank() - 1, 0, keys.dim(2) - given, f64::NEG_INFINITY),
+            None => mask.broadcast_to([keys.dim(2)]),
         };
-        Ok(Some(visible.map_or(mask, |visible| select(visible, mask, f64::NEG_INFINITY))))
+        Some(visible.map_or(mask, |visible| select(visible, mask, f64::NEG_INFINITY)))
     }
+}
+
+/// Which queries have a bias of -inf for every key.
+fn fully_masked(bias: Expr) -> Expr {
+    let keys = [bias.rank() - 1];
+    bias.eq(f64::NEG_INFINITY).reduce(Reduce::Min, &keys).unsqueeze(&keys)
 }
 
 impl Composite for Attention {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (query, builder) = (args.float(0)?, args.builder());
-        ensure!(self.reach().iter().flatten().all(|&reach| reach >= 0), "a window must not be negative");
-        ensure!([args.float(1)?.rank(), args.float(2)?.rank()] == [query.rank(); 2], "q, k and v must have one rank");
-        ensure!(args.optional(4).is_some() == args.optional(5).is_some(), "the past needs both keys and values");
-        ensure!(args.optional(4).and(args.optional(6)).is_none(), "lengths cannot be given with a past");
-        let q = heads_first(query, self.heads)?.widened();
-        let joined = |position: usize| -> Result<_> {
-            let fresh = heads_first(args.get(position), self.kv_heads)?;
-            let all = args.optional(3 + position).map_or(fresh, |past| concat(&[past, fresh], 2));
-            builder.status().map(|()| (all, all.dim(2) - fresh.dim(2)))
-        };
-        let ((k, past), (v, _)) = (joined(1)?, joined(2)?);
-        let (heads, shared) = (q.dim(1), k.dim(1));
-        let divides = Guard::Equal(heads / shared * shared, heads);
-        builder.require(divides, || format!("{heads} query heads cannot share {shared} key heads"))?;
+        let operands = self.checked(args)?;
+        let Operands { queries, keys, values, mask, lengths, .. } = operands;
 
         // The queries of the heads that share a key head form one matrix, so keys and values are never repeated.
-        let per_key_head = |x: Expr<'g>, other: Expr<'g>, inner: usize| {
-            let rows = x.reshape([x.dim(0), shared, heads / shared * x.dim(2), x.dim(3)]);
-            let product = rows.dot(other.cast_like(q), [&[0, 1], &[0, 1]], [&[3], &[inner]]);
-            let product = product.reshape(x.shape().with(3, other.dim(5 - inner)));
-            builder.status().map(|()| product)
-        };
-        let product = per_key_head(scaled(q, self.scale), k, 3)?;
-        let capped = if self.softcap > 0.0 { self.softcap * (product / self.softcap).tanh() } else { product };
-        let bias = self.bias(args, capped, past)?;
-        builder.status()?;
-        let with = |bias: Option<Expr<'g>>| bias.map_or(capped, |bias| capped + bias.broadcast_to(capped.shape()));
-        let may_be_blind = args.optional(3).is_some() || args.optional(6).is_some() || self.before.is_some();
-        let blind = bias.filter(|_| may_be_blind).map(|bias| {
-            let last = [bias.rank() - 1];
-            bias.eq(f64::NEG_INFINITY).reduce(Reduce::Min, &last).unsqueeze(&last)
-        });
-        let unless_blind = |x: Expr<'g>| blind.map_or(x, |blind| select(blind, 0.0, x));
-        let weights = with(bias.map(unless_blind)).call(Softmax { axis: 3 });
-        let y = unless_blind(per_key_head(weights, v, 2)?);
-        builder.status()?;
+        let key_heads = keys.dim(1);
+        let grouped = |x: Expr<'g>| x.reshape([x.dim(0), key_heads, x.dim(1) / key_heads * x.dim(2), x.dim(3)]);
+        let per_head = |x: Expr<'g>| x.reshape(queries.shape().with(3, x.dim(3)));
 
-        let mut results =
-            values![if query.rank() == 3 { y.move_axis(1, 2).merge_axes(2..4) } else { y }.cast_like(query)];
-        results.extend([k, v].into_iter().filter(|_| args.optional(4).is_some()));
+        // b is the batch, g a key head, q a query, k a key and d a feature.
+        let product =
+            per_head(einsum("bgqd,bgkd->bgqk", [grouped(scaled(queries, self.scale)), keys.cast_like(queries)]));
+        let capped = if self.softcap > 0.0 { self.softcap * (product / self.softcap).tanh() } else { product };
+        let plus = |bias: Option<Expr<'g>>| bias.map_or(capped, |bias| capped + bias.broadcast_to(capped.shape()));
+
+        // A fully masked query is unmasked for the softmax, which would be NaN, and then given zeros.
+        let bias = self.bias(&operands);
+        let a_row_may_be_fully_masked = mask.is_some() || lengths.is_some() || self.before.is_some();
+        let masked_rows = bias.filter(|_| a_row_may_be_fully_masked).map(fully_masked);
+        let cleared = |x: Expr<'g>| masked_rows.map_or(x, |masked| select(masked, 0.0, x));
+        let weights = plus(bias.map(cleared)).call(Softmax { axis: 3 });
+        let y = cleared(per_head(einsum("bgqk,bgkd->bgqd", [grouped(weights), values.cast_like(queries)])));
+
+        let q = args.get("q");
+        let y = if q.rank() == 3 { y.move_axis(1, 2).merge_axes(2..4) } else { y };
+        let cache = args.optional("past_k").map(|_| [keys, values]);
         let scores = match self.scores {
-            Scores::None => return Ok(results),
-            Scores::Product => product,
-            Scores::Capped => capped,
-            Scores::Masked => bias.map_or(capped, |added| select(added.eq(f64::NEG_INFINITY), added, with(bias))),
-            Scores::Softmax => unless_blind(weights),
+            Scores::None => None,
+            Scores::Product => Some(product),
+            Scores::Capped => Some(capped),
+            Scores::Masked => Some(bias.map_or(capped, |added| select(added.eq(f64::NEG_INFINITY), added, plus(bias)))),
+            Scores::Softmax => Some(cleared(weights)),
         };
-        results.push(scores.cast_like(query));
-        Ok(results)
+        Ok([y.cast_like(q)]
+            .into_iter()
+            .chain(cache.into_iter().flatten())
+            .chain(scores.map(|x| x.cast_like(q)))
+            .collect())
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let arg = |position| given(args, position);
+        let arg = by_name(self, args);
         let attention = kernel::Attention {
             heads: [self.heads, self.kv_heads],
             scale: self.scale,
             softcap: self.softcap,
             reach: self.reach(),
             scores: self.scores,
-            mask: arg(3),
-            past: arg(4).zip(arg(5)).map(<[_; 2]>::from),
-            lengths: arg(6),
+            mask: arg("mask"),
+            past: arg("past_k").zip(arg("past_v")).map(<[_; 2]>::from),
+            lengths: arg("lengths"),
         };
-        Some(Ok(attention.run([arg(0)?, arg(1)?, arg(2)?])))
+        Some(Ok(attention.run([arg("q")?, arg("k")?, arg("v")?])))
     }
 
     fn samples(&self) -> &[&str] {
@@ -181,9 +208,9 @@ impl Composite for Attention {
 
 impl Composite for RotaryEmbedding {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, positions) = (args.float(0)?, args.optional(3));
+        let (x, positions) = (args.float("x")?, args.optional("positions"));
         let (heads, head_axis) = if x.rank() == 4 { (x, 1) } else { (split_heads(x, self.heads)?, 2) };
-        let (cos, sin) = (args.float(1)?, args.float(2)?.assume_shape(args.get(1).shape()));
+        let (cos, sin) = (args.float("cos")?, args.float("sin")?.assume_shape(args.get("cos").shape()));
         let fits = positions.map_or(cos.rank() == 3, |positions| positions.rank() == 2 && cos.rank() == 2);
         ensure!(
             fits,
@@ -210,8 +237,13 @@ impl Composite for RotaryEmbedding {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let arg = |position| given(args, position);
-        let rotated = kernel::rotary_embedding([arg(0)?, arg(1)?, arg(2)?], arg(3), self.heads, self.interleaved);
+        let arg = by_name(self, args);
+        let rotated = kernel::rotary_embedding(
+            [arg("x")?, arg("cos")?, arg("sin")?],
+            arg("positions"),
+            self.heads,
+            self.interleaved,
+        );
         Some(rotated.map(|y| vec![y]))
     }
 

@@ -4,10 +4,12 @@
 
 use std::f64::consts::TAU;
 
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
-use crate::ir::{Args, Builder, Composite, Expr, Values, select, stack};
+use crate::fused::fourier as kernel;
+use crate::ir::{Args, Builder, Composite, Expr, Values, einsum, select, stack};
 use crate::shape::{Dim, Guard, resolve_axis};
-use crate::tensor::DType;
+use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
 /// A transform up to this length is one matrix. A longer one is split by a factor of its length, if it has one.
@@ -62,8 +64,7 @@ fn transform(x: Expr, bins: Dim, parts: Dim, sign: f64) -> Expr {
         let (rest, kept, written) =
             if last { (Dim::ONE, bins.div_ceil(done), parts) } else { (left / radix, radix, 2.into()) };
         let matrices = roots(x, [done, radix, kept], [read, written], sign);
-        let joined = y.reshape([rows, radix, rest, done, read]).dot(matrices, [&[3], &[0]], [&[1, 4], &[1, 2]]);
-        y = joined.move_axis(0, 3);
+        y = einsum("rjmkp,kjplq->rmlkq", [y.reshape([rows, radix, rest, done, read]), matrices]);
         if last {
             return y.reshape([rows, kept * done, parts]).narrow(1, 0, bins);
         }
@@ -98,12 +99,18 @@ impl Composite for Dft {
             let bin = builder.iota(length).unsqueeze(&[1]);
             signal = select(bin.eq(0) | (bin * 2).eq(length), signal, signal * 2.0);
         }
-        builder.status()?;
         let written = Dim::from(if real_result { 1 } else { 2 });
         let y = transform(signal, bins, written, if self.inverse { 1.0 } else { -1.0 });
         let y = y.reshape(others.splice(last - 1..last - 1, &[bins, written]));
         let y = if self.inverse { y / length } else { y };
         Ok(values![y.move_axis(last - 1, axis).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let x = args[0].as_ref()?;
+        let length = self.length.and_then(Dim::known).map(|length| length as usize);
+        let axis = resolve_axis(self.axis, x.shape().len());
+        Some(axis.map(|axis| vec![kernel::dft(x, axis, length, self.inverse, self.onesided)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -122,15 +129,21 @@ impl Composite for Dft {
 
 impl Composite for Stft {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, builder) = (args.float(0)?, args.builder());
+        let (x, builder) = (args.float("x")?, args.builder());
         ensure!(x.rank() == 3, "the signal must be [B, L, 1 or 2], but it is {}", x.ty());
         builder.require(Guard::AtMost(Dim::ONE, self.step), || "the step between frames must be positive".into())?;
         let starts = builder.iota((x.dim(1) - self.length) / self.step + 1) * self.step;
         let mut frames = x.widened().gather(starts.unsqueeze(&[1]) + builder.iota(self.length), 1, 0);
-        if let Some(window) = args.optional(1) {
+        if let Some(window) = args.optional("window") {
             frames = frames * window.assume_shape([self.length].into()).cast_like(frames).unsqueeze(&[1]);
         }
         Ok(values![frames.call(Dft { onesided: self.onesided, ..Dft::default() }).cast_like(x)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        let (step, length) = (self.step.known()? as usize, self.length.known()? as usize);
+        Some(Ok(vec![kernel::stft(arg("x")?, arg("window"), step, length, self.onesided)]))
     }
 
     fn samples(&self) -> &[&str] {

@@ -2,10 +2,10 @@
 
 use super::attention::{scaled, split_heads};
 use super::recurrent::{stack_steps, unrolled_steps};
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
-use crate::ir::{Args, Composite, Expr, Type, Values};
+use crate::ir::{Args, Composite, Expr, Type, Values, einsum};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::{composite, values};
@@ -33,28 +33,28 @@ impl LinearAttention {
     /// q as `[B, T, v_heads, queries of each, dk]`, k as `[B, T, v_heads, dk]` and v as `[B, T, v_heads, dv]`.
     fn by_state<'g>(&self, args: Args<'_, 'g>) -> Result<[Expr<'g>; 3]> {
         let Self { q_heads, k_heads, v_heads, .. } = *self;
-        let split = |position, heads| split_heads(args.float(position)?.widened(), heads);
-        let (q, k, v) = (split(0, q_heads)?, split(1, k_heads)?, split(2, v_heads)?);
+        let split = |name, heads| split_heads(args.float(name)?.widened(), heads);
+        let (q, k, v) = (split("q", q_heads)?, split("k", k_heads)?, split("v", v_heads)?);
         let shared = |few: usize, many: usize| many.is_multiple_of(few);
         let fits = shared(k_heads, v_heads) && (q_heads == k_heads || shared(v_heads, q_heads));
         ensure!(fits, "{q_heads} query, {k_heads} key and {v_heads} value heads cannot be matched");
         let [k, v] =
             [k.assume_shape(q.shape().with(2, k_heads)), v.assume_shape(v.shape().splice(0..2, &q.shape()[..2]))];
-        args.builder().status()?;
         let queries = q_heads.max(v_heads);
         let q = repeat_heads(q, queries).split_axis(2, &[v_heads.into(), (queries / v_heads).into()]);
         let operands = [q, repeat_heads(k, v_heads), v];
-        args.builder().status().map(|()| operands)
+        Ok(operands)
     }
 
     /// The state, the decay as `[B, T, v_heads, dk]` and beta as `[B, T, v_heads, dv]`, each if it is given.
     fn extras<'g>(&self, args: Args<'_, 'g>, k: Expr<'g>, v: Expr<'g>) -> Result<[Option<Expr<'g>>; 3]> {
-        let state = args.optional(3).map(|state| state.assume_shape([k.dim(0), k.dim(2), k.dim(3), v.dim(3)].into()));
-        let decay = args.optional(4).map(|decay| split_heads(decay.cast_like(k), self.v_heads)).transpose()?;
-        let beta = args.optional(5).map(|beta| beta.cast_like(v).spread(v.shape(), &[3]));
+        let state =
+            args.optional("state").map(|state| state.assume_shape([k.dim(0), k.dim(2), k.dim(3), v.dim(3)].into()));
+        let decay = args.optional("decay").map(|decay| split_heads(decay.cast_like(k), self.v_heads)).transpose()?;
+        let beta = args.optional("beta").map(|beta| beta.cast_like(v).spread(v.shape(), &[3]));
         let extras =
             [state.map(|state| state.cast_like(k)), decay.map(|decay| decay.exp().broadcast_to(k.shape())), beta];
-        args.builder().status().map(|()| extras)
+        Ok(extras)
     }
 }
 
@@ -62,8 +62,9 @@ impl Composite for LinearAttention {
     fn infer(&self, args: Args) -> Result<Vec<Type>> {
         let [q, k, v] = self.by_state(args)?;
         self.extras(args, k, v)?;
-        let (states, dtype) = (k.shape().splice(4..4, &[v.dim(3)]), args.optional(3).unwrap_or(args.get(0)).dtype());
-        let y = Type::new(args.get(0).dtype(), [q.dim(0), q.dim(1), q.dim(2) * q.dim(3) * v.dim(3)]);
+        let (states, dtype) =
+            (k.shape().splice(4..4, &[v.dim(3)]), args.optional("state").unwrap_or(args.get("q")).dtype());
+        let y = Type::new(args.get("q").dtype(), [q.dim(0), q.dim(1), q.dim(2) * q.dim(3) * v.dim(3)]);
         Ok([y, Type::new(dtype, states.without(&[1]))]
             .into_iter()
             .chain(self.states.then(|| Type::new(dtype, states)))
@@ -74,7 +75,7 @@ impl Composite for LinearAttention {
         let (types, [q, k, v]) = (self.infer(args)?, self.by_state(args)?);
         let ([state, decay, beta], q) = (self.extras(args, k, v)?, scaled(q, self.scale));
         let mut state = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
-        let read = |rows: Expr<'g>, state| rows.dot(state, [&[0, 1], &[0, 1]], [&[rows.rank() - 1], &[2]]);
+        let read = |rows: Expr<'g>, state| einsum("bh...k,bhkv->bh...v", [rows, state]);
         let (mut outputs, mut states) = (Vec::new(), Vec::new());
         for t in 0..unrolled_steps(q.dim(1))? {
             let (key, value) = (k.at(1, t), v.at(1, t));
@@ -83,7 +84,6 @@ impl Composite for LinearAttention {
             state = state + key.unsqueeze(&[3]) * update.unsqueeze(&[2]);
             outputs.push(read(q.at(1, t), state).flatten_around(1));
             states.push(state);
-            args.builder().status()?;
         }
         let joined = |steps: &[Expr<'g>], ty: Type| stack_steps(steps, 1, ty.shape, k).cast(ty.dtype);
         let mut results = values![joined(&outputs, types[0]), state.cast(types[1].dtype)];
@@ -92,10 +92,15 @@ impl Composite for LinearAttention {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let arg = |position| given(args, position);
+        let arg = by_name(self, args);
         let (heads, scale) = ([self.q_heads, self.k_heads, self.v_heads], self.scale);
-        let attention = kernel::LinearAttention { heads, scale, state: arg(3), decay: arg(4), beta: arg(5) };
-        Some(Ok(attention.run([arg(0)?, arg(1)?, arg(2)?]).into_iter().take(2 + usize::from(self.states)).collect()))
+        let attention =
+            kernel::LinearAttention { heads, scale, state: arg("state"), decay: arg("decay"), beta: arg("beta") };
+        Some(Ok(attention
+            .run([arg("q")?, arg("k")?, arg("v")?])
+            .into_iter()
+            .take(2 + usize::from(self.states))
+            .collect()))
     }
 
     fn samples(&self) -> &[&str] {

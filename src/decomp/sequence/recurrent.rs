@@ -1,6 +1,6 @@
 //! RNN, GRU and LSTM layers, unrolled over their steps. The inputs of all steps are projected by one product.
 
-use itertools::Itertools;
+use std::ops::Range;
 
 use crate::composite;
 use crate::decomp::activation::{
@@ -10,7 +10,7 @@ use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
 pub use crate::fused::recurrent::{Direction, GateFunction};
-use crate::ir::{Args, Composite, Expr, Type, Values, select, stack};
+use crate::ir::{Args, Composite, Expr, Type, Values, einsum, select, stack};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
 
@@ -57,9 +57,8 @@ macro_rules! layers {
             }
 
             fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-                let arg = |position| given(args, position);
-                let extras = Extras { bias: arg(3), lengths: arg(4), hidden: arg(5), cell: arg(6), peepholes: arg(7) };
-                Some(self.layer().ok()?.run([arg(0)?, arg(1)?, arg(2)?], &extras))
+                let [x, w, r, bias, lengths, hidden, cell, peepholes] = std::array::from_fn(|at| given(args, at));
+                Some(self.layer().ok()?.run([x?, w?, r?], &Extras { bias, lengths, hidden, cell, peepholes }))
             }
 
             fn samples(&self) -> &[&str] {
@@ -93,10 +92,7 @@ layers! {
 
 /// The number of steps to unroll.
 pub fn unrolled_steps(length: Dim) -> Result<usize> {
-    let steps = length.require_known("the number of steps to unroll").map_err(|error| {
-        let dims = error.needed_symbols().iter().map(|symbol| format!("--dim {symbol}=N")).join(" ");
-        error.help(format_args!("fix it with {dims}, or export the op whole, without its gradient, with --keep"))
-    })?;
+    let steps = length.require_known("the number of steps to unroll")?;
     ensure!(steps <= MAX_STEPS, "{steps} steps are over the limit of {MAX_STEPS} for unrolling");
     Ok(steps as usize)
 }
@@ -158,7 +154,7 @@ struct Operands<'g> {
 
 impl<'g> Operands<'g> {
     fn new(layer: &Layer, args: Args<'_, 'g>) -> Result<Self> {
-        let (input, r) = (args.float(0)?, args.get(2));
+        let (input, r) = (args.float("x")?, args.get("r"));
         ensure!(
             input.rank() == 3 && r.rank() == 3,
             "x and r must have 3 axes, but they are {} and {}",
@@ -167,38 +163,38 @@ impl<'g> Operands<'g> {
         );
         let order: &[usize] = if layer.batch_first { &[1, 0, 2] } else { &[0, 1, 2] };
         let x = input.widened().transpose(order);
-        let (directions, batch, size) =
-            (Dim::from(1 + usize::from(layer.direction == Direction::Both)), x.dim(1), r.dim(2));
+        let directions = Dim::from(1 + usize::from(layer.direction == Direction::Both));
+        let (batch, size) = (x.dim(1), r.dim(2));
+        let of_lstm = |name| matches!(layer.cell, Cell::Lstm { .. }).then(|| args.optional(name)).flatten();
         let (rows, states) = match layer.cell {
             Cell::Rnn => (size, 1),
             Cell::Gru { .. } => (size * 3, 1),
             Cell::Lstm { .. } => (size * 4, 2),
         };
-        let shaped = |position, shape: Shape| args.optional(position).map(|arg| arg.assume_shape(shape).cast_like(x));
+        let shaped = |arg: Option<Expr<'g>>, shape: Shape| arg.map(|arg| arg.assume_shape(shape).cast_like(x));
         let state = Type::new(x.dtype(), [directions, batch, size]);
-        let start = |position| {
-            let given = shaped(position, state.shape.pick(order));
+        let start = |arg| {
+            let given = shaped(arg, state.shape.pick(order));
             given.map_or_else(|| args.builder().full(state, 0.0), |given| given.transpose(order))
         };
         let all = state.shape.splice(0..0, &[x.dim(0)]);
         let all = if layer.batch_first { all.pick(&[2, 0, 1, 3]) } else { all };
         let shapes = [all].into_iter().chain(vec![state.shape.pick(order); states]);
-        let operands = Self {
+        Ok(Self {
             x,
-            w: args.get(1).assume_shape([directions, rows, x.dim(2)].into()).cast_like(x),
+            w: args.get("w").assume_shape([directions, rows, x.dim(2)].into()).cast_like(x),
             r: r.assume_shape([directions, rows, size].into()).cast_like(x),
-            bias: shaped(3, [directions, rows * 2].into()),
-            lengths: args.optional(4).map(|lengths| lengths.assume_shape([batch].into()).cast(DType::I64)),
-            start: [start(5), start(6)],
-            peepholes: shaped(7, [directions, size * 3].into()),
+            bias: shaped(args.optional("bias"), [directions, rows * 2].into()),
+            lengths: args.optional("lengths").map(|lengths| lengths.assume_shape([batch].into()).cast(DType::I64)),
+            start: [start(args.optional("hidden")), start(of_lstm("cell"))],
+            peepholes: shaped(of_lstm("peepholes"), [directions, size * 3].into()),
             types: shapes.map(|shape| Type::new(input.dtype(), shape)).collect(),
-        };
-        args.builder().status().map(|()| operands)
+        })
     }
 }
 
-/// One direction of a layer.
-struct Pass<'a, 'g> {
+/// The weights of one direction of a layer, and its step. x is a step's input, already projected and with its biases.
+struct Recurrence<'a, 'g> {
     layer: &'a Layer,
     gates: &'a [Gate],
     r: Expr<'g>,
@@ -207,46 +203,71 @@ struct Pass<'a, 'g> {
     peepholes: Option<Expr<'g>>,
 }
 
-impl<'g> Pass<'_, 'g> {
-    fn gate(&self, position: usize, x: Expr<'g>) -> Result<Expr<'g>> {
-        let bound = |value: f64| Some(x.builder().scalar(x.dtype(), value));
-        let clipped = match self.layer.clip {
-            Some(clip) => x.builder().call(Clip::default(), &[Some(x), bound(-clip), bound(clip)])?[0],
-            None => x,
-        };
-        Ok(activate(self.gates[position], clipped))
+/// `h Rᵀ`, where b is the batch, u a unit of the state and g a unit of a gate.
+fn recalled<'g>(h: Expr<'g>, r: Expr<'g>) -> Expr<'g> {
+    einsum("bu,gu->bg", [h, r])
+}
+
+impl<'g> Recurrence<'_, 'g> {
+    /// The next hidden and cell states.
+    fn step(&self, x: Expr<'g>, [h, c]: [Expr<'g>; 2]) -> [Expr<'g>; 2] {
+        match self.layer.cell {
+            Cell::Rnn => [self.f(x + recalled(h, self.r)), c],
+            Cell::Gru { linear_before_reset } => [self.gru(x, h, linear_before_reset), c],
+            Cell::Lstm { couple_gates } => self.lstm(x, [h, c], couple_gates),
+        }
     }
 
-    /// The next hidden and cell states, from one step's projected input.
-    fn step(&self, input: Expr<'g>, [h, c]: [Expr<'g>; 2]) -> Result<[Expr<'g>; 2]> {
-        let size = self.r.dim(1);
-        let parts = |x: Expr<'g>, axis: usize, first: i64, count: i64| x.narrow(axis, size * first, size * count);
-        let recall = |h: Expr<'g>, r: Expr<'g>| h.dot(r, [&[], &[]], [&[1], &[1]]);
-        Ok(match self.layer.cell {
-            Cell::Rnn => [self.gate(0, input + recall(h, self.r))?, c],
-            Cell::Gru { linear_before_reset } => {
-                let recalled = recall(h, parts(self.r, 0, 0, 2 + i64::from(linear_before_reset)));
-                let recalled = self.inner_bias.map_or(recalled, |bias| recalled + bias);
-                let gates = self.gate(0, parts(input, 1, 0, 2) + parts(recalled, 1, 0, 2))?;
-                let (update, reset) = (parts(gates, 1, 0, 1), parts(gates, 1, 1, 1));
-                let memory = match linear_before_reset {
-                    true => reset * parts(recalled, 1, 2, 1),
-                    false => recall(reset * h, parts(self.r, 0, 2, 1)),
-                };
-                [(1.0 - update) * self.gate(1, parts(input, 1, 2, 1) + memory)? + update * h, c]
-            }
-            Cell::Lstm { couple_gates } => {
-                let sums = input + recall(h, self.r);
-                let peeking = |k: i64, c: Expr<'g>| {
-                    let sum = parts(sums, 1, k, 1);
-                    self.gate(0, self.peepholes.map_or(sum, |peepholes| sum + parts(peepholes, 0, k, 1) * c))
-                };
-                let admit = peeking(0, c)?;
-                let keep = if couple_gates { 1.0 - admit } else { peeking(2, c)? };
-                let c = keep * c + admit * self.gate(1, parts(sums, 1, 3, 1))?;
-                [peeking(1, c)? * activate(self.gates[2], c), c]
-            }
-        })
+    /// Cho et al., 2014. The gates lie in the order update, reset, candidate.
+    fn gru(&self, x: Expr<'g>, h: Expr<'g>, linear_before_reset: bool) -> Expr<'g> {
+        let from_h = recalled(h, if linear_before_reset { self.r } else { self.gates_of(self.r, 0, 0..2) });
+        let from_h = self.inner_bias.map_or(from_h, |bias| from_h + bias);
+        let [update, reset] = self.split(self.f(self.gates_of(x, 1, 0..2) + self.gates_of(from_h, 1, 0..2)));
+        let memory = match linear_before_reset {
+            true => reset * self.gates_of(from_h, 1, 2..3),
+            false => recalled(reset * h, self.gates_of(self.r, 0, 2..3)),
+        };
+        let candidate = self.g(self.gates_of(x, 1, 2..3) + memory);
+        (1.0 - update) * candidate + update * h
+    }
+
+    /// Hochreiter and Schmidhuber, 1997, with the peepholes of Gers and Schmidhuber, 2000.
+    fn lstm(&self, x: Expr<'g>, [h, c]: [Expr<'g>; 2], couple_gates: bool) -> [Expr<'g>; 2] {
+        let [input, output, forget, candidate] = self.split(x + recalled(h, self.r));
+        let [p_input, p_output, p_forget] = self.peepholes.map_or([None; 3], |all| self.split(all).map(Some));
+        let peeking = |sum: Expr<'g>, peephole: Option<Expr<'g>>, c: Expr<'g>| peephole.map_or(sum, |p| sum + p * c);
+
+        let input = self.f(peeking(input, p_input, c));
+        let forget = if couple_gates { 1.0 - input } else { self.f(peeking(forget, p_forget, c)) };
+        let c = forget * c + input * self.g(candidate);
+        let output = self.f(peeking(output, p_output, c));
+        [output * activate(self.gates[2], c), c]
+    }
+
+    /// The function of the gates.
+    fn f(&self, x: Expr<'g>) -> Expr<'g> {
+        activate(self.gates[0], self.clipped(x))
+    }
+
+    /// The function of the candidate state.
+    fn g(&self, x: Expr<'g>) -> Expr<'g> {
+        activate(self.gates[1], self.clipped(x))
+    }
+
+    fn clipped(&self, x: Expr<'g>) -> Expr<'g> {
+        let bound = |value: f64| Some(x.builder().scalar(x.dtype(), value));
+        self.layer.clip.map_or(x, |clip| x.call_with(Clip::default(), &[bound(-clip), bound(clip)]))
+    }
+
+    /// The units of these gates, along an axis that holds those of all.
+    fn gates_of(&self, x: Expr<'g>, axis: usize, gates: Range<usize>) -> Expr<'g> {
+        let units = self.r.dim(1);
+        x.narrow(axis, units * gates.start, units * gates.len())
+    }
+
+    /// The last axis, gate by gate.
+    fn split<const GATES: usize>(&self, x: Expr<'g>) -> [Expr<'g>; GATES] {
+        std::array::from_fn(|gate| self.gates_of(x, x.rank().saturating_sub(1), gate..gate + 1))
     }
 }
 
@@ -260,19 +281,18 @@ fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
     for (d, gates) in layer.gates.chunks(layer.gates.len() / directions).enumerate() {
         let (rows, apart) = (r.dim(1), layer.cell == Cell::Gru { linear_before_reset: true });
         let [outer, inner] = [Dim::ZERO, rows].map(|start| bias.map(|bias| bias.at(0, d).narrow(0, start, rows)));
-        let projected = x.dot(w.at(0, d), [&[], &[]], [&[2], &[1]]);
+        let projected = einsum("tbi,gi->tbg", [x, w.at(0, d)]);
         let folded = outer.zip(inner).map(|(outer, inner)| if apart { outer } else { outer + inner });
         let projected = folded.map_or(projected, |bias| projected + bias);
         let peepholes = peepholes.map(|peepholes| peepholes.at(0, d));
-        let pass = Pass { layer, gates, r: r.at(0, d), inner_bias: inner.filter(|_| apart), peepholes };
+        let recurrence = Recurrence { layer, gates, r: r.at(0, d), inner_bias: inner.filter(|_| apart), peepholes };
 
         let (mut state, mut outputs) = (start.map(|state| state.at(0, d)), vec![x; steps]);
         for step in 0..steps {
             let t = if d == 1 || layer.direction == Direction::Reverse { steps - 1 - step } else { step };
-            let next = pass.step(projected.at(0, t), state)?;
+            let next = recurrence.step(projected.at(0, t), state);
             state = [0, 1].map(|i| active.map_or(next[i], |active| select(active.at(0, t), next[i], state[i])));
             outputs[t] = state[0];
-            args.builder().status()?;
         }
         let all = stack_steps(&outputs, 0, start[0].shape().with(0, steps), x);
         // A sequence of no steps has no last state, and gives zeros.

@@ -2,12 +2,17 @@
 
 mod arithmetic;
 mod contraction;
+mod labelled;
 mod movement;
 
 pub use arithmetic::{Operand, select};
+pub use labelled::einsum;
 pub use movement::{concat, stack};
 
+use smallvec::SmallVec;
+
 use super::{Builder, Composite, Prim, Type, Value};
+use crate::error::error;
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Scalar};
 
@@ -53,9 +58,12 @@ impl<'g> Expr<'g> {
         self.shape().rank()
     }
 
-    /// The size of one axis. Panics if there is no such axis.
+    /// The size of one axis. Asking for an axis that it lacks is an error of the graph, like any other.
     pub fn dim(self, axis: usize) -> Dim {
-        self.shape()[axis]
+        self.shape().get(axis).copied().unwrap_or_else(|| {
+            self.builder.fail(error!("{} has no axis {axis}", self.ty()));
+            Dim::ONE
+        })
     }
 
     /// Its one value, if it is a constant scalar or a broadcast of one.
@@ -70,7 +78,13 @@ impl<'g> Expr<'g> {
 
     /// The first result of a composite on this one operand.
     pub fn call(self, op: impl Composite) -> Self {
-        match self.builder.call(op, &[Some(self)]) {
+        self.call_with(op, &[])
+    }
+
+    /// The first result of a composite on this operand and these further ones.
+    pub fn call_with(self, op: impl Composite, others: &[Option<Self>]) -> Self {
+        let operands: SmallVec<[_; 4]> = [Some(self)].iter().chain(others).copied().collect();
+        match self.builder.call(op, &operands) {
             Ok(results) => results[0],
             Err(error) => self.builder.placeholder(error, self.ty()),
         }

@@ -50,7 +50,10 @@ impl<'g> Expr<'g> {
 
     /// A run of axes as one.
     pub fn merge_axes(self, axes: Range<usize>) -> Self {
-        self.reshape(self.shape().splice(axes.clone(), &[self.shape()[axes].iter().copied().product()]))
+        match self.shape().get(axes.clone()) {
+            Some(sizes) => self.reshape(self.shape().splice(axes, &[sizes.iter().copied().product()])),
+            None => self.builder.placeholder(error!("{} has no axes {axes:?}", self.ty()), self.ty()),
+        }
     }
 
     /// One axis as several.

@@ -81,9 +81,12 @@ fn reduce_like(e: &mut Rewriter, prim: &Prim, x: Id, axes: Axes) -> Option<Id> {
 /// A reduction over axes of size 1 → a reshape
 pub fn reduce_ones(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let is_trivial = reduced_axes(m.prim)?.iter().all(|&axis| m.args[0].ty.shape[axis] == 1);
-    // A sum starts from 0, which turns -0 into 0.
-    let adds = m.ty.dtype.is_float() && matches!(m.prim, Prim::Reduce { op: Reduce::Sum, .. } | Prim::Mean { .. });
-    (is_trivial && !adds).then(|| e.reshape(m.args[0].id, m.ty.shape))?
+    (is_trivial && !adds_floats(m)).then(|| e.reshape(m.args[0].id, m.ty.shape))?
+}
+
+/// Such a sum changes even a single term: it starts from 0, which turns -0 into 0.
+fn adds_floats(m: &Match) -> bool {
+    m.ty.dtype.is_float() && matches!(m.prim, Prim::Reduce { op: Reduce::Sum, .. } | Prim::Mean { .. })
 }
 
 /// `reduce(transpose(x))` → `transpose(reduce(x))`
@@ -100,6 +103,7 @@ pub fn reduce_of_reshape(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let (from, to) = (e.shape(x), m.args[0].ty.shape);
     let groups = reshapes_only_ones(from, to).then(|| groups(from, to))??;
     let reduced = groups.into_iter().filter(|(_, after)| after.clone().any(|axis| axes.contains(&axis)));
-    let result = reduce_like(e, m.prim, x, reduced.flat_map(|(before, _)| before).collect())?;
+    let reduced: Axes = reduced.flat_map(|(before, _)| before).collect();
+    let result = (!reduced.is_empty() || !adds_floats(m)).then(|| reduce_like(e, m.prim, x, reduced))??;
     e.reshape(result, m.ty.shape)
 }

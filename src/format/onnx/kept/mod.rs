@@ -43,7 +43,9 @@ pub fn standardize(graph: &Graph) -> Result<Cow<'_, Graph>> {
     let images = builder.replay(graph, &mut |value, node, args| match &node.op {
         Op::Call(call) if call.op.downcast::<Foreign>().is_none() => {
             let (operands, types) = (call.spread(args.iter().copied()), graph.result_types(value));
-            Call { op: &*call.op, args: Args::new(&builder, &operands), types: &types }.standardized().map(Some)
+            Call { op: &*call.op, args: Args::of(&*call.op, &builder, &operands), types: &types }
+                .standardized()
+                .map(Some)
         }
         _ => Ok(None),
     })?;

@@ -259,7 +259,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
         // A shape that passes through a Clip or a Pad can be followed only as primitives.
         let may_be_sizes =
             |x: &Expr| x.rank() <= 1 && x.shape().is_static() && (x.dtype() == DType::I64 || x.is_size_arithmetic());
-        let args = Args::new(self.builder, operands);
+        let args = Args::of(&*op, self.builder, operands);
         if !operands.is_empty() && operands.iter().flatten().all(may_be_sizes) {
             return args.check_presence(&*op).and_then(|()| op.decompose(args));
         }

@@ -67,7 +67,8 @@ fn integer_matmul<'g>(n: &Node<'_, '_, 'g>, a: [usize; 2], b: [usize; 2]) -> Res
 fn integer_conv<'g>(n: &Node<'_, '_, 'g>, x: [usize; 2], w: [usize; 2]) -> Result<Expr<'g>> {
     let (x, w) = (centred(n, x, 0)?, centred(n, w, n.input(w[0])?.rank().saturating_sub(1))?);
     let exact = exact_for_products(w.shape().without(&[0]).numel());
-    let y = convolution(n, w)?.decompose(Args::new(n.builder, &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
+    let op = convolution(n, w)?;
+    let y = op.decompose(Args::of(&op, n.builder, &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
     n.builder.status().map(|()| as_integers(y, DType::I32))
 }
 
