@@ -35,7 +35,7 @@ mod target;
 mod tensor;
 mod vjp;
 
-pub use check::{CheckOptions, CheckReport, Trial};
+pub use check::{AgainstOptions, CheckOptions, CheckReport, Trial};
 pub use error::{Error, Result};
 pub use format::ReadOptions;
 pub use format::tensors::{load_npy, load_tensors, save_tensors};
@@ -53,7 +53,17 @@ pub mod build {
     pub use crate::shape::{Axes, Dim, Guard, Poly, Shape};
 }
 
+/// Reading a program's graph: its nodes, their primitives, and the terms of its sizes.
+///
+/// [`Program::graph`] gives the graph, [`Program::interpret`] runs it on kernels of your own, and [`Program::rewrite`]
+/// makes a new program from it.
+pub mod graph {
+    pub use crate::ir::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
+    pub use crate::ir::{BoundNode, Call, Graph, Metadata, Node, Op, Origin, Role, Source, Value, Weight};
+    pub use crate::shape::{Atom, Dim, Guard, Shape, Symbol, Term};
+}
+
 /// Runs the manual's Rust examples.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/composites.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/composites.md"), include_str!("../docs/backend.md"))]
 struct Manual;

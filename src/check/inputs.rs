@@ -7,7 +7,7 @@ use fastrand::Rng;
 use indexmap::IndexMap;
 use itertools::Itertools;
 
-use super::{CheckOptions, Reference};
+use super::CheckOptions;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Graph, Type};
 use crate::shape::{Bindings, Dim, Guard, Symbol};
@@ -32,7 +32,12 @@ pub fn draw(random: &mut Rng, dtype: DType, shape: &[usize], range: Range<f64>) 
 }
 
 /// Sets of inputs: one for a static graph; for a dynamic one, sizes of 1, unequal ones, equal ones, and a mix.
-pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>> {
+/// Those that `run` refuses are left out.
+pub fn trials(
+    graph: &Graph,
+    options: &CheckOptions,
+    run: impl Fn(&[Tensor]) -> Result<()>,
+) -> Result<Vec<Vec<Tensor>>> {
     let axes = graph.signature().into_iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
     let symbols: Vec<_> = axes.chain(graph.size_elements().iter().copied()).unique().collect();
     let assign = |start: &dyn Fn(usize) -> i64| {
@@ -61,9 +66,7 @@ pub fn trials(graph: &Graph, options: &CheckOptions) -> Result<Vec<Vec<Tensor>>>
                 let usual = if ty.dtype.is_float() { -2.0..2.0 } else { 0.0..integers };
                 input(&mut random, name, ty, &bindings, options.ranges.get(name).cloned().unwrap_or(usual))
             });
-            let tried = inputs
-                .collect::<Result<Vec<_>>>()
-                .and_then(|inputs| Reference::default().run(graph, &inputs).map(|_| inputs));
+            let tried = inputs.collect::<Result<Vec<_>>>().and_then(|inputs| run(&inputs).map(|()| inputs));
             tried.map_err(|cause| refusal = cause).ok()
         });
         trials.extend(runs);

@@ -1,7 +1,7 @@
 //! Checking a lowering: its values against the fused kernels, and its gradients against their central differences.
 
-#[cfg(feature = "cli")]
-pub mod conformance;
+mod against;
+pub mod cases;
 mod difference;
 mod gradient;
 mod inputs;
@@ -15,6 +15,7 @@ use std::sync::Arc;
 
 use indexmap::{IndexMap, IndexSet};
 
+pub use against::{AgainstOptions, against};
 pub use reference::{Reference, Rounding};
 
 use crate::error::{Result, error};
@@ -75,7 +76,7 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
     let gradients = options.grad.as_ref().map(|grad| gradient::Check::new(graph, grad, options)).transpose()?;
     let trials = match &options.inputs {
         Some(given) => vec![graph.arrange(given)?],
-        None => inputs::trials(graph, options)?,
+        None => inputs::trials(graph, options, |inputs| Reference::default().run(graph, inputs).map(drop))?,
     };
     let mut report = CheckReport::default();
     for inputs in trials {

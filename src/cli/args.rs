@@ -23,8 +23,11 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
+    /// A .onnx file, Paddle's .json, or a .uf file
+    #[arg(value_name = "MODEL", required = true)]
+    pub path: Option<PathBuf>,
     #[command(flatten)]
-    pub model: Option<Model>,
+    pub passes: Passes,
     /// Write .uf, .onnx, .mlir, .dot, .svg or .html, in place of text on stdout
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
@@ -41,6 +44,9 @@ pub enum Command {
         /// Run the original graph on the fused reference kernels
         #[arg(long)]
         fused: bool,
+        /// Also give every value on the way, by its name in the text form
+        #[arg(long)]
+        all_values: bool,
         /// Write the outputs here, or a single one to .npy, in place of a summary on stdout
         #[arg(short, long, value_name = "FILE.safetensors", value_parser = tensor_file)]
         output: Option<PathBuf>,
@@ -51,6 +57,12 @@ pub enum Command {
         model: Model,
         #[command(flatten)]
         data: Data,
+        /// Name the first wrong value among those that your back end computed
+        #[arg(long, value_name = "MINE.safetensors")]
+        against: Option<PathBuf>,
+        /// Write that node here, as a case
+        #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, requires = "against")]
+        case: Option<PathBuf>,
     },
     /// Time a model: from file to ready plan, and the median of warm calls
     Bench {
@@ -66,12 +78,19 @@ pub enum Command {
     Ops {
         /// A primitive or a composite, by our name or its source's
         name: Option<String>,
-        /// Write ONNX tests of the primitives here, to test a back end with
+        /// Write cases of the primitives here, to test a back end with
         #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
         cases: Option<PathBuf>,
         /// Print the operator reference, as Markdown
         #[arg(long, conflicts_with_all = ["name", "cases"])]
         markdown: bool,
+        /// Write the cases of this model's own nodes
+        #[arg(long, value_name = "MODEL", requires = "cases")]
+        from: Option<PathBuf>,
+        #[command(flatten, next_help_heading = "With --from")]
+        passes: Passes,
+        #[command(flatten)]
+        data: Data,
     },
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
@@ -82,6 +101,13 @@ pub struct Model {
     /// A .onnx file, Paddle's .json, or a .uf file
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
+    #[command(flatten)]
+    pub passes: Passes,
+}
+
+// What is done to a model, and what is said of that. A doc comment would become the help of each subcommand.
+#[derive(Args, Clone)]
+pub struct Passes {
     /// Add gradients
     #[arg(long)]
     pub grad: bool,
@@ -132,12 +158,12 @@ pub struct Data {
 
 impl Cli {
     pub fn writes_files(&self) -> bool {
-        let writes_weights = |model: &Model| model.weights.is_some();
         match &self.command {
-            None => self.output.is_some() || self.model.as_ref().is_some_and(writes_weights),
-            Some(Command::Run { model, output, .. }) => output.is_some() || writes_weights(model),
+            None => self.output.is_some() || self.passes.weights.is_some(),
+            Some(Command::Run { model, output, .. }) => output.is_some() || model.passes.weights.is_some(),
             Some(Command::Ops { cases, .. }) => cases.is_some(),
-            Some(Command::Check { .. } | Command::Bench { .. } | Command::Completions { .. }) => false,
+            Some(Command::Check { case, .. }) => case.is_some(),
+            Some(Command::Bench { .. } | Command::Completions { .. }) => false,
         }
     }
 }

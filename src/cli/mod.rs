@@ -2,6 +2,7 @@
 
 mod args;
 mod console;
+mod job;
 mod ops;
 mod report;
 
@@ -14,10 +15,11 @@ use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command, Data, Model};
 use self::console::Console;
-use crate::error::{Result, error};
+use self::job::{Job, unrolling};
+use crate::error::Result;
 use crate::format::file::{self, Staged};
 use crate::format::tensors;
-use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
+use crate::{AgainstOptions, CheckOptions, Program, ReadOptions, RunOptions, Tensors};
 
 /// The exit status that shells give a program that Ctrl-C ends.
 const INTERRUPTED: i32 = 130;
@@ -51,20 +53,36 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 }
 
 fn dispatch(cli: Cli, console: &Console) -> Result<()> {
-    match (cli.command, cli.model) {
-        (None, None) => console.print(Cli::command().render_help()),
-        (None, Some(model)) => lower(&model, cli.output.as_deref(), console),
-        (Some(Command::Run { model, data, fused, output }), _) => run(&model, &data, fused, output.as_deref(), console),
-        (Some(Command::Check { model, data }), _) => check(&model, &data, console),
-        (Some(Command::Bench { model, data, seconds }), _) => bench(&model, &data, seconds, console),
-        (Some(Command::Ops { name, cases: Some(folder), .. }), _) => {
-            console.print(ops::cases(name.as_deref(), &folder)?)
+    let Some(command) = cli.command else {
+        let Some(path) = cli.path else { return console.print(Cli::command().render_help()) };
+        return lower(&Model { path, passes: cli.passes }, cli.output.as_deref(), console);
+    };
+    match command {
+        Command::Run { model, data, fused, all_values, output } => {
+            let (mut job, inputs) = Job::with_inputs(&model, data.load()?, !fused, console)?;
+            if all_values {
+                job.program = job.program.with_all_values()?;
+            }
+            run(&model, &job, &inputs, RunOptions { fused, ..data.options() }, output.as_deref(), console)
         }
-        (Some(Command::Ops { name: Some(name), .. }), _) => console.print(ops::describe(&name)?),
-        (Some(Command::Ops { markdown, .. }), _) => {
-            console.print(if markdown { ops::markdown() } else { ops::table() })
+        Command::Check { model, data, against: Some(values), case } => against(&model, &data, &values, case, console),
+        Command::Check { model, data, .. } => check(&model, &data, console),
+        Command::Bench { model, data, seconds } => bench(&model, &data, seconds, console),
+        Command::Ops { name, cases: Some(folder), from: Some(path), passes, data, .. } => {
+            let model = Model { path, passes };
+            let (job, inputs) = Job::with_inputs(&model, data.load()?, !model.passes.no_decompose, console)?;
+            let inputs = (!data.input.is_empty()).then_some(inputs);
+            let options = CheckOptions { inputs, ..data.check_options() };
+            console.doing("writing cases");
+            let written = ops::model_cases(&job.program, name.as_deref(), &options, &folder);
+            console.print(written.map_err(|error| error.in_file(&model.path))?)
         }
-        (Some(Command::Completions { shell }), _) => {
+        Command::Ops { name, cases: Some(folder), .. } => {
+            console.print(ops::primitive_cases(name.as_deref(), &folder)?)
+        }
+        Command::Ops { name: Some(name), .. } => console.print(ops::describe(&name)?),
+        Command::Ops { markdown, .. } => console.print(if markdown { ops::markdown() } else { ops::table() }),
+        Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "lower", &mut script);
             console.print(String::from_utf8_lossy(&script))
@@ -73,21 +91,27 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
 }
 
 fn lower(model: &Model, output: Option<&Path>, console: &Console) -> Result<()> {
-    let job = Job::new(model, model.sizes(), !model.no_decompose, console)?;
+    let job = Job::new(model, model.sizes(), !model.passes.no_decompose, console)?;
     console.doing("writing");
     let weights = job.stage_weights(model)?;
     output.map(|path| job.program.save(path)).transpose()?;
     Staged::commit(weights)?;
-    if output.is_none() && !(model.stats && model.json) {
+    if output.is_none() && !(model.passes.stats && model.passes.json) {
         console.print(&job.program)?;
     }
     job.report(model, console)
 }
 
-fn run(model: &Model, data: &Data, fused: bool, output: Option<&Path>, console: &Console) -> Result<()> {
-    let (job, inputs) = Job::with_inputs(model, data.load()?, !fused, console)?;
+fn run(
+    model: &Model,
+    job: &Job,
+    inputs: &Tensors,
+    options: RunOptions,
+    output: Option<&Path>,
+    console: &Console,
+) -> Result<()> {
     console.doing("running");
-    let outputs = job.program.run_with(&inputs, RunOptions { fused, ..data.options() })?;
+    let outputs = job.program.run_with(inputs, options)?;
     let results = output.map(|path| tensors::stage(&outputs, path)).transpose()?;
     Staged::commit(job.stage_weights(model)?.into_iter().chain(results))?;
     if output.is_none() {
@@ -101,19 +125,32 @@ fn check(model: &Model, data: &Data, console: &Console) -> Result<()> {
     let options = CheckOptions {
         inputs,
         grad: model.grad_options(),
-        simplify: !model.no_simplify,
-        seed: data.seed.unwrap_or(0),
-        threads: data.threads,
-        ..CheckOptions::default()
+        simplify: !model.passes.no_simplify,
+        ..data.check_options()
     };
     console.doing("checking");
-    let checked =
-        |sizes| Program::load_with(&model.path, &ReadOptions { sizes, keep: model.keep.clone() })?.check(&options);
+    let checked = |sizes| {
+        Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?.check(&options)
+    };
     console.print(format_args!("{}\n", unrolling(model, options.inputs.as_ref(), checked)?))
 }
 
+fn against(model: &Model, data: &Data, file: &Path, case: Option<PathBuf>, console: &Console) -> Result<()> {
+    let values = tensors::load_tensors(file)?;
+    let (job, mut inputs) = Job::with_inputs(model, data.load()?, !model.passes.no_decompose, console)?;
+    // A file of all values holds the inputs too.
+    for (name, _) in job.program.inputs().into_iter().filter(|(name, _)| values.contains_key(*name)) {
+        inputs.entry(name.to_owned()).or_insert_with(|| values[name].clone());
+    }
+    console.doing("checking");
+    let compared = job.program.check_against(&inputs, &values, &AgainstOptions { seed: data.seed, case })?;
+    console.print(format_args!("ok: {compared} values of {} are right\n", file.display()))
+}
+
 fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> Result<()> {
-    let (given, options, start) = (data.load()?, data.options(), Instant::now());
+    let given = data.load()?;
+    let options = data.options();
+    let start = Instant::now();
     let (job, inputs) = Job::with_inputs(model, given, true, console)?;
     let inputs = job.program.arrange(&inputs)?;
     job.program.prepare(&inputs, options)?;
@@ -131,99 +168,6 @@ fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> R
         Ok(times)
     };
     let times = timed(2, duration / 3).and_then(|_| timed(7, duration))?;
-    console.print(report::timing(compile, times, model.json))?;
-    if model.json { Ok(()) } else { job.report(model, console) }
-}
-
-/// Tries with the sizes that the user fixed. If an op must be unrolled, tries again with those of the inputs.
-fn unrolling<T>(model: &Model, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
-    match (attempt(model.sizes()), inputs) {
-        (Err(error), Some(inputs)) if !error.needed_symbols().is_empty() => attempt(model.sizes().shapes_of(inputs)),
-        (outcome, _) => outcome,
-    }
-}
-
-/// A model, taken through the passes that the options ask for.
-struct Job {
-    source: Program,
-    program: Program,
-    /// With `--weights`, the values of the inputs that were weights.
-    weights: Tensors,
-}
-
-impl Job {
-    fn new(model: &Model, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
-        console.doing("reading");
-        let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.keep.clone() })?;
-        let (mut program, mut weights) = (source.clone(), Tensors::new());
-        if let Some(options) = model.grad_options() {
-            console.doing("differentiating");
-            program = program.grad(&options)?;
-        }
-        if model.weights.is_some() {
-            (program, weights) = program.split_weights()?;
-        }
-        if lowered {
-            console.doing("decomposing");
-            program = program.decompose(&model.keep)?;
-        }
-        if lowered && !model.no_simplify {
-            console.doing("simplifying");
-            program = program.simplify()?;
-        }
-        Ok(Self { source, program, weights })
-    }
-
-    /// The job, and all that it needs to run: the given inputs, and the weights that they do not replace.
-    fn with_inputs(model: &Model, given: Tensors, lowered: bool, console: &Console) -> Result<(Self, Tensors)> {
-        let job = unrolling(model, Some(&given), |sizes| Self::new(model, sizes, lowered, console))?;
-        let inputs = job.weights.clone().into_iter().chain(given).collect();
-        Ok((job, inputs))
-    }
-
-    fn stage_weights(&self, model: &Model) -> Result<Option<Staged>> {
-        model.weights.as_ref().map(|path| tensors::stage(&self.weights, path)).transpose()
-    }
-
-    fn report(&self, model: &Model, console: &Console) -> Result<()> {
-        match (model.stats, model.json) {
-            (false, _) => Ok(()),
-            (true, true) => console.print(report::stats_json(&self.source, &self.program)),
-            (true, false) => console.remark(report::stats(&self.source, &self.program)),
-        }
-    }
-}
-
-impl Model {
-    fn sizes(&self) -> Sizes {
-        let shapes = self.shape.iter().fold(Sizes::default(), |sizes, (name, shape)| sizes.shape(name, shape));
-        self.dim.iter().fold(shapes, |sizes, (name, size)| sizes.dim(name, *size))
-    }
-
-    fn grad_options(&self) -> Option<GradOptions> {
-        self.grad.then(|| GradOptions { wrt: self.wrt.clone(), of: self.of.clone() })
-    }
-}
-
-impl Data {
-    fn load(&self) -> Result<Tensors> {
-        let mut inputs = Tensors::new();
-        for path in &self.input {
-            let is_npy = file::suffix(path) == "npy";
-            match (is_npy, path.to_string_lossy().split_once('=')) {
-                (false, _) => inputs.extend(tensors::load_tensors(path)?),
-                (true, Some((name, file))) => {
-                    inputs.extend([(name.to_owned(), tensors::load_npy(PathBuf::from(file))?)])
-                }
-                (true, None) => {
-                    return Err(error!("a .npy file has no name").help("write -i NAME=FILE.npy").in_file(path));
-                }
-            }
-        }
-        Ok(inputs)
-    }
-
-    fn options(&self) -> RunOptions {
-        RunOptions { seed: self.seed, threads: self.threads, fused: false }
-    }
+    console.print(report::timing(compile, times, model.passes.json))?;
+    if model.passes.json { Ok(()) } else { job.report(model, console) }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::check::conformance::{self, Case};
+use crate::check::cases::{self, Case};
 use crate::decomp::{composites, find_any};
-use crate::error::{Error, Result, error};
-use crate::format::{file, onnx, text};
+use crate::error::{Result, error};
+use crate::format::onnx;
 use crate::ir::{Composite, Entry, PRIMITIVES};
-use crate::{DType, GradOptions, Program, save_tensors};
+use crate::{CheckOptions, DType, GradOptions, Program};
 
 fn signature(op: &dyn Composite) -> String {
     let attributes = op.attributes().iter().map(|(name, default)| format!("{name}={default}")).join(", ");
@@ -30,7 +30,7 @@ fn source_names(op: &dyn Composite, format: &str) -> String {
 }
 
 fn dtypes(primitive: &Entry) -> String {
-    let accepted = conformance::dtypes_of(primitive.name);
+    let accepted = cases::dtypes_of(primitive.name);
     let is =
         |class: fn(DType) -> bool| DType::ALL.into_iter().filter(|&dtype| class(dtype)).eq(accepted.iter().copied());
     match () {
@@ -99,24 +99,28 @@ pub fn describe(name: &str) -> Result<String> {
     Ok(format!("{}\n\n{}\n{}", signature(&*op), doc(&*op), graphs.collect::<Result<String>>()?))
 }
 
-/// Writes a folder for each case: the program as ONNX and as text, its inputs, and its outputs.
-pub fn cases(only: Option<&str>, folder: &Path) -> Result<String> {
-    let cases = conformance::cases(only)?;
-    if let Some(name) = only.filter(|_| cases.is_empty()) {
-        return Err(
-            error!("there is no primitive named {name:?}").suggest(name, PRIMITIVES.iter().map(|entry| entry.name))
-        );
+/// Writes a folder for each case of one primitive, or of all.
+pub fn primitive_cases(only: Option<&str>, folder: &Path) -> Result<String> {
+    let names = || PRIMITIVES.iter().map(|entry| entry.name);
+    if let Some(name) = only.filter(|only| !names().contains(only)) {
+        return Err(error!("there is no primitive named {name:?}").suggest(name, names()));
     }
-    for Case { name, graph, inputs, outputs } in &cases {
-        let folder = folder.join(name);
-        std::fs::create_dir_all(&folder)
-            .map_err(|cause| Error::from(cause).context("cannot make the folder").in_file(&folder))?;
-        onnx::write(graph, &folder.join("model.onnx"))?;
-        text::write(graph, &folder.join("model.uf"))?;
-        save_tensors(inputs, folder.join("inputs.safetensors"))?;
-        save_tensors(outputs, folder.join("outputs.safetensors"))?;
-        // The usual absolute tolerance follows the largest value, which here would hide every small one.
-        file::write(&folder.join("case.json"), |out| Ok(writeln!(out, r#"{{"rtol": 1e-5, "atol": 1e-7}}"#)?))?;
+    write_cases(folder, |take| cases::of_primitives(only, take))
+}
+
+/// Writes a folder for each distinct node of a program, or for those of one op.
+pub fn model_cases(program: &Program, only: Option<&str>, options: &CheckOptions, folder: &Path) -> Result<String> {
+    let names = || program.nodes().iter().map(|node| node.op_name()).unique();
+    if let Some(name) = only.filter(|only| !names().contains(only)) {
+        return Err(error!("its lowered graph has no {name:?}").suggest(name, names()));
     }
-    Ok(format!("wrote {} cases to {}\n", cases.len(), folder.display()))
+    write_cases(folder, |take| cases::of_model(program.graph(), only, options, take))
+}
+
+type Take<'a> = &'a mut dyn FnMut(String, Case) -> Result<()>;
+
+fn write_cases(folder: &Path, make: impl FnOnce(Take) -> Result<()>) -> Result<String> {
+    let mut count = 0;
+    make(&mut |name, case| case.save(&folder.join(name)).map(|()| count += 1))?;
+    Ok(format!("wrote {count} cases to {}\n", folder.display()))
 }

@@ -68,12 +68,12 @@ impl Sizes {
 
 impl Graph {
     /// The inputs' names and types.
-    pub fn signature(&self) -> Vec<(&str, Type)> {
+    pub(crate) fn signature(&self) -> Vec<(&str, Type)> {
         self.inputs.iter().map(|(name, &input)| (name.as_str(), self[input].ty)).collect()
     }
 
     /// Named tensors in the order of the inputs. Others are passed over, unless they would seem to replace a weight.
-    pub fn arrange(&self, tensors: &Tensors) -> Result<Vec<Tensor>> {
+    pub(crate) fn arrange(&self, tensors: &Tensors) -> Result<Vec<Tensor>> {
         let extra = || tensors.keys().map(String::as_str).filter(|name| !self.inputs.contains_key(*name));
         if extra().next().is_some()
             && let Some((_, weight)) = self.weights().find(|(_, weight)| tensors.contains_key(&weight.name))
@@ -90,7 +90,7 @@ impl Graph {
     }
 
     /// Checks a run's inputs, given in order, against their types and the guards, and binds every symbol.
-    pub fn bind(&self, tensors: &[Tensor]) -> Result<Bindings> {
+    pub(crate) fn bind(&self, tensors: &[Tensor]) -> Result<Bindings> {
         ensure!(tensors.len() == self.inputs.len(), "{} inputs are given for {}", tensors.len(), self.inputs.len());
         let inputs = || self.inputs.iter().map(|(name, &input)| (name, self[input].ty)).zip(tensors);
         let mut bindings = Bindings::default();
@@ -134,7 +134,7 @@ impl Graph {
     }
 
     /// The elements of integer inputs that sizes are read from.
-    pub fn size_elements(&self) -> &[&'static Symbol] {
+    pub(crate) fn size_elements(&self) -> &[&'static Symbol] {
         &self.elements
     }
 }

@@ -134,8 +134,8 @@ impl Builder {
         state.streams.wrapping_sub(1)
     }
 
-    /// Applies a primitive.
-    pub(crate) fn apply<'g>(&'g self, prim: Prim, args: &[Expr<'g>]) -> Expr<'g> {
+    /// Applies a primitive as it is, with no broadcasting.
+    pub fn apply<'g>(&'g self, prim: Prim, args: &[Expr<'g>]) -> Expr<'g> {
         let types: SmallVec<[Type; 4]> = args.iter().map(|arg| arg.ty()).collect();
         let mut guards = Vec::new();
         match infer(&prim, &types, &mut guards) {
@@ -225,6 +225,10 @@ impl Builder {
     /// Adds an entry to the model's metadata, or replaces it.
     pub fn set_metadata(&self, key: impl Into<String>, value: impl Into<String>) {
         self.state.borrow_mut().graph.metadata.insert(key.into(), value.into());
+    }
+
+    pub(crate) fn origin(&self) -> Origin {
+        self.state.borrow().origin
     }
 
     pub(crate) fn set_origin(&self, origin: Origin) {

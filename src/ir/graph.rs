@@ -7,7 +7,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::{Composite, Prim};
+use super::{Attr, AttrValue, Composite, Prim};
 use crate::error::{Error, Result};
 use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -25,20 +25,28 @@ pub struct Type {
     pub shape: Shape,
 }
 
+/// One step of a graph, and the definition of one value.
 #[derive(Clone, Debug)]
 pub struct Node {
+    /// What it does.
     pub op: Op,
     /// Earlier values. A call's absent operands are left out.
     pub args: SmallVec<[Value; 4]>,
+    /// The type of its value.
     pub ty: Type,
+    /// Where it came from.
     pub origin: Origin,
 }
 
+/// What a node does.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Op {
     /// Named in [`Graph::inputs`].
     Input,
+    /// A float tensor of the model.
     Weight(Arc<Weight>),
+    /// One of the 50 primitives.
     Prim(Prim),
     /// The call itself is its first result. The others follow it at once.
     Call(Arc<Call>),
@@ -49,11 +57,15 @@ pub enum Op {
 /// A named float tensor of the model.
 #[derive(Clone, Debug)]
 pub struct Weight {
+    /// Its name in the model.
     pub name: String,
+    /// Its data.
     pub tensor: Tensor,
+    /// Whether it has a gradient.
     pub role: Role,
 }
 
+/// How the passes treat a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Keeps its name through every pass, and is never folded.
@@ -64,8 +76,10 @@ pub enum Role {
     Attribute,
 }
 
+/// The use of a composite.
 #[derive(Clone, Debug)]
 pub struct Call {
+    /// The composite, with its attributes.
     pub op: Arc<dyn Composite>,
     /// The positions of the optional operands that are left out.
     pub absent: SmallVec<[usize; 2]>,
@@ -83,9 +97,11 @@ pub struct Origin {
 }
 
 /// A node of the user's model, in the model's own words.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
+    /// Its name.
     pub name: String,
+    /// Its op, such as `LayerNormalization`.
     pub op: String,
 }
 
@@ -95,6 +111,7 @@ pub type Metadata = IndexMap<String, String>;
 /// The key of [`Graph::lost_gradient`]. As metadata, it also travels in `.uf` and `.onnx` files.
 pub(super) const LOST_GRADIENT: &str = "unfuse.lost_gradient";
 
+/// Nodes in topological order, with named inputs and outputs. It never changes.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(super) nodes: Vec<Node>,
@@ -139,9 +156,20 @@ impl Op {
             Self::Result(_) => "result",
         }
     }
+
+    /// Every attribute by its name in the text form, with the defaults filled in.
+    pub fn attributes(&self) -> Vec<(&'static str, Attr)> {
+        match self {
+            Self::Input | Self::Weight(_) => Vec::new(),
+            Self::Prim(prim) => prim.attributes(),
+            Self::Call(call) => call.op.attributes(),
+            Self::Result(position) => vec![("position", position.to_attr())],
+        }
+    }
 }
 
 impl Node {
+    /// Its primitive, if it is one.
     pub fn prim(&self) -> Option<&Prim> {
         match &self.op {
             Op::Prim(prim) => Some(prim),
@@ -175,7 +203,7 @@ impl Node {
 
 impl Call {
     /// The composite with a function applied to each size in its attributes.
-    pub fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Result<Arc<dyn Composite>> {
+    pub(crate) fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Result<Arc<dyn Composite>> {
         let changed = self
             .op
             .attributes()
@@ -199,19 +227,23 @@ impl Graph {
         &self.nodes
     }
 
+    /// The nodes in order, each with its value.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> + ExactSizeIterator {
         self.nodes.iter().enumerate().map(|(index, node)| (Value(index as u32), node))
     }
 
+    /// The inputs by name, in order.
     pub fn inputs(&self) -> &IndexMap<String, Value> {
         &self.inputs
     }
 
+    /// The name of a value that is an input.
     pub fn input_name(&self, input: Value) -> Option<&str> {
         let position = self.inputs.binary_search_by(|_, value| value.cmp(&input)).ok()?;
         self.inputs.get_index(position).map(|(name, _)| name.as_str())
     }
 
+    /// The outputs by name, in order.
     pub fn outputs(&self) -> &IndexMap<String, Value> {
         &self.outputs
     }
@@ -224,10 +256,12 @@ impl Graph {
         })
     }
 
+    /// What must hold between the sizes of a run, each with the node that needs it.
     pub fn guards(&self) -> impl Iterator<Item = (Guard, Origin)> {
         self.guards.iter().map(|(&guard, &origin)| (guard, origin))
     }
 
+    /// What the model says about itself.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }
@@ -237,10 +271,12 @@ impl Graph {
         self.metadata.get(LOST_GRADIENT).map(String::as_str)
     }
 
+    /// The nodes of the user's model.
     pub fn sources(&self) -> &[Source] {
         &self.sources
     }
 
+    /// The node of the user's model that an origin names.
     pub fn source(&self, origin: Origin) -> Option<&Source> {
         origin.source.map(|index| &self.sources[index as usize])
     }
@@ -256,14 +292,14 @@ impl Graph {
     }
 
     /// The same graph with other outputs.
-    pub fn with_outputs(&self, outputs: IndexMap<String, Value>) -> Self {
+    pub(crate) fn with_outputs(&self, outputs: IndexMap<String, Value>) -> Self {
         let mut graph = Self { outputs, ..self.clone() };
         graph.prune();
         graph
     }
 
     /// Names the source node in an error.
-    pub fn blame(&self, origin: Origin, error: Error) -> Error {
+    pub(crate) fn blame(&self, origin: Origin, error: Error) -> Error {
         match self.source(origin) {
             Some(source) if origin.backward => error.at(format_args!("the gradient of {source}")),
             Some(source) => error.at(source),
@@ -272,7 +308,7 @@ impl Graph {
     }
 
     /// The one value of a constant whose elements are all that value by construction.
-    pub fn splat(&self, value: Value) -> Option<Scalar> {
+    pub(crate) fn splat(&self, value: Value) -> Option<Scalar> {
         let node = &self[value];
         let stored = if let Prim::Broadcast { .. } = node.prim()? { &self[node.args[0]] } else { node };
         match stored.prim()? {
@@ -281,12 +317,12 @@ impl Graph {
         }
     }
 
-    pub fn operation_count(&self) -> usize {
+    pub(crate) fn operation_count(&self) -> usize {
         self.operations().count()
     }
 
     /// The nodes that compute: no inputs or weights, and no constants or sizes, broadcast or not.
-    pub fn operations(&self) -> impl Iterator<Item = &Node> {
+    pub(crate) fn operations(&self) -> impl Iterator<Item = &Node> {
         let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
         let counts = move |node: &&Node| match &node.op {
             Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),

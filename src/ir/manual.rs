@@ -18,8 +18,10 @@ macro_rules! entries {
 pub const PRIMITIVES: [Entry; 50] = entries! {
     "const" "values": "A tensor that is given.",
     "iota" "len": "`0, 1, .., len - 1`.",
-    "dim" "values": "Sizes as a tensor, to compute with. Only a dynamic graph has it.",
-    "random" "dtype, shape, stream, seed?":
+    "dim" "values, shape?":
+        "Sizes as a tensor, to compute with: a vector, unless `shape` says otherwise. The text writes a 0-D one as \
+         `dim(value=n)`. Only a dynamic graph has it.",
+    "random" "dtype, shape, stream, seed=none":
         "Uniform in `[0, 1)`. With SplitMix64's `mix` and `G`, and `key = mix(mix(seed) + (stream + 1) G)`, element `i` is \
          the top 24 (f32) or 53 (f64) bits of `mix(key + (i + 1) G)`, as a fraction. The seed is the run's unless it is given.",
     "neg" "x": "`-x`.",
@@ -58,17 +60,17 @@ pub const PRIMITIVES: [Entry; 50] = entries! {
     "select" "condition, a, b": "a where the bool condition holds, else b.",
     "reshape" "x; shape": "The same elements, in row-major order.",
     "transpose" "x; axes": "Axis `i` of the result is axis `axes[i]` of x.",
-    "broadcast" "x; shape, axes":
+    "broadcast" "x; shape, axes=[]":
         "Axis `i` of x becomes axis `axes[i]` of the result, and `axes` rises. New axes, and those of size 1, repeat. A \
          dynamic size may be 1 in one run and not in another.",
-    "slice" "x; starts, shape, steps?": "`result[i] = x[starts + i * steps]` on every axis, all within x. Steps are 1 or more.",
+    "slice" "x; starts, shape, steps=1": "`result[i] = x[starts + i * steps]` on every axis, all within x. Steps are 1 or more.",
     "pad" "x, value; low, high": "Puts a 0-D value before and after each axis. No amount is negative.",
     "concat" "x, ..; axis": "Joins its operands along the axis.",
     "reverse" "x; axes": "Reverses these axes.",
-    "gather" "x, indices; axis, batch?":
+    "gather" "x, indices; axis, batch=0":
         "`result[b, a, i, r] = x[b, a, indices[b, i], r]`. Each letter is a run of axes: `b` the first `batch`, and `a` the \
          rest before `axis`. Indices are i64, from 0 to below the size; any other fails the run.",
-    "scatter" "x, indices, updates; axis, batch?, op?":
+    "scatter" "x, indices, updates; axis, batch=0, op=none":
         "x, with each update combined by `sum`, `prod`, `max` or `min` into the element that `gather` would read for it. \
          With no op, the last update in row-major order replaces the element.",
     "reduce" "x; op, axes":
@@ -80,11 +82,12 @@ pub const PRIMITIVES: [Entry; 50] = entries! {
         "The running `sum`, `prod`, `max` or `logsumexp`, each element included. `linear` takes a and b: `y[0] = b[0]`, \
          `y[i] = a[i] y[i - 1] + b[i]`. It is the gradient of the last three.",
     "argsort" "x; axis": "The i64 positions of a stable upward sort, with NaN last.",
-    "dot" "a, b; batch?, contract":
+    "dot" "a, b; batch=[[], []], contract":
         "Sums products over the `contract` axes. Both attributes list a's axes, then b's. The result has the `batch` axes as \
          listed, then a's other axes, then b's.",
-    "conv" "a, b; role?, size, strides?, dilations?, pads?, groups?":
+    "conv" "a, b; role=output, size, strides=1, dilations=1, pads=0, groups=1":
         "Relates `x[N, C, i]`, `w[M, C / groups, k]` and `y[N, M, o]` at `i = o * strides + k * dilations - pads`, and sums \
-         the products of two of them into the third, whose spatial sizes are `size`. Positions outside a tensor add \
+         the products of two of them into the third, whose spatial sizes are `size`. `pads` is the padding before each \
+         axis, and may be negative; that after it follows from the sizes. Positions outside a tensor add \
          nothing, or count as zeros, which differs only beside an infinity or NaN. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
 };

@@ -12,97 +12,131 @@ use crate::tensor::{DType, Scalar, Tensor};
 /// An operation that every back end implements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Prim {
+    /// A tensor that is given.
     Const(Tensor),
     /// `0, 1, .., len - 1` as i64.
     Iota(Dim),
-    /// Sizes as an i64 tensor of a static shape.
+    /// Sizes as an i64 tensor.
     Dim {
+        /// The elements, in row-major order.
         values: Shape,
+        /// The tensor's own shape, which is static.
         shape: Shape,
     },
-    /// Uniform in `[0, 1)`, f32 or f64: element `i` is `Stream::new(seed, stream).uniform(i)`.
-    /// The seed is the run's, unless it is fixed here. Every draw of a program has a stream of its own.
+    /// Uniform in `[0, 1)`: element `i` is a hash of the seed, the stream and `i`.
     Random {
+        /// f32 or f64.
         dtype: DType,
+        /// The shape of the result.
         shape: Shape,
+        /// Every draw of a program has a stream of its own.
         stream: u32,
+        /// Without one, the run's.
         seed: Option<u64>,
     },
 
+    /// A function of each element.
     Unary(Unary),
     /// Floats truncate and saturate to integers, with NaN as 0. Anything but 0 is true.
     Cast(DType),
     /// The same bits as another type of the same width, bool aside.
     Bitcast(DType),
 
+    /// A function of each pair of elements.
     Binary(Binary),
+    /// A comparison of each pair of elements, as bool.
     Compare(Compare),
+    /// A function of the bits of each pair of elements.
     Bitwise(Bitwise),
     /// `select(condition, then, otherwise)`.
     Select,
 
+    /// The same elements in row-major order, in this shape.
     Reshape(Shape),
     /// Axis `i` of the result is axis `permutation[i]` of the operand.
     Transpose(Axes),
-    /// Axis `i` of the operand becomes axis `axes[i]` of the result, and `axes` rises. Each operand size equals the
-    /// result's or is 1; for a symbolic size, the run decides which.
+    /// Repeats the operand. Each of its sizes equals the result's or is 1; for a symbolic size, the run decides which.
     Broadcast {
+        /// The shape of the result.
         shape: Shape,
+        /// Axis `i` of the operand becomes axis `axes[i]` of the result. They rise.
         axes: Axes,
     },
-    /// `result[i] = x[starts + i * steps]` on every axis, all within the operand. Steps are 1 or more.
+    /// `result[i] = x[starts + i * steps]` on every axis, all within the operand.
     Slice {
+        /// The first position on each axis.
         starts: Shape,
+        /// The shape of the result.
         sizes: Shape,
+        /// Each is 1 or more.
         steps: Axes,
     },
-    /// `pad(x, value)`, with a 0-D value and amounts of 0 or more on every axis.
+    /// `pad(x, value)`, with a 0-D value.
     Pad {
+        /// The amount before each axis: 0 or more.
         low: Shape,
+        /// The amount after each axis: 0 or more.
         high: Shape,
     },
+    /// Joins any number of operands.
     Concat {
+        /// The one axis on which their sizes may differ.
         axis: usize,
     },
+    /// Reverses these axes, which rise.
     Reverse(Axes),
-    /// `gather(x, indices)`: `result[b, a, i, r] = x[b, a, indices[b, i], r]`, where each letter is a run of axes:
-    /// `b` the first `batch`, and `a` the rest before `axis`. Indices are i64; one out of range fails the run.
+    /// `gather(x, indices)`: `result[b, a, i, r] = x[b, a, indices[b, i], r]`, where each letter is a run of axes.
+    /// Indices are i64; one out of range fails the run.
     Gather {
+        /// The axis of x that is indexed. `b` and `a` come before it.
         axis: usize,
+        /// How many axes `b` is.
         batch: usize,
     },
     /// `scatter(x, indices, updates)`: x, with each update combined into the element that `gather` would read for it,
-    /// in row-major order. With no `combine`, the last update replaces the element.
+    /// in row-major order.
     Scatter {
+        /// As for `gather`.
         axis: usize,
+        /// As for `gather`.
         batch: usize,
+        /// Without it, the last update replaces the element.
         combine: Option<Reduce>,
     },
 
-    /// Drops the axes, which rise. Over no elements it gives the identity.
+    /// Combines elements. Over none it gives the identity.
     Reduce {
+        /// How they combine.
         op: Reduce,
+        /// The axes that are dropped. They rise.
         axes: Axes,
     },
-    /// Drops the axes, which rise. Over no elements it gives NaN.
+    /// The mean. Over no elements it is NaN.
     Mean {
+        /// The axes that are dropped. They rise.
         axes: Axes,
     },
-    /// Drops the axis, which is not empty. Takes the first of a tie, with NaN largest.
+    /// The position of the largest element: the first of a tie, with NaN largest.
     ArgMax {
+        /// It is dropped, and is not empty.
         axis: usize,
     },
-    /// Inclusive, from the first element on.
+    /// A running result, each element included.
     Scan {
+        /// How elements combine.
         op: Scan,
+        /// It runs along this axis, from the first element on.
         axis: usize,
     },
     /// The indices of a stable ascending sort, with NaN last.
     ArgSort {
+        /// The axis that is sorted.
         axis: usize,
     },
 
+    /// A sum of products.
     Dot(Arc<Dot>),
+    /// A convolution, or either of its gradients.
     Conv(Arc<Conv>),
 }
 
@@ -148,7 +182,9 @@ keywords! {
 /// axes, then the right one's. Index 0 is the left operand.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Dot {
+    /// The pairs of axes that reach the result as one.
     pub batch: [Axes; 2],
+    /// The pairs of axes that are summed over.
     pub contract: [Axes; 2],
 }
 
@@ -250,12 +286,12 @@ impl Prim {
     }
 
     /// Whether every size in its attributes is known.
-    pub fn is_static(&self) -> bool {
+    pub(crate) fn is_static(&self) -> bool {
         self.map_dims(|dim| Dim::Known(dim.known().unwrap_or(0))) == *self
     }
 
     /// The same primitive with a function applied to each size in its attributes.
-    pub fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Self {
+    pub(crate) fn map_dims(&self, f: impl Fn(Dim) -> Dim) -> Self {
         let mut prim = self.clone();
         match &mut prim {
             Self::Iota(len) => *len = f(*len),
@@ -264,12 +300,17 @@ impl Prim {
             | Self::Reshape(dims)
             | Self::Broadcast { shape: dims, .. } => *dims = dims.map(&f),
             Self::Slice { starts: a, sizes: b, .. } | Self::Pad { low: a, high: b } => {
-                (*a, *b) = (a.map(&f), b.map(&f))
+                *a = a.map(&f);
+                *b = b.map(&f);
             }
             Self::Conv(conv) => {
                 *conv = Arc::new(Conv { size: conv.size.map(&f), pads: conv.pads.map(&f), ..(**conv).clone() })
             }
-            _ => {}
+            Self::Const(_) | Self::Unary(_) | Self::Cast(_) | Self::Bitcast(_) | Self::Binary(_) | Self::Compare(_) => {
+            }
+            Self::Bitwise(_) | Self::Select | Self::Transpose(_) | Self::Concat { .. } | Self::Reverse(_) => {}
+            Self::Gather { .. } | Self::Scatter { .. } | Self::Reduce { .. } | Self::Mean { .. } => {}
+            Self::ArgMax { .. } | Self::Scan { .. } | Self::ArgSort { .. } | Self::Dot(_) => {}
         }
         prim
     }

@@ -74,6 +74,10 @@ impl Graph {
             };
             let results = rule(node, args);
             let Some(results) = builder.status().and(results)? else { return Ok(None) };
+            ensure!(
+                results.iter().all(|result| std::ptr::eq(result.builder(), &builder)),
+                "a result is of another graph"
+            );
             let expected = || self.nodes[value.index()..][..node.results()].iter().map(|result| result.ty);
             let found = || results.iter().map(|result| result.ty());
             ensure!(
@@ -89,7 +93,7 @@ impl Graph {
     }
 
     /// The same graph with some symbols fixed.
-    pub fn specialize(&self, bindings: &Bindings) -> Result<Self> {
+    pub(crate) fn specialize(&self, bindings: &Bindings) -> Result<Self> {
         let fix = |dim: Dim| bindings.apply(dim);
         let builder = Builder::continuing(self);
         builder.state.borrow_mut().graph.guards.clear();
@@ -113,7 +117,7 @@ impl Graph {
     }
 
     /// The same graph with its trainable weights as further inputs.
-    pub fn with_weights_as_inputs(&self) -> Result<Self> {
+    pub(crate) fn with_weights_as_inputs(&self) -> Result<Self> {
         let builder = Builder::continuing(self);
         let mut leaves: FxHashMap<Value, Expr> = FxHashMap::default();
         let weights = self.weights().filter(|(_, weight)| weight.role == Role::Trainable);

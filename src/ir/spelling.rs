@@ -1,4 +1,4 @@
-//! A primitive as a name and attributes, and back. Attributes that have their usual value are left out.
+//! A primitive as a name and attributes, and back.
 
 use std::sync::Arc;
 
@@ -7,18 +7,27 @@ use crate::error::{Result, error};
 use crate::shape::{Axes, Dim, Shape};
 
 impl Prim {
-    /// The attributes, but for a constant's data.
+    /// Every attribute, but for a constant's data.
     pub fn attributes(&self) -> Vec<(&'static str, Attr)> {
+        self.spelt(true)
+    }
+
+    /// The attributes that the text form states: not those that have their default.
+    pub(crate) fn stated_attributes(&self) -> Vec<(&'static str, Attr)> {
+        self.spelt(false)
+    }
+
+    fn spelt(&self, with_defaults: bool) -> Vec<(&'static str, Attr)> {
         macro_rules! list {
             ($($name:literal = $value:expr $(, if $shown:expr)?);*) => {
-                [$((true $(&& $shown)?).then(|| ($name, $value.to_attr()))),*].into_iter().flatten().collect()
+                [$((true $(&& (with_defaults || $shown))?).then(|| ($name, $value.to_attr()))),*].into_iter().flatten().collect()
             };
         }
         let stepping = |steps: &Axes| steps.iter().any(|&step| step != 1);
         match self {
             Self::Const(_) | Self::Unary(_) | Self::Binary(_) | Self::Select => vec![],
             Self::Iota(len) => list!("len" = len),
-            Self::Dim { values, shape } if shape.is_empty() => list!("value" = values[0]),
+            Self::Dim { values, shape } if shape.is_empty() && !with_defaults => list!("value" = values[0]),
             Self::Dim { values, shape } => list!("values" = values; "shape" = shape, if shape.rank() != 1),
             Self::Random { dtype, shape, stream, seed } => {
                 list!("dtype" = dtype; "shape" = shape; "stream" = stream; "seed" = seed, if seed.is_some())

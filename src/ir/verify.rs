@@ -18,7 +18,7 @@ use crate::shape::{Atom, Dim, Guard, Shape, Symbol};
 
 impl Graph {
     /// Checks the graph's invariants, and names the node that breaks one.
-    pub fn verify(&self) -> Result<()> {
+    pub(crate) fn verify(&self) -> Result<()> {
         self.verify_and_find_guards().map(drop)
     }
 
@@ -40,7 +40,7 @@ impl Graph {
     }
 
     /// The part of [`Self::verify`] that the builder cannot see to, since it needs the whole graph.
-    pub fn verify_names(&self) -> Result<()> {
+    pub(crate) fn verify_names(&self) -> Result<()> {
         let mut names: FxHashSet<&str> = self.inputs.keys().map(String::as_str).collect();
         for (_, weight) in self.weights() {
             ensure!(names.insert(&weight.name), "two inputs or weights are named {:?}", weight.name);

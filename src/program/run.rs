@@ -23,6 +23,13 @@ pub struct RunOptions {
     pub fused: bool,
 }
 
+impl RunOptions {
+    pub(super) fn seed_of_run(self) -> u64 {
+        // Forked children all inherit the generator's state.
+        self.seed.unwrap_or_else(|| fastrand::u64(..) ^ fork::lineage())
+    }
+}
+
 #[derive(Default)]
 pub struct Runner {
     general: OnceLock<Result<Executable>>,
@@ -77,8 +84,7 @@ impl Program {
         should_stop: ShouldStop,
     ) -> Result<Vec<Tensor>> {
         let _mode = StandardFloatMode::enter();
-        // Forked children all inherit the generator's state.
-        let seed = options.seed.unwrap_or_else(|| fastrand::u64(..) ^ fork::lineage());
+        let seed = options.seed_of_run();
         match options.fused {
             true => Reference { seed, ..Reference::default() }.run(&self.graph, inputs),
             false => self

@@ -114,7 +114,7 @@ impl Dim {
     }
 
     /// The terms of the sum; none for 0.
-    pub(crate) fn terms(self) -> SmallVec<[Term; 2]> {
+    pub fn terms(self) -> SmallVec<[Term; 2]> {
         match self {
             Self::Known(0) => smallvec![],
             Self::Known(coefficient) => smallvec![Term { factors: smallvec![], coefficient }],
@@ -137,7 +137,7 @@ impl Dim {
     }
 
     /// The distinct symbols in it.
-    pub(crate) fn symbols(self) -> Vec<&'static Symbol> {
+    pub fn symbols(self) -> Vec<&'static Symbol> {
         let atoms = self.terms().into_iter().flat_map(|term| term.factors);
         let symbols = atoms.flat_map(|atom| match atom.as_ref() {
             Atom::Symbol(symbol) => vec![symbol],
@@ -147,7 +147,7 @@ impl Dim {
     }
 
     /// Replaces the symbols that `value` knows, and simplifies.
-    pub(crate) fn substitute(self, value: &impl Fn(&Symbol) -> Option<Dim>) -> Self {
+    pub fn substitute(self, value: &impl Fn(&Symbol) -> Option<Dim>) -> Self {
         let Self::Symbolic(poly) = self else { return self };
         let of = |dim: &Dim| dim.substitute(value);
         let atom = |atom: &Intern<Atom>| match &**atom {

@@ -103,7 +103,12 @@ fn program(body: &str) -> Graph {
 }
 
 fn body(graph: &Graph) -> String {
-    Listing::new(graph).to_string().lines().skip(1).filter(|line| *line != "}").join("\n")
+    Listing::new(graph)
+        .to_string()
+        .lines()
+        .skip(1)
+        .filter(|line| line.starts_with("  ") && !line.starts_with("  #"))
+        .join("\n")
 }
 
 fn special_inputs(graph: &Graph, sizes: [i64; 2], random: &mut fastrand::Rng) -> Vec<Tensor> {

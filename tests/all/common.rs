@@ -71,3 +71,11 @@ pub fn oddly_named() -> Program {
     });
     built.unwrap()
 }
+
+/// A listing without the lines that name source nodes.
+pub fn without_headings(text: &str) -> String {
+    let lines: Vec<_> = text.split_inclusive('\n').collect();
+    let is_heading =
+        |at: usize| lines[at].starts_with("  # ") || lines[at] == "\n" && at > 0 && lines[at - 1].starts_with("  ");
+    (0..lines.len()).filter(|&at| !is_heading(at)).map(|at| lines[at]).collect()
+}

@@ -6,7 +6,7 @@ use petgraph::graph::DiGraph;
 use unfuse::build::composites;
 use unfuse::{CheckOptions, Error, GradOptions, Program, Result};
 
-use crate::common::snapshot;
+use crate::common::{snapshot, without_headings};
 
 /// Runs a test on each sample, and reports all that fail. `OP=celu` narrows it to one composite.
 fn for_each_sample(test: impl Fn(&Program, CheckOptions) -> Result<()>) {
@@ -166,6 +166,6 @@ fn lowered_graphs() {
                 text += &format!("# gradient\n{}\n", program.grad(&GradOptions::default()).unwrap().lower().unwrap());
             }
         }
-        snapshot("composites", op.name(), &text);
+        snapshot("composites", op.name(), &without_headings(&text));
     }
 }

@@ -77,7 +77,7 @@ impl Composite for Gemm {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Gemm"]
+        &["onnx:Gemm", "paddle:addmm", "paddle:linear_v2"]
     }
 }
 

@@ -91,7 +91,7 @@ impl<'a> Scene<'a> {
         {
             return shorten(name);
         }
-        let kind = node.prim().and_then(|prim| prim.attributes().into_iter().find(|(key, _)| *key == "op"));
+        let kind = node.prim().and_then(|prim| prim.stated_attributes().into_iter().find(|(key, _)| *key == "op"));
         let op = kind.map_or(node.op_name().to_owned(), |(_, kind)| format!("{} {kind}", node.op_name()));
         let operands = node.args.iter().map(|&arg| number(arg).unwrap_or_else(|| "·".into())).join(", ");
         shorten(&match number(value) {

@@ -1,5 +1,6 @@
 //! The text form, `.uf`. It prints a graph, and parses back to the same one. `docs/text.md` is its reference.
 
+mod heading;
 mod lexer;
 mod print;
 mod read;

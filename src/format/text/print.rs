@@ -6,8 +6,9 @@ use std::fmt::{self, Display, Formatter};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+use super::heading::Heading;
 use super::{VERSION, weights};
-use crate::ir::{Attr, Graph, Node, Op, Prim, Role, Value, infer};
+use crate::ir::{Attr, Graph, Node, Op, Prim, Role, Source, Value, infer};
 use crate::shape::{Guard, Name};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 
@@ -132,7 +133,7 @@ impl<'a> Listing<'a> {
             }
             Op::Weight(weight) => return self.data("const", value, &weight.tensor, f),
             Op::Prim(Prim::Const(tensor)) => return self.data("const", value, tensor, f),
-            Op::Prim(prim) => (prim.name(), operands.collect(), prim.attributes()),
+            Op::Prim(prim) => (prim.name(), operands.collect(), prim.stated_attributes()),
             Op::Call(call) => {
                 let operands = call.spread(operands).into_iter().map(|operand| operand.unwrap_or_else(|| "_".into()));
                 (call.op.name(), operands.collect(), call.op.attributes())
@@ -150,6 +151,31 @@ impl<'a> Listing<'a> {
             Some(_) => write!(f, "{op}(stored={})", self.spelt(value)),
             None => write!(f, "{op}(...)"),
         }
+    }
+
+    /// Every statement, each run of them under the heading of its source.
+    fn statements(&self, f: &mut Formatter) -> fmt::Result {
+        let mut current = None;
+        for (value, node) in self.graph.iter() {
+            let Some(statement) = self.statement(value) else { continue };
+            // Data is shared by all that use it, so it has no one source.
+            let is_data = node.tensor().is_some() || self.as_splat(value).is_some();
+            let source = self.graph.source(node.origin).map(|source| (source, node.origin.backward));
+            if !is_data && source != current {
+                let is_own = |&(source, backward): &(&Source, bool)| {
+                    !backward && self.name(value) == Some(&source.name) && source.op == node.op_name()
+                };
+                let next = source.filter(|source| !is_own(source));
+                match next {
+                    Some((source, backward)) => writeln!(f, "  {}", Heading { source: source.clone(), backward })?,
+                    None if current.is_some() => writeln!(f)?,
+                    None => {}
+                }
+                current = next;
+            }
+            writeln!(f, "  {statement}")?;
+        }
+        Ok(())
     }
 
     /// The guards that reading the primitives back would not add by itself.
@@ -183,7 +209,7 @@ impl Display for Listing<'_> {
         let inputs = graph.signature().into_iter().map(|(name, ty)| format!("{}: {ty}", Name(name)));
         writeln!(f, "fn main({}) {{", inputs.format(", "))?;
         self.stated_guards().try_for_each(|guard| writeln!(f, "  require {guard}"))?;
-        graph.iter().filter_map(|(value, _)| self.statement(value)).try_for_each(|line| writeln!(f, "  {line}"))?;
+        self.statements(f)?;
         let outputs = graph.outputs().iter().map(|(name, &output)| match self.name(output) == Some(name) {
             true => Name(name).to_string(),
             false => format!("{} = {}", Name(name), self.spelt(output)),

@@ -9,11 +9,14 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use super::heading::Heading;
 use super::lexer::Token;
 use super::syntax::Cursor;
 use super::{VERSION, weights};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Graph, PRIMITIVES, Prim, Type, Values, select};
+use crate::ir::{
+    Attr, AttrValue, Builder, Composite, Expr, Graph, Origin, PRIMITIVES, Prim, Source, Type, Values, select,
+};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 use crate::{decomp, values};
 
@@ -80,6 +83,10 @@ struct Reader<'t, 'g> {
     scope: FxHashMap<Cow<'t, str>, Expr<'g>>,
     stored: Tensors,
     last_stream: Option<i128>,
+    /// The source of the statements, while a heading names it.
+    heading: Option<Origin>,
+    /// The sources that headings have named.
+    sources: FxHashMap<Source, Origin>,
 }
 
 #[derive(Clone, Copy)]
@@ -98,8 +105,16 @@ struct Arguments<'t, 'g> {
 impl<'t, 'g> Reader<'t, 'g> {
     fn new(text: &'t str, builder: &'g Builder) -> Result<Self> {
         let cursor = Cursor::new(text, builder)?;
-        let (scope, stored) = Default::default();
-        Ok(Self { start: cursor.clone(), cursor, builder, scope, stored, last_stream: None })
+        Ok(Self {
+            start: cursor.clone(),
+            cursor,
+            builder,
+            scope: FxHashMap::default(),
+            stored: Tensors::new(),
+            last_stream: None,
+            heading: None,
+            sources: FxHashMap::default(),
+        })
     }
 
     fn header(&mut self, open_weights: OpenWeights) -> Result<()> {
@@ -168,6 +183,9 @@ impl<'t, 'g> Reader<'t, 'g> {
 
     /// `a: f32[n], b = op(x, 1.0, axis=0)` or `require n <= 512`
     fn statement(&mut self) -> Result<()> {
+        if let Some(heading) = Heading::in_gap(self.cursor.gap(), self.builder) {
+            self.heading = heading.map(|heading| self.origin_of(heading));
+        }
         if self.cursor.eat("require")? {
             let guard = self.cursor.guard()?;
             self.builder.set_origin(Default::default());
@@ -182,7 +200,10 @@ impl<'t, 'g> Reader<'t, 'g> {
         })?;
         let (offset, op) = (self.cursor.offset, self.cursor.name()?);
         let (name, declared) = (targets[0].0.as_deref().unwrap_or("_"), targets[0].1);
-        self.builder.begin(name, &*op);
+        match self.heading {
+            Some(origin) => self.builder.set_origin(origin),
+            None => self.builder.begin(name, &*op),
+        }
         self.cursor.expect("(")?;
         let results = self.arguments().and_then(|arguments| self.apply(&op, name, declared, arguments));
         let results = self
@@ -205,6 +226,14 @@ impl<'t, 'g> Reader<'t, 'g> {
             name.map(|name| self.define(name, typed)).transpose()?;
         }
         Ok(())
+    }
+
+    fn origin_of(&mut self, Heading { source, backward }: Heading) -> Origin {
+        let origin = self.sources.entry(source).or_insert_with_key(|source| {
+            self.builder.begin(&source.name, &source.op);
+            self.builder.origin()
+        });
+        Origin { backward, ..*origin }
     }
 
     fn arguments(&mut self) -> Result<Arguments<'t, 'g>> {

@@ -19,6 +19,8 @@ pub struct Cursor<'t, 'g> {
     /// Where the token starts.
     pub offset: usize,
     end: usize,
+    /// Where the token before it ended.
+    previous_end: usize,
     depth: usize,
     builder: &'g Builder,
 }
@@ -26,13 +28,19 @@ pub struct Cursor<'t, 'g> {
 impl<'t, 'g> Cursor<'t, 'g> {
     pub fn new(text: &'t str, builder: &'g Builder) -> Result<Self> {
         let (token, offset, end) = token_at(text, 0)?;
-        Ok(Self { text, token, offset, end, depth: 0, builder })
+        Ok(Self { text, token, offset, end, previous_end: 0, depth: 0, builder })
     }
 
     pub fn advance(&mut self) -> Result<Token<'t>> {
         let next;
+        self.previous_end = self.end;
         (next, self.offset, self.end) = token_at(self.text, self.end)?;
         Ok(std::mem::replace(&mut self.token, next))
+    }
+
+    /// The white space and the comments before the token.
+    pub fn gap(&self) -> &'t str {
+        &self.text[self.previous_end..self.offset]
     }
 
     pub fn locate(&self, offset: usize, error: Error) -> Error {

@@ -11,7 +11,7 @@ pub use movement::{concat, stack};
 
 use smallvec::SmallVec;
 
-use super::{Builder, Composite, Prim, Type, Value};
+use super::{Builder, Composite, Op, Prim, Type, Value, Values};
 use crate::error::error;
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Scalar};
@@ -36,6 +36,16 @@ impl<'g> Expr<'g> {
 
     pub(crate) fn value(self) -> Value {
         self.value
+    }
+
+    /// The op that computes it, for a rule to match on.
+    pub fn op(self) -> Op {
+        self.builder.graph()[self.value].op.clone()
+    }
+
+    /// The operands of that op.
+    pub fn operands(self) -> Values<'g> {
+        self.builder.graph()[self.value].args.iter().map(|&arg| Self::new(self.builder, arg)).collect()
     }
 
     /// Its dtype and shape.

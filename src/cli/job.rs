@@ -1,0 +1,108 @@
+//! From the command's options to a program and its inputs.
+
+use std::path::PathBuf;
+
+use super::args::{Data, Model};
+use super::console::Console;
+use super::report;
+use crate::error::{Result, error};
+use crate::format::file::{self, Staged};
+use crate::format::tensors;
+use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
+
+/// Tries with the sizes that the user fixed. If an op must be unrolled, tries again with those of the inputs.
+pub fn unrolling<T>(model: &Model, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
+    match (attempt(model.sizes()), inputs) {
+        (Err(error), Some(inputs)) if !error.needed_symbols().is_empty() => attempt(model.sizes().shapes_of(inputs)),
+        (outcome, _) => outcome,
+    }
+}
+
+/// A model, taken through the passes that the options ask for.
+pub struct Job {
+    source: Program,
+    pub program: Program,
+    /// With `--weights`, the values of the inputs that were weights.
+    weights: Tensors,
+}
+
+impl Job {
+    pub fn new(model: &Model, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
+        console.doing("reading");
+        let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?;
+        let (mut program, mut weights) = (source.clone(), Tensors::new());
+        if let Some(options) = model.grad_options() {
+            console.doing("differentiating");
+            program = program.grad(&options)?;
+        }
+        if model.passes.weights.is_some() {
+            (program, weights) = program.split_weights()?;
+        }
+        if lowered {
+            console.doing("decomposing");
+            program = program.decompose(&model.passes.keep)?;
+        }
+        if lowered && !model.passes.no_simplify {
+            console.doing("simplifying");
+            program = program.simplify()?;
+        }
+        Ok(Self { source, program, weights })
+    }
+
+    /// The job, and all that it needs to run: the given inputs, and the weights that they do not replace.
+    pub fn with_inputs(model: &Model, given: Tensors, lowered: bool, console: &Console) -> Result<(Self, Tensors)> {
+        let job = unrolling(model, Some(&given), |sizes| Self::new(model, sizes, lowered, console))?;
+        let inputs = job.weights.clone().into_iter().chain(given).collect();
+        Ok((job, inputs))
+    }
+
+    pub fn stage_weights(&self, model: &Model) -> Result<Option<Staged>> {
+        model.passes.weights.as_ref().map(|path| tensors::stage(&self.weights, path)).transpose()
+    }
+
+    pub fn report(&self, model: &Model, console: &Console) -> Result<()> {
+        match (model.passes.stats, model.passes.json) {
+            (false, _) => Ok(()),
+            (true, true) => console.print(report::stats_json(&self.source, &self.program)),
+            (true, false) => console.remark(report::stats(&self.source, &self.program)),
+        }
+    }
+}
+
+impl Model {
+    pub fn sizes(&self) -> Sizes {
+        let shapes = self.passes.shape.iter().fold(Sizes::default(), |sizes, (name, shape)| sizes.shape(name, shape));
+        self.passes.dim.iter().fold(shapes, |sizes, (name, size)| sizes.dim(name, *size))
+    }
+
+    pub fn grad_options(&self) -> Option<GradOptions> {
+        self.passes.grad.then(|| GradOptions { wrt: self.passes.wrt.clone(), of: self.passes.of.clone() })
+    }
+}
+
+impl Data {
+    pub fn load(&self) -> Result<Tensors> {
+        let mut inputs = Tensors::new();
+        for path in &self.input {
+            let is_npy = file::suffix(path) == "npy";
+            match (is_npy, path.to_string_lossy().split_once('=')) {
+                (false, _) => inputs.extend(tensors::load_tensors(path)?),
+                (true, Some((name, file))) => {
+                    inputs.extend([(name.to_owned(), tensors::load_npy(PathBuf::from(file))?)])
+                }
+                (true, None) => {
+                    return Err(error!("a .npy file has no name").help("write -i NAME=FILE.npy").in_file(path));
+                }
+            }
+        }
+        Ok(inputs)
+    }
+
+    pub fn check_options(&self) -> CheckOptions {
+        CheckOptions { seed: self.seed.unwrap_or(0), threads: self.threads, ..CheckOptions::default() }
+    }
+
+    pub fn options(&self) -> RunOptions {
+        RunOptions { seed: self.seed, threads: self.threads, fused: false }
+    }
+}
