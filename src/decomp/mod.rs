@@ -1,7 +1,6 @@
 //! The composites, in a folder for each family. The files beside the folders register and lower them.
 
 pub mod activation;
-pub mod foreign;
 pub mod gradient;
 pub mod image;
 pub mod indexing;

@@ -3,7 +3,6 @@
 use std::rc::Rc;
 
 use super::composites;
-use super::foreign::Foreign;
 use crate::error::{Result, error};
 use crate::ir::{Graph, Keep, Node, Op, Role};
 use crate::values;
@@ -30,9 +29,9 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
 
 /// A call's own name, and that of the op that it was read from. An unknown op holds the second itself.
 fn names_of<'a>(graph: &'a Graph, node: &'a Node) -> [&'a str; 2] {
-    let unknown = if let Op::Call(call) = &node.op { call.op.downcast::<Foreign>() } else { None };
-    let source = unknown.map(|unknown| &unknown.op).or_else(|| graph.source(node.origin).map(|source| &source.op));
-    [node.op_name(), source.map_or(node.op_name(), String::as_str)]
+    let unknown = if let Op::Call(call) = &node.op { call.op.source_op() } else { None };
+    let source = unknown.or_else(|| graph.source(node.origin).map(|source| source.op.as_str()));
+    [node.op_name(), source.unwrap_or(node.op_name())]
 }
 
 /// The name itself if the graph calls it, else our name for it. A misspelt one would keep nothing, silently.

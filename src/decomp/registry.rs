@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 use super::*;
 use crate::error::{Result, ensure};
 use crate::ir::{Composite, Prim};
+use crate::process::fork;
 
 /// Each composite, with its default attributes.
 macro_rules! composites {
@@ -22,12 +23,17 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         activation::HardSigmoid,
         activation::HardSwish,
         activation::Heaviside,
+        activation::IntegerShrink,
         activation::LeakyRelu,
         activation::LogSigmoid,
+        activation::Logit,
+        activation::Maxout,
         activation::Mish,
         activation::Prelu,
         activation::Relu,
         activation::Relu6,
+        activation::ScaledSoftplus,
+        activation::ScaledTanh,
         activation::Selu,
         activation::Shrink,
         activation::Sigmoid,
@@ -35,8 +41,10 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         activation::Softplus,
         activation::Softsign,
         activation::SwiGlu,
+        activation::TanhShrink,
+        activation::Threshold,
+        activation::ThresholdedMish,
         activation::ThresholdedRelu,
-        foreign::Foreign,
         gradient::Invariant,
         gradient::StopGradient,
         image::conv::CausalConv,
@@ -52,8 +60,19 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         image::sample::AffineGrid,
         image::sample::DeformConv,
         image::sample::GridSample,
+        image::unpool::MaxUnpool,
         indexing::crop::Crop,
-        indexing::layout::Extend,
+        indexing::diagonal::Diag,
+        indexing::diagonal::Diagonal,
+        indexing::diagonal::Eye,
+        indexing::pad::CenterCropPad,
+        indexing::pad::Extend,
+        indexing::range::Linspace,
+        indexing::range::Range,
+        indexing::roll::Roll,
+        indexing::tables::Embedding,
+        indexing::tables::UpdateCache,
+        linalg::batched::BatchedGemm,
         linalg::cross::Cross,
         linalg::det::Det,
         linalg::einsum::Einsum,
@@ -64,9 +83,16 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         loss::CrossEntropyWithSoftmax,
         loss::HuberLoss,
         loss::KlDivLoss,
+        loss::LabelSmooth,
         loss::LogLoss,
         loss::NllLoss,
         loss::SigmoidCrossEntropy,
+        math::arithmetic::FloorDivide,
+        math::arithmetic::Lerp,
+        math::arithmetic::LogBase,
+        math::arithmetic::NanExtremum,
+        math::arithmetic::RoundDecimals,
+        math::arithmetic::Trunc,
         math::elementary::Acos,
         math::elementary::Acosh,
         math::elementary::Asin,
@@ -85,7 +111,12 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         norm::Lrn,
         norm::MeanVarianceNorm,
         norm::RmsNorm,
+        quantization::products::IntegerConv,
+        quantization::products::IntegerMatMul,
+        quantization::products::QuantizedConv,
+        quantization::products::QuantizedMatMul,
         quantization::quantize::Dequantize,
+        quantization::quantize::DynamicQuantize,
         quantization::quantize::Quantize,
         quantization::round::RoundToGrid,
         random::Bernoulli,
@@ -111,6 +142,7 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
 
 /// Every composite, by name.
 pub fn composites() -> Vec<Arc<dyn Composite>> {
+    let _fork = fork::postpone();
     let mut all = REGISTRY.read().unwrap_or_else(PoisonError::into_inner).clone();
     all.sort_by(|a, b| a.name().cmp(b.name()));
     all
@@ -118,6 +150,7 @@ pub fn composites() -> Vec<Arc<dyn Composite>> {
 
 /// The composite of this name, with its default attributes.
 pub fn find(name: &str) -> Option<Arc<dyn Composite>> {
+    let _fork = fork::postpone();
     REGISTRY.read().unwrap_or_else(PoisonError::into_inner).iter().find(|op| op.name() == name).cloned()
 }
 
@@ -129,6 +162,7 @@ pub fn find_any(name: &str) -> Option<Arc<dyn Composite>> {
 
 /// Adds a composite of your own, so that the text form can call it by name. Its attributes become the defaults.
 pub fn register(op: impl Composite) -> Result<()> {
+    let _fork = fork::postpone();
     let mut all = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);
     let primitive = !matches!(Prim::from_attributes(op.name(), &[]), Ok(None));
     ensure!(!primitive && all.iter().all(|other| other.name() != op.name()), "the name {:?} is taken", op.name());

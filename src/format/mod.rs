@@ -1,7 +1,9 @@
 //! Reading and writing programs and tensors. Readers only translate: what an op means is in `decomp`.
 
+mod calls;
 pub mod file;
 pub mod foreign;
+mod gguf;
 pub mod onnx;
 pub mod paddle;
 pub mod picture;
@@ -11,9 +13,10 @@ pub mod tensors;
 pub mod text;
 mod unread;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::ir::{Graph, Sizes};
+use crate::ir::{Composite, Graph, Sizes};
 
 /// What a reader must know before it starts.
 #[derive(Clone, Debug, Default)]
@@ -29,4 +32,10 @@ pub struct Imported {
     pub graph: Graph,
     /// The part of the time that went into decoding protobuf or JSON.
     pub decoding: Duration,
+}
+
+/// The composite that a file calls by this name: one of the registry, or a kept ONNX op.
+pub fn find_composite(name: &str) -> Option<Arc<dyn Composite>> {
+    let foreign = || Some(Arc::new(onnx::foreign::Foreign::default()) as Arc<dyn Composite>);
+    crate::decomp::find(name).or_else(|| foreign().filter(|foreign| foreign.name() == name))
 }

@@ -4,16 +4,20 @@
 
 pub mod activation;
 pub mod attention;
+mod broadcast;
 pub mod conv;
 pub mod crop;
 pub mod cross;
 pub mod einsum;
+pub mod elementwise;
 pub mod fourier;
+pub mod indexing;
 pub mod loss;
 pub mod matmul;
 pub mod norm;
 pub mod order;
 pub mod pool;
+pub mod products;
 pub mod quantize;
 pub mod random;
 pub mod recurrent;

@@ -1,11 +1,11 @@
 //! Linear quantisation, one element at a time.
 
-use ndarray::ArrayD;
+use ndarray::{ArrayD, Dimension, IxDyn};
 
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Scalar, Tensor};
 
 /// `round(x) + zero`, clamped to a dtype's range. NaN gives the lowest value.
-fn on_grid(x: f64, zero: f64, dtype: DType) -> f64 {
+pub fn on_grid(x: f64, zero: f64, dtype: DType) -> f64 {
     (x.round_ties_even() + zero).max(dtype.lowest().to_f64()).min(dtype.highest().to_f64())
 }
 
@@ -14,4 +14,65 @@ pub fn round_to_grid(x: &Tensor, zero: Option<&Tensor>, dtype: DType) -> Tensor 
     let zero = zero.map_or_else(|| ArrayD::zeros(&[][..]), Tensor::to_array);
     y.zip_mut_with(&zero, |y, &zero| *y = on_grid(*y, zero, dtype));
     Tensor::from_array(dtype, &y)
+}
+
+/// Which side of a half a number falls on depends on the precision that it is computed in.
+pub fn in_precision(x: f64, dtype: DType) -> f64 {
+    Scalar::Float(x).cast(dtype).to_f64()
+}
+
+/// Which elements share a scale and a zero point: those at one position of `axis`, or with `block`, each run there.
+#[derive(Clone, Copy)]
+pub struct Granularity {
+    pub axis: i64,
+    pub block: usize,
+}
+
+impl Granularity {
+    fn parameter(self, parameter: &Tensor, at: &IxDyn) -> f64 {
+        if parameter.numel() == 1 {
+            return parameter.get(0).to_f64();
+        }
+        let axis = self.axis.rem_euclid(at.ndim() as i64) as usize;
+        if self.block == 0 {
+            return parameter.get(at[axis]).to_f64();
+        }
+        let index = |own: usize| if own == axis { at[own] / self.block } else { at[own] };
+        parameter
+            .get(parameter.shape().iter().enumerate().fold(0, |flat, (own, size)| flat * size + index(own)))
+            .to_f64()
+    }
+
+    /// Applies a function of an element, its scale and its zero point.
+    fn map(self, [x, scale]: [&Tensor; 2], zero: Option<&Tensor>, f: impl Fn(f64, f64, f64) -> f64) -> ArrayD<f64> {
+        let values = x.to_array::<f64>();
+        ArrayD::from_shape_fn(x.shape(), |at| {
+            f(values[&at], self.parameter(scale, &at), zero.map_or(0.0, |zero| self.parameter(zero, &at)))
+        })
+    }
+
+    pub fn quantize(self, operands: [&Tensor; 2], zero: Option<&Tensor>, precision: DType, dtype: DType) -> Tensor {
+        let stored = |x: f64| in_precision(x, precision);
+        let y = self.map(operands, zero, |x, scale, zero| on_grid(stored(stored(x) / stored(scale)), zero, dtype));
+        Tensor::from_array(dtype, &y)
+    }
+
+    pub fn dequantize(self, operands: [&Tensor; 2], zero: Option<&Tensor>, dtype: DType) -> Tensor {
+        Tensor::from_array(dtype, &self.map(operands, zero, |x, scale, zero| (x - zero) * scale))
+    }
+}
+
+/// The bytes, their scale and their zero point.
+pub fn quantize_dynamically(x: &Tensor) -> Vec<Tensor> {
+    let stored = |value: f64| in_precision(value, x.dtype());
+    let values = x.to_vec::<f64>();
+    let least = values.iter().copied().fold(0.0, f64::min);
+    let most = values.iter().copied().fold(0.0, f64::max);
+    let scale = if least == most { 1.0 } else { stored(stored(most - least) / f64::from(u8::MAX)) };
+    let zero = on_grid(stored(-least / scale), 0.0, DType::U8);
+    vec![
+        Tensor::from_scalars(DType::U8, x.shape(), values.iter().map(|x| on_grid(stored(x / scale), zero, DType::U8))),
+        Tensor::from_scalars(x.dtype(), &[], [scale]),
+        Tensor::from_scalars(DType::U8, &[], [zero]),
+    ]
 }

@@ -49,6 +49,12 @@ pub trait Composite: Declaration {
         false
     }
 
+    /// For an op that is carried from a reader to a writer and not understood: the name that its format has for it.
+    #[doc(hidden)]
+    fn source_op(&self) -> Option<&str> {
+        None
+    }
+
     /// Runs its reference kernel, if it has one. `seed` is the run's, for a random op.
     fn fused(&self, _args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {
         None

@@ -124,7 +124,8 @@ fn an_index_out_of_range_fails_the_run() {
 #[test]
 fn external_data_stays_within_the_folder_of_the_model() {
     let root = tempfile::tempdir().unwrap();
-    let (folder, outside) = (root.path().join("model"), root.path().join("outside.bin"));
+    let folder = root.path().join("model");
+    let outside = root.path().join("outside.bin");
     std::fs::create_dir(&folder).unwrap();
     [&outside, &folder.join("inside.bin")].iter().for_each(|file| std::fs::write(file, [0; 12]).unwrap());
     std::os::unix::fs::symlink(&outside, folder.join("link.bin")).unwrap();

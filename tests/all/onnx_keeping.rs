@@ -44,7 +44,8 @@ fn each_composite_is_read_back_from_its_standard_op() {
                     continue;
                 }
             };
-            let (inputs, options) = (inputs_for(&program), unfuse::RunOptions { seed: Some(1), ..Default::default() });
+            let inputs = inputs_for(&program);
+            let options = unfuse::RunOptions { seed: Some(1), ..Default::default() };
             let Ok(expected) = program.call(&inputs, options) else { panic!("{}({sample}) does not run", op.name()) };
             for (found, expected) in back.call(&inputs, options).unwrap().iter().zip_eq(&expected) {
                 let tolerance = if expected.dtype().is_half() { 2e-2 } else { 1e-5 };

@@ -79,7 +79,8 @@ fn group_norm_has_a_weight_for_each_group_in_opset_18() {
 #[test]
 fn a_negative_index_is_hot_only_from_opset_11() {
     let hot = graph(&["i: i64[1]"], &["y"]).list("depth", &[3]).constant("values", floats(&[0.0, 1.0]));
-    let (hot, last) = (hot.op("y = OneHot(i, depth, values)"), [Tensor::new(&[1], vec![-1i64])]);
+    let hot = hot.op("y = OneHot(i, depth, values)");
+    let last = [Tensor::new(&[1], vec![-1i64])];
     assert_eq!(values(hot.clone().model(9).run(&last)), [0.0; 3]);
     assert_eq!(values(hot.model(11).run(&last)), [0.0, 0.0, 1.0]);
 }

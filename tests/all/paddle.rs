@@ -148,7 +148,8 @@ fn bad_programs_are_refused() {
 
 #[test]
 fn weights_that_do_not_fit_the_program_are_refused() {
-    let (folder, whole) = (tempfile::tempdir().unwrap(), std::fs::read(data("style/model.pdiparams")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let whole = std::fs::read(data("style/model.pdiparams")).unwrap();
     std::fs::copy(data("style/model.json"), folder.path().join("model.json")).unwrap();
     let refusal = |weights: &[u8]| {
         std::fs::write(folder.path().join("model.pdiparams"), weights).unwrap();

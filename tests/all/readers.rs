@@ -159,6 +159,17 @@ mod onnx {
     }
 
     #[test]
+    fn a_range_is_shape_arithmetic_unless_it_is_kept() {
+        let bound = |graph: Graph, (name, value): (&str, i64)| graph.constant(name, Tensor::scalar(value));
+        let main =
+            |output| [("a", 1), ("b", 3), ("c", 1)].into_iter().fold(graph(&["x: f32[n, 2, 2]"], &[output]), bound);
+        let model = |output| main(output).op("axes = Range(a, b, c)").op("y = ReduceSum(x, axes)").model(13);
+        assert_eq!(model("y").read().outputs()[0].1.to_string(), "f32[n, 1, 1]");
+        let keeping = ReadOptions { keep: vec!["Range".into()], ..Default::default() };
+        assert_eq!(model("axes").read_with(&keeping).unwrap().op_counts()["range"], 1);
+    }
+
+    #[test]
     fn sizes_with_a_placeholder_for_a_name_may_differ() {
         for name in ["None", "unk", "Unknown", "?", "*"] {
             let model = graph(&[&format!("x: f32[{name}, {name}]")], &["y"]).op("y = Neg(x)").model(8);
@@ -237,6 +248,38 @@ mod paddle {
         let assign = op("assign_out_", &[1, 2], json!({}), &[]);
         let ops = vec![input("x", &[1]), number(0.0, "f32"), assign, op("add", &[2, 3], json!({}), &[])];
         assert_eq!(run(ops, &[floats(&[4.0])]), floats(&[8.0]));
+    }
+
+    #[test]
+    fn a_formula_is_a_composite_that_can_be_kept() {
+        let calls = [
+            ("logit", op("logit", &[1], json!({"eps": 0.1}), &[])),
+            ("maxout", op("maxout", &[1], json!({"groups": 2, "axis": 1}), &[])),
+            ("scaled_tanh", op("stanh", &[1], json!({"scale_a": 2.0, "scale_b": 3.0}), &[])),
+            ("lerp", op("lerp", &[1, 1, 1], json!({}), &[])),
+            ("diag", op("diag", &[1], json!({"offset": 0, "padding_value": 0.0}), &[])),
+            ("gemm", op("addmm", &[1, 1, 1], json!({"alpha": 1.0, "beta": 2.0}), &[])),
+            ("gemm", op("linear_v2", &[1, 1, 1], json!({"transpose_weight": true}), &[])),
+        ];
+        for (name, call) in calls {
+            let kept = load(vec![input("x", &[2, 2]), call]).unwrap().decompose(&[name]).unwrap();
+            assert_eq!(Vec::from_iter(kept.op_counts()), [(name, 1)]);
+        }
+    }
+
+    #[test]
+    fn a_composite_on_sizes_leaves_no_nodes() {
+        let ops = vec![
+            input("x", &[-1, 6]),
+            typed(op("shape64", &[1], json!({}), &[2]), "i64"),
+            number(1.0, "i64"),
+            op("roll", &[2, 3], json!({"axis": [0]}), &[]),
+            op("floor_divide", &[4, 3], json!({}), &[]),
+            op("reshape", &[1, 5], json!({}), &[]),
+        ];
+        let program = load(ops).unwrap();
+        assert_eq!(program.outputs()[0].1.to_string(), "f32[6, x_0]");
+        assert_eq!(Vec::from_iter(program.op_counts()), [("reshape", 1)]);
     }
 
     #[test]

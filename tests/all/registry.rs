@@ -40,8 +40,7 @@ fn is_dynamic(program: &Program) -> bool {
 #[test]
 fn every_composite_is_documented_and_has_samples() {
     for op in composites() {
-        // An op that we do not know has no values to test.
-        assert!(!op.doc().trim().is_empty() && (!op.samples().is_empty() || op.name() == "onnx_op"), "{}", op.name());
+        assert!(!op.doc().trim().is_empty() && !op.samples().is_empty(), "{}", op.name());
     }
 }
 
@@ -50,8 +49,7 @@ fn lowerings_match_fused_kernels() {
     for_each_sample(|program, options| {
         program.check(&CheckOptions { simplify: false, ..options.clone() })?;
         let report = program.check(&options)?;
-        let is_pending = ["quantize", "extend"].iter().any(|name| program.to_string().contains(name));
-        if report.without_kernel.is_empty() || is_pending { Ok(()) } else { Err(Error::new("it has no fused kernel")) }
+        if report.without_kernel.is_empty() { Ok(()) } else { Err(Error::new("it has no fused kernel")) }
     });
 }
 

@@ -61,10 +61,14 @@ macro_rules! activations {
 
 mod complex;
 mod gated;
+mod parametric;
 mod piecewise;
 mod smooth;
 
 pub use complex::ComplexLogSigmoid;
 pub use gated::{GeGlu, SwiGlu};
+pub use parametric::{
+    IntegerShrink, Logit, Maxout, ScaledSoftplus, ScaledTanh, TanhShrink, Threshold, ThresholdedMish,
+};
 pub use piecewise::{Clip, HardSigmoid, HardSwish, Heaviside, LeakyRelu, Prelu, Relu, Relu6, Shrink, ThresholdedRelu};
 pub use smooth::{Celu, Elu, Gelu, LogSigmoid, Mish, Selu, Sigmoid, Silu, Softplus, Softsign};

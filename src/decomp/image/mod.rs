@@ -5,4 +5,6 @@ pub mod pool;
 pub mod region;
 pub mod resize;
 pub mod sample;
+pub mod shuffle;
+pub mod unpool;
 pub mod window;

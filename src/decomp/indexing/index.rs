@@ -7,6 +7,9 @@ use crate::ir::{Expr, Prim, Reduce, Type, keywords, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
 use crate::tensor::{DType, Scalar};
 
+/// How many nodes are looked at for proof that no index is negative.
+const MAX_SEARCHED: usize = 32;
+
 keywords! {
     /// How a scatter joins an update to an element. `mean` counts the element itself once, and rounds integers down.
     pub enum Combine { Replace = "none", Add = "add", Mul = "mul", Max = "max", Min = "min", Mean = "mean" }
@@ -16,7 +19,7 @@ keywords! {
 fn never_negative(indices: Expr) -> bool {
     let graph = indices.builder().graph();
     let mut pending = vec![indices.value()];
-    for _ in 0..32 {
+    for _ in 0..MAX_SEARCHED {
         let Some(value) = pending.pop() else { return true };
         let node = &graph[value];
         match node.prim() {
@@ -41,7 +44,8 @@ fn never_negative(indices: Expr) -> bool {
 /// Indices into an axis of `size`, as i64 and counted from its start.
 pub fn wrapped(indices: Expr, size: Dim) -> Result<Expr> {
     ensure!(indices.dtype().is_integer(), "the indices must be integers, but they are {}", indices.ty());
-    let (settled, indices) = (never_negative(indices), indices.cast(DType::I64));
+    let settled = never_negative(indices);
+    let indices = indices.cast(DType::I64);
     Ok(if settled { indices } else { select(indices.lt(0), indices + size, indices) })
 }
 
@@ -65,8 +69,7 @@ pub fn take<'g>(x: Expr<'g>, indices: Expr<'g>, axis: usize) -> Result<Expr<'g>>
 fn corner<'g>(x: Expr<'g>, indices: Expr<'g>, axis: usize) -> Result<Expr<'g>> {
     ensure!(indices.rank() == x.rank(), "{} and the indices {} must have one rank", x.ty(), indices.ty());
     let sizes = indices.shape().with(axis, x.dim(axis));
-    let corner = x.slice(sizes.map(|_| Dim::ZERO), sizes, &Axes::from_elem(1, x.rank()));
-    x.builder().status().map(|()| corner)
+    Ok(x.slice(sizes.map(|_| Dim::ZERO), sizes, &Axes::from_elem(1, x.rank())))
 }
 
 /// `result[a, i, r] = x[a, indices[a, i, r], r]`. Off the axis, the indices may be smaller than x.
@@ -83,7 +86,8 @@ pub fn scatter_elements<'g>(
     combine: Combine,
 ) -> Result<Expr<'g>> {
     let part = corner(x, indices, axis)?;
-    let (indices, updates) = (wrapped(indices, x.dim(axis))?, updates.assume_shape(indices.shape()));
+    let updates = updates.assume_shape(indices.shape());
+    let indices = wrapped(indices, x.dim(axis))?;
     let changed = combined(part, updates, combine, |x, updates, op| x.put_along(indices, updates, axis, op));
     if part.shape() == x.shape() {
         return Ok(changed);
@@ -96,7 +100,8 @@ pub fn scatter_elements<'g>(
 /// x with the axes that the tuples `indices[.., k]` address as one, and each tuple as an index into that.
 fn flat_tuples<'g>(x: Expr<'g>, indices: Expr<'g>, batch: usize) -> Result<(Expr<'g>, Expr<'g>)> {
     ensure!(batch < indices.rank(), "the indices {} must have an axis after {batch} batch axes", indices.ty());
-    let (builder, last) = (x.builder(), indices.rank() - 1);
+    let builder = x.builder();
+    let last = indices.rank() - 1;
     let length = indices.dim(last).require_known("the length of an index tuple")? as usize;
     ensure!(batch + length <= x.rank(), "tuples of {length} indices are too long for {}", x.ty());
     let mut flat = builder.full(Type::new(DType::I64, indices.shape().without(&[last])), 0);
@@ -139,14 +144,16 @@ fn combined<'g>(
         Combine::Max => reduced(Reduce::Max),
         Combine::Min => reduced(Reduce::Min),
         Combine::Mean => {
-            let (x, updates) = (x.cast(wide), updates.cast(wide));
+            let x = x.cast(wide);
+            let updates = updates.cast(wide);
             let sum = |x, updates| scatter(x, updates, Some(Reduce::Sum));
             let count = sum(x.full_like(1), updates.full_like(1));
             if wide.is_float() {
                 sum(x, updates) / count
             } else {
                 // The halves of each number are summed apart, so that the mean of large integers cannot overflow.
-                let (high, low) = (sum(x >> 32, updates >> 32), sum(x & 0xffff_ffff_i64, updates & 0xffff_ffff_i64));
+                let high = sum(x >> 32, updates >> 32);
+                let low = sum(x & 0xffff_ffff_i64, updates & 0xffff_ffff_i64);
                 let carried = floor_mod(high, count);
                 (((high - carried) / count) << 32) + ((carried << 32) + low) / count
             }
@@ -163,6 +170,7 @@ pub fn one_hot(indices: Expr, depth: Dim, axis: usize) -> Expr {
 
 /// Reverses the first `lengths[b]` steps of each sequence in `x[B, T, ..]`.
 pub fn reverse_sequences<'g>(x: Expr<'g>, lengths: Expr<'g>) -> Expr<'g> {
-    let (step, lengths) = (x.builder().iota(x.dim(1)), lengths.assume_shape([x.dim(0)].into()).unsqueeze(&[1]));
+    let step = x.builder().iota(x.dim(1));
+    let lengths = lengths.assume_shape([x.dim(0)].into()).unsqueeze(&[1]);
     x.gather(select(step.lt(lengths), lengths - 1 - step, step), 1, 1)
 }

@@ -1,12 +1,10 @@
-//! Reshaping, slicing, padding and tiling as the frameworks state them: with sizes to infer and bounds to clamp.
+//! Reshaping, slicing, tiling and splitting as the frameworks state them: with sizes to infer and bounds to clamp.
 
-use itertools::{Itertools, izip};
+use itertools::Itertools;
 
-use crate::decomp::math::elementary::floor_mod;
-use crate::error::{Error, Result, bail, ensure};
-use crate::ir::{Args, Composite, Expr, Operand, Values, concat, keywords, select};
+use crate::error::{Error, Result, ensure};
+use crate::ir::Expr;
 use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};
-use crate::{composite, values};
 
 /// A bound this far out stands for the end of a dynamic axis, as `i32::MAX` does in some exporters.
 const FAR: i64 = 1_000_000_000;
@@ -43,13 +41,11 @@ pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<E
     Ok(x.reshape(decoded(rest).collect::<Shape>()))
 }
 
-/// The axes that a squeeze without a list drops. A dynamic size that may be 1 has to be known.
-pub fn axes_of_size_one(shape: Shape) -> Result<Axes> {
-    let undecided = shape.iter().filter(|size| size.equals(1).is_none());
-    for size in undecided {
-        size.require_known("a size that may be squeezed")?;
-    }
-    Ok(shape.iter().positions(|size| size.equals(1) == Some(true)).collect())
+/// The axes that a squeeze without a list drops. `known` is asked for each dynamic size that may be 1.
+pub fn axes_of_size_one(shape: Shape, known: impl Fn(Dim) -> Result<i64>) -> Result<Axes> {
+    let is_one = |&size: &Dim| size.equals(1).map_or_else(|| known(size).map(|size| size == 1), Ok);
+    let ones: Vec<bool> = shape.iter().map(is_one).try_collect()?;
+    Ok(ones.into_iter().positions(|is_one| is_one).collect())
 }
 
 /// A size that is computed from other sizes means itself. One that is read from an input may be a code.
@@ -78,103 +74,18 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
         }
         _ => Ok((bound + size * bound.less_than(0)).maximum(0)),
     };
-    let (start, end) = (from_start(bounds[0])?, from_start(bounds[1])?);
+    let start = from_start(bounds[0])?;
+    let end = from_start(bounds[1])?;
     let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;
     let count = (end.minimum(size) - start).div_ceil(step).maximum(0);
     Ok(x.strided(axis, start.minimum(size), count, step))
 }
 
-/// Cuts off what negative amounts of padding remove, and gives the amounts that are left to add.
-fn crop_negative(x: Expr, low: Shape, high: Shape) -> Result<(Expr, Shape, Shape)> {
-    ensure!([low.len(), high.len()] == [x.rank(); 2], "{} needs two amounts of padding for each axis", x.ty());
-    let removed = |amounts: Shape| amounts.map(|amount| (-amount).maximum(0));
-    let sizes: Shape =
-        izip!(x.shape().dims(), removed(low).dims(), removed(high).dims()).map(|(&n, a, b)| n - a - b).collect();
-    let cropped = x.slice(removed(low), sizes, &Axes::from_elem(1, x.rank()));
-    x.builder().status().map(|()| (cropped, low.map(|amount| amount.maximum(0)), high.map(|amount| amount.maximum(0))))
-}
-
-/// Surrounds x with a 0-D value. A negative amount cuts off that much, of the other end's padding too if need be.
-pub fn pad_constant<'g>(x: Expr<'g>, low: Shape, high: Shape, value: impl Into<Operand<'g>>) -> Result<Expr<'g>> {
-    let added = |amounts: Shape| amounts.map(|amount| amount.maximum(0));
-    let padded = x.pad(added(low), added(high), value);
-    x.builder().status()?;
-    Ok(crop_negative(padded, low, high)?.0)
-}
-
-keywords! {
-    /// What continues an axis: its mirror image without the edge, its edge, or its other end.
-    pub enum Extension { Reflect = "reflect", Edge = "edge", Wrap = "wrap" }
-}
-
-composite! {
-    /// Pads each axis by `low` and `high` with x's own elements. A negative amount crops first.
-    pub struct Extend: "extend"("x") {
-        low: Shape = Shape::scalar(),
-        high: Shape = Shape::scalar(),
-        mode: Extension = Extension::Reflect,
-    }
-}
-
-impl Extend {
-    /// What goes before and after an axis, where each is sure to be one slice of it.
-    fn margins<'g>(&self, x: Expr<'g>, axis: usize, low: Dim, high: Dim) -> Option<[Expr<'g>; 2]> {
-        let size = x.dim(axis);
-        let fit = |room: Dim| low.maximum(high).surely_at_most(room);
-        let repeated =
-            |position: Dim, count: Dim| x.narrow(axis, position, 1).broadcast_to(x.shape().with(axis, count));
-        match self.mode {
-            Extension::Edge => Some([repeated(Dim::ZERO, low), repeated(size - 1, high)]),
-            Extension::Wrap => fit(size).then(|| [x.narrow(axis, size - low, low), x.narrow(axis, 0, high)]),
-            Extension::Reflect => fit(size - 1).then(|| {
-                [x.narrow(axis, 1, low), x.narrow(axis, size - 1 - high, high)].map(|part| part.reverse(&[axis]))
-            }),
-        }
-    }
-}
-
-impl Composite for Extend {
-    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let ((mut x, low, high), builder) = (crop_negative(args.get(0), self.low, self.high)?, args.builder());
-        for (axis, (&size, &low, &high)) in izip!(x.shape().dims(), low.dims(), high.dims()).enumerate() {
-            if low == 0 && high == 0 {
-                continue;
-            }
-            let has_elements = Guard::AtMost((low + high).minimum(1), size);
-            builder.require(has_elements, || format!("axis {axis} has no element to pad with"))?;
-            if let Some(parts) = self.margins(x, axis, low, high) {
-                x = concat(&[parts[0], x, parts[1]], axis);
-                continue;
-            }
-            let (position, last) = (builder.iota(low + size + high) - low, size - 1);
-            let source = if self.mode == Extension::Wrap {
-                floor_mod(position, builder.size(size))
-            } else {
-                let within = position.abs() % (last * 2).maximum(1);
-                within.minimum(-within + last * 2)
-            };
-            x = x.gather(source, axis, 0);
-        }
-        Ok(values![x])
-    }
-
-    fn samples(&self) -> &[&str] {
-        &[
-            "f32[3, 4]; low=[1, 2], high=[2, 5]",
-            "f32[n, 3]; low=[1, -1], high=[2, 1], mode=edge",
-            "f32[n, 2]; low=[3, 1], high=[1, 2], mode=wrap",
-        ]
-    }
-
-    fn sources(&self) -> &[&str] {
-        &["onnx:Pad", "paddle:pad3d"]
-    }
-}
-
 /// Repeats the whole of each axis.
 pub fn tile<'g>(x: Expr<'g>, repeats: &[Dim]) -> Result<Expr<'g>> {
     ensure!(repeats.len() == x.rank(), "{} needs a number of repeats for each axis, not {repeats:?}", x.ty());
-    let (mut copies, mut own) = (Vec::new(), Axes::new());
+    let mut copies = Vec::new();
+    let mut own = Axes::new();
     for (&count, &size) in repeats.iter().zip(x.shape().dims()) {
         copies.extend((count != 1).then_some(count));
         own.push(copies.len());
@@ -182,33 +93,6 @@ pub fn tile<'g>(x: Expr<'g>, repeats: &[Dim]) -> Result<Expr<'g>> {
     }
     let tiled: Shape = repeats.iter().zip(x.shape().dims()).map(|(&count, size)| count * size).collect();
     Ok(x.broadcast_in(copies.into(), &own).reshape(tiled))
-}
-
-/// Zeros what lies below (for `upper`) or above the diagonal that is `offset` to the right of the main one.
-pub fn triangle<'g>(x: Expr<'g>, offset: Expr<'g>, upper: bool) -> Result<Expr<'g>> {
-    ensure!(x.rank() >= 2, "x must hold matrices, but it is {}", x.ty());
-    let [row, column] = [2, 1].map(|from_end| x.builder().iota(x.dim(x.rank() - from_end)));
-    let diagonal = column - row.unsqueeze(&[1]);
-    Ok(select(if upper { diagonal.ge(offset) } else { diagonal.le(offset) }, x, 0))
-}
-
-/// Moves channels of `x[N, C, H, W]` into square blocks of pixels, or with `inverse` back again.
-/// With `channel_major`, the channels that make one block are adjacent.
-pub fn depth_to_space(x: Expr, block: i64, channel_major: bool, inverse: bool) -> Result<Expr> {
-    let Some(&[batch, channels, height, width]) = x.shape().dims().as_array() else {
-        bail!("x must be [N, C, H, W], but it is {}", x.ty());
-    };
-    ensure!(block > 0, "the block size must be positive, but it is {block}");
-    let block = Dim::from(block);
-    let order: &[usize] = if channel_major { &[0, 1, 4, 2, 5, 3] } else { &[0, 3, 4, 1, 5, 2] };
-    if inverse {
-        let (height, width) = (height / block, width / block);
-        let blocks = x.reshape([batch, channels, height, block, width, block]);
-        return Ok(blocks.untranspose(order).reshape([batch, channels * block * block, height, width]));
-    }
-    let channels = channels / (block * block);
-    let split = if channel_major { [channels, block, block] } else { [block, block, channels] };
-    Ok(x.split_axis(1, &split).transpose(order).reshape([batch, channels, height * block, width * block]))
 }
 
 /// Cuts an axis into parts of these sizes, which must fill it.

@@ -1,88 +1,77 @@
-//! Evenly spaced numbers, and how many of them lie between two bounds.
+//! Evenly spaced numbers.
 
-use crate::decomp::math::elementary::ceil;
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
-use crate::ir::Expr;
-use crate::shape::{Dim, Guard, Shape};
-use crate::tensor::DType;
+use crate::fused::indexing as kernel;
+use crate::ir::{Args, Composite, Expr, Values};
+use crate::shape::{Dim, Shape};
+use crate::tensor::{DType, Tensor};
+use crate::{composite, values};
 
-/// A count is followed at compile time only if it is exact for sizes of at least this many bits.
-const SIZE_BITS: u32 = 16;
+composite! {
+    /// `start + i step` for each `i` below `count`, from two 0-D numbers.
+    pub struct Range: "range"("start", "step") { count: Dim = Dim::ONE }
 
-/// The 0-D start, limit and step of a range.
-pub struct Bounds<'g>([Expr<'g>; 3]);
+    /// `count` evenly spaced numbers from the 0-D `start` to `end`, both included, in the dtype of `start`.
+    pub struct Linspace: "linspace"("start", "end") { count: Dim = Dim::ONE }
+}
 
-impl<'g> Bounds<'g> {
-    pub fn new(start: Expr<'g>, limit: Expr<'g>, step: Expr<'g>) -> Result<Self> {
-        let same = start.dtype() == limit.dtype() && start.dtype() == step.dtype();
-        ensure!(same, "its bounds must have one dtype, but they are {}, {} and {}", start.ty(), limit.ty(), step.ty());
-        let builder = start.builder();
-        let bounds = [start, limit, step].map(|bound| bound.reshape(Shape::scalar()));
-        builder.status()?;
-        Ok(Self(bounds.map(|bound| bound.constant().map_or(bound, |value| builder.constant(value)))))
-    }
+fn is_constantly(x: Expr, number: f64) -> bool {
+    x.splat().is_some_and(|value| value.to_f64() == number)
+}
 
-    /// `ceil((limit - start) / step)`, with floats divided in `precision`. The inner error is a bound that keeps the
-    /// count from being known.
-    pub fn count(&self, precision: DType) -> Result<Result<Dim, Expr<'g>>> {
-        let Self(bounds @ [start, ..]) = *self;
-        let Some(dynamic) = bounds.into_iter().find(|bound| bound.constant().is_none()) else {
-            return self.constant_count(precision).map(Ok);
-        };
-        let exact_bits = if precision == DType::F64 { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS };
-        let mut fractions = [(Dim::ZERO, 1); 3];
-        for (fraction, bound) in fractions.iter_mut().zip(bounds) {
-            match binary_fraction(bound, exact_bits - SIZE_BITS) {
-                Some(found) => *fraction = found,
-                None => return Ok(Err(if bound.constant().is_some() { dynamic } else { bound })),
-            }
-        }
-        let unit = fractions.iter().fold(1, |unit, &(_, denominator)| unit.max(denominator));
-        let [first, limit, step] = fractions.map(|(numerator, denominator)| numerator * (unit / denominator));
-        ensure!(step != 0, "its step must not be 0");
-        let span = limit - first;
-        if unit > 1 {
-            // Below this, no quotient is near enough to an integer to be rounded to it.
-            let is_exact = Guard::AtMost(span.maximum(-span), Dim::from(1i64 << exact_bits));
-            start.builder().require(is_exact, || "it is too long to count exactly".to_owned())?;
-        }
-        // Sizes divide rounding down.
-        Ok(Ok((-(-span / step)).maximum(0)))
-    }
-
-    fn constant_count(&self, precision: DType) -> Result<Dim> {
-        let value = |x: Expr| x.constant().expect("the bounds are constants").get(0);
-        let [start, limit, step] = self.0;
-        let count = if start.dtype().is_float() {
-            let [start, limit, step] = self.0.map(|bound| bound.cast(precision));
-            value(ceil((limit - start) / step)).to_f64()
-        } else {
-            let [start, limit, step] = [start, limit, step].map(|bound| i128::from(value(bound)));
-            ensure!(step != 0, "its step must not be 0");
-            ((limit - start + step - step.signum()) / step) as f64
-        };
-        ensure!(count.is_finite(), "its bounds must be finite, and its step must not be 0");
-        Ok(Dim::from(count.max(0.0) as i64))
-    }
-
-    /// `start + i step` for the first `count` values of `i`.
-    pub fn steps(&self, count: Dim) -> Expr<'g> {
-        let [start, _, step] = self.0.map(Expr::widened);
-        let is = |x: Expr, number: f64| x.splat().is_some_and(|value| value.to_f64() == number);
-        let positions = start.builder().iota(count).cast_like(start);
-        let offsets = if is(step, 1.0) { positions } else { positions * step };
-        if is(start, 0.0) { offsets } else { offsets + start }.cast_like(self.0[0])
+impl Range {
+    /// The numbers at these positions.
+    pub fn at<'g>(positions: Expr<'g>, start: Expr<'g>, step: Expr<'g>) -> Expr<'g> {
+        let positions = positions.cast(start.dtype().widened());
+        let offsets = if is_constantly(step, 1.0) { positions } else { positions * step.widened() };
+        if is_constantly(start, 0.0) { offsets } else { offsets + start.widened() }.cast_like(start)
     }
 }
 
-/// A number as a size over a power of two of at most `bits` bits, which a float holds without rounding.
-fn binary_fraction(number: Expr, bits: u32) -> Option<(Dim, i64)> {
-    let mut denominators = (0..=bits).map(|power| 1i64 << power);
-    if let Some(value) = number.constant().filter(|value| value.dtype().is_float()) {
-        let scaled = |denominator: i64| value.get(0).to_f64() * denominator as f64;
-        let denominator = denominators.find(|&denominator| scaled(denominator).fract() == 0.0)?;
-        return Some((Dim::from(scaled(denominator) as i64), denominator));
+impl Composite for Range {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let [start, step] = ["start", "step"].map(|name| args.get(name).assume_shape(Shape::scalar()));
+        ensure!(
+            start.dtype() == step.dtype(),
+            "start and step must have one dtype, not {} and {}",
+            start.ty(),
+            step.ty()
+        );
+        Ok(values![Self::at(args.builder().iota(self.count), start, step)])
     }
-    let [numerator, denominator] = number.widened().fractions()?[0];
-    Some((numerator, denominators.find(|&power| denominator == power)?))
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        Some(Ok(vec![kernel::range(arg("start")?, arg("step")?, self.count.known()? as usize)]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[], f32[]; count=5", "i64[] in 4e17..9e17, i64[] in -9..9; count=3"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:Range", "paddle:arange"]
+    }
+}
+
+impl Composite for Linspace {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let [start, end] = ["start", "end"].map(|name| args.get(name).assume_shape(Shape::scalar()).cast(DType::F64));
+        let positions = args.builder().iota(self.count).cast(DType::F64);
+        Ok(values![(positions * (end - start) / (self.count - 1).maximum(1) + start).cast_like(args.get("start"))])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        Some(Ok(vec![kernel::linspace(arg("start")?, arg("end")?, self.count.known()? as usize)]))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[], f32[]; count=4", "i32[] in -9..0, i32[] in 20..40; count=7", "f64[], f64[]"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["paddle:linspace"]
+    }
 }

@@ -1,5 +1,6 @@
 //! Products and other linear algebra.
 
+pub mod batched;
 pub mod cross;
 pub mod det;
 pub mod einsum;

@@ -2,9 +2,11 @@
 
 mod classes;
 mod pointwise;
+mod smoothing;
 
 pub use classes::{CrossEntropy, CrossEntropyWithSoftmax, NllLoss};
 pub use pointwise::{BceLoss, HuberLoss, KlDivLoss, LogLoss, SigmoidCrossEntropy};
+pub use smoothing::LabelSmooth;
 
 use crate::fused::loss::Terms;
 use crate::ir::{Expr, keywords};

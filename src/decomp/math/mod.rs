@@ -1,3 +1,4 @@
 //! Elementwise mathematics that is no activation.
 
+pub mod arithmetic;
 pub mod elementary;

@@ -1,11 +1,13 @@
 //! Linear quantisation: a float is `scale * (integer - zero)`.
 
-pub use super::round::saturated;
+use super::round::saturated;
 use crate::decomp::gradient::StopGradient;
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
+use crate::fused::quantize::{self as kernel, Granularity};
 use crate::ir::{Args, Composite, Expr, Values, select};
-use crate::shape::{Dim, Shape, resolve_axis};
-use crate::tensor::DType;
+use crate::shape::{Shape, resolve_axis};
+use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
 composite! {
@@ -20,6 +22,10 @@ composite! {
 
     /// `(x - zero) * scale` in `dtype`, with the scale laid out as for `quantize`.
     pub struct Dequantize: "dequantize"("x", "scale", "zero?") { dtype: DType = DType::F32, axis: i64 = 1, block: usize = 0 }
+
+    /// `y, scale, zero`: `x` as u8 over its own range, which is widened to hold 0. As in PyTorch, the range is a constant
+    /// to the gradient.
+    pub struct DynamicQuantize: "dynamic_quantize"("x") {}
 }
 
 /// A scale or a zero point, laid over a tensor of this shape.
@@ -37,14 +43,27 @@ fn laid_over(parameter: Expr, shape: Shape, axis: i64, block: usize) -> Result<E
     Ok(repeated.reshape(shape.with(axis, blocks * block)).narrow(axis, 0, shape[axis]))
 }
 
+impl Quantize {
+    fn precision(&self, scale: DType) -> DType {
+        Some(self.precision.unwrap_or(scale)).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64)
+    }
+}
+
 impl Composite for Quantize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, scale) = (args.get(0), args.get(1));
+        let [x, scale] = ["x", "scale"].map(|name| args.get(name));
         ensure!(self.dtype.is_integer() && self.dtype.size() <= 2, "it cannot quantise to {}", self.dtype);
         let laid = |parameter| laid_over(parameter, x.shape(), self.axis, self.block);
-        let precision = self.precision.or(Some(scale.dtype())).filter(|dtype| dtype.is_float()).unwrap_or(DType::F64);
+        let precision = self.precision(scale.dtype());
         let ratio = x.cast(precision) / laid(scale.cast(precision))?;
-        Ok(values![saturated(ratio, args.optional(2).map(laid).transpose()?, self.dtype)])
+        Ok(values![saturated(ratio, args.optional("zero").map(laid).transpose()?, self.dtype)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        let precision = self.precision(arg("scale")?.dtype());
+        let granularity = Granularity { axis: self.axis, block: self.block };
+        Some(Ok(vec![granularity.quantize([arg("x")?, arg("scale")?], arg("zero"), precision, self.dtype)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -58,11 +77,20 @@ impl Composite for Quantize {
 
 impl Composite for Dequantize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, wide) = (args.get(0), self.dtype.widened());
+        let x = args.get("x");
+        let wide = self.dtype.widened();
         ensure!(x.dtype().is_integer() && self.dtype.is_float(), "it cannot turn {} into {}", x.ty(), self.dtype);
         let laid = |parameter: Expr<'g>| laid_over(parameter.cast(wide), x.shape(), self.axis, self.block);
-        let centred = args.optional(2).map(laid).transpose()?.map_or(x.cast(wide), |zero| x.cast(wide) - zero);
-        Ok(values![(centred * laid(args.float(1)?)?).cast(self.dtype)])
+        let centred = args.optional("zero").map(laid).transpose()?.map_or(x.cast(wide), |zero| x.cast(wide) - zero);
+        Ok(values![(centred * laid(args.float("scale")?)?).cast(self.dtype)])
+    }
+
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        let arg = by_name(self, args);
+        // Central differences pass f64 for every float, and a result in a narrower `dtype` would drown their step.
+        let scale = arg("scale").filter(|scale| scale.dtype() != DType::F64 || self.dtype == DType::F64)?;
+        let granularity = Granularity { axis: self.axis, block: self.block };
+        Some(Ok(vec![granularity.dequantize([arg("x")?, scale], arg("zero"), self.dtype)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -74,17 +102,25 @@ impl Composite for Dequantize {
     }
 }
 
-/// x as u8 over its own range, widened to hold 0, with the scale and the zero point. As in PyTorch, the range is
-/// a constant to the gradient.
-pub fn quantize_dynamically(x: Expr) -> [Expr; 3] {
-    let observed = x.call(StopGradient {});
-    let [low, high] = [-observed, observed].map(|x| x.max(&x.axes()).maximum(0.0));
-    let scale = select((high + low).eq(0.0), 1.0, (high + low) / 255.0);
-    let zero = saturated(low / scale, None, DType::U8);
-    [saturated(x / scale, Some(zero), DType::U8), scale, zero]
-}
+impl Composite for DynamicQuantize {
+    fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
+        let x = args.float("x")?;
+        let observed = x.call(StopGradient {});
+        let [low, high] = [-observed, observed].map(|x| x.max(&x.axes()).maximum(0.0));
+        let scale = select((high + low).eq(0.0), 1.0, (high + low) / f64::from(u8::MAX));
+        let zero = saturated(low / scale, None, DType::U8);
+        Ok(values![saturated(x / scale, Some(zero), DType::U8), scale, zero])
+    }
 
-/// The float type in which this many products of two differences of bytes add up exactly.
-pub fn exact_for_products(count: Dim) -> DType {
-    if (count * 255 * 255).surely_at_most(1 << f32::MANTISSA_DIGITS) { DType::F32 } else { DType::F64 }
+    fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
+        Some(Ok(kernel::quantize_dynamically(args[0].as_ref()?)))
+    }
+
+    fn samples(&self) -> &[&str] {
+        &["f32[2, 3]", "f32[n, 4] in 1..9"]
+    }
+
+    fn sources(&self) -> &[&str] {
+        &["onnx:DynamicQuantizeLinear"]
+    }
 }

@@ -1,12 +1,17 @@
 //! ONNX, in and out.
 
+pub mod foreign;
 mod kept;
 mod metadata;
+mod ops;
 pub mod proto;
 mod read;
+mod subgraphs;
+mod tensors;
 mod write;
 
-pub use read::{read, supported};
+pub use ops::supported;
+pub use read::read;
 pub use write::write;
 
 /// The newest opset whose ops we know.

@@ -15,7 +15,7 @@ use std::time::Instant;
 use indexmap::IndexMap;
 use itertools::Itertools;
 
-use self::program::Op;
+use self::program::Operation;
 use self::scope::Scope;
 use self::site::Site;
 use super::{Imported, ReadOptions};
@@ -37,9 +37,9 @@ pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported
 }
 
 /// The rule of each op, or `None` for one of the program's own structure. One error lists all that are unknown.
-fn rules(ops: &[Op], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
+fn rules(ops: &[Operation], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
     let mut unknown: IndexMap<String, usize> = IndexMap::new();
-    let rule = |op: &Op| {
+    let rule = |op: &Operation| {
         let is_complex = scope.involves_complex(op);
         let rule = ops::find(&op.name, is_complex);
         if rule.is_none() && !matches!(op.name.as_str(), "data" | "parameter" | "fetch") {
@@ -59,7 +59,7 @@ fn rules(ops: &[Op], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
         .command_help(format_args!("neither --keep nor --dim helps with these; {other_way}")))
 }
 
-fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
+fn import(ops: &[Operation], path: &Path, options: &ReadOptions) -> Result<Graph> {
     let builder = Builder::new();
     let mut scope = Scope::new(ops);
     let rules = rules(ops, &scope)?;
@@ -71,7 +71,7 @@ fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
     for (position, (op, rule)) in ops.iter().zip(rules).enumerate() {
         let layer = op.text("struct_name").unwrap_or_default();
         builder.begin(format!("{}{}_{position}", layer.trim_start_matches('/'), op.name), &op.name);
-        let site = Site::new(op, &builder, &scope);
+        let site = Site::new(op, &builder, &scope, &options.keep);
         let mut translate = || match (rule, op.name.as_str()) {
             (Some(rule), _) => rule(&site),
             (None, "data") => {
@@ -98,7 +98,7 @@ fn import(ops: &[Op], path: &Path, options: &ReadOptions) -> Result<Graph> {
     builder.finish(outputs.into_values())
 }
 
-fn declared_input(op: &Op) -> Result<(String, Type)> {
+fn declared_input(op: &Operation) -> Result<(String, Type)> {
     let name = op.text("name")?.to_owned();
     let Some((declared, dtype)) = op.outputs.first().and_then(|output| Some((output, output.dtype?))) else {
         bail!("input {name:?} is not a tensor of a supported dtype")

@@ -10,7 +10,7 @@ use crate::tensor::{DType, Scalar};
 /// The number of a value. 0 is an operand that is left out.
 pub type Id = i64;
 
-pub struct Op {
+pub struct Operation {
     /// Without its dialect, and without the `_` of an op that works in place. A weight is `parameter`.
     pub name: String,
     pub attributes: Vec<(String, Attr)>,
@@ -34,7 +34,7 @@ pub struct Output {
 #[derive(Deserialize)]
 struct File {
     base_code: Header,
-    program: Program,
+    program: SavedProgram,
 }
 
 #[derive(Deserialize)]
@@ -43,7 +43,7 @@ struct Header {
 }
 
 #[derive(Deserialize)]
-struct Program {
+struct SavedProgram {
     regions: [Region; 1],
 }
 
@@ -54,11 +54,11 @@ struct Region {
 
 #[derive(Deserialize)]
 struct Block {
-    ops: Vec<Op>,
+    ops: Vec<Operation>,
 }
 
 #[derive(Deserialize)]
-struct SavedOp {
+struct SavedOperation {
     #[serde(rename = "#")]
     name: String,
     #[serde(rename = "A", default)]
@@ -77,7 +77,7 @@ struct SavedInput {
     id: Id,
 }
 
-pub fn decode(bytes: &[u8]) -> Result<Vec<Op>> {
+pub fn decode(bytes: &[u8]) -> Result<Vec<Operation>> {
     let File { base_code, program } = serde_json::from_slice(bytes).map_err(|cause| {
         error!("it is not a Paddle program: {cause}").help("give the .json file that paddle.jit.save wrote")
     })?;
@@ -86,13 +86,13 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Op>> {
     Ok(ops)
 }
 
-impl<'de> Deserialize<'de> for Op {
+impl<'de> Deserialize<'de> for Operation {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::new(SavedOp::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        Self::new(SavedOperation::deserialize(deserializer)?).map_err(serde::de::Error::custom)
     }
 }
 
-impl SavedOp {
+impl SavedOperation {
     fn stops_gradient(&self, position: usize) -> bool {
         // A weight's flags are numbers: persistable, stop_gradient and trainable.
         if self.name == "p" {
@@ -103,8 +103,8 @@ impl SavedOp {
     }
 }
 
-impl Op {
-    fn new(saved: SavedOp) -> Result<Self> {
+impl Operation {
+    fn new(saved: SavedOperation) -> Result<Self> {
         let inputs = saved.inputs.iter().map(|input| input.id).collect();
         let outputs = saved.outputs.as_array().map_or(std::slice::from_ref(&saved.outputs), Vec::as_slice);
         let outputs = outputs.iter().filter(|output| !output.is_null()).enumerate();

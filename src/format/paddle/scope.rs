@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::program::{Id, Op, Output};
+use super::program::{Id, Operation, Output};
 use crate::decomp::gradient::StopGradient;
 use crate::ir::{Expr, Values};
 use crate::values;
@@ -17,7 +17,7 @@ pub struct Scope<'g> {
 }
 
 impl<'g> Scope<'g> {
-    pub fn new(ops: &[Op]) -> Self {
+    pub fn new(ops: &[Operation]) -> Self {
         let outputs = ops.iter().flat_map(|op| &op.outputs);
         Self {
             values: FxHashMap::default(),
@@ -40,12 +40,12 @@ impl<'g> Scope<'g> {
     }
 
     /// Whether an op takes or gives complex numbers.
-    pub fn involves_complex(&self, op: &Op) -> bool {
+    pub fn involves_complex(&self, op: &Operation) -> bool {
         op.inputs.iter().any(|&id| self.is_complex(id)) || op.outputs.iter().any(|output| output.is_complex)
     }
 
     /// A list takes all the results. Outputs that a rule does not give stay undefined.
-    pub fn define(&mut self, op: &Op, results: Values<'g>) {
+    pub fn define(&mut self, op: &Operation, results: Values<'g>) {
         // Later ops may read what it wrote by the number of the tensor that it wrote into.
         if let ("assign_out", &[_, target @ (1..)]) = (op.name.as_str(), &op.inputs[..]) {
             self.values.insert(target, results.clone());
@@ -57,7 +57,7 @@ impl<'g> Scope<'g> {
     }
 
     /// Paddle flags all that follows from flagged values too, so a flag is a cut only where an operand has none.
-    fn insert(&mut self, op: &Op, output: &Output, mut tensors: Values<'g>) {
+    fn insert(&mut self, op: &Operation, output: &Output, mut tensors: Values<'g>) {
         if !output.stops_gradient {
             self.differentiable.insert(output.id);
         } else if op.name != "share_data" && op.inputs.iter().any(|id| self.differentiable.contains(id)) {

@@ -1,8 +1,11 @@
 //! One op where it is applied: its operands as expressions, sizes or numbers, and its attributes.
 
-use super::program::{Id, Op, Output};
+use std::sync::Arc;
+
+use super::program::{Id, Operation, Output};
 use super::scope::Scope;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::format::calls;
 use crate::format::unread::Tracked;
 use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values};
 use crate::shape::{Axes, Dim, Shape, resolve_axes, resolve_axis};
@@ -31,10 +34,12 @@ pub struct Site<'a, 'g> {
     inputs: Tracked<Id>,
     attributes: Tracked<(&'a str, &'a Attr)>,
     scope: &'a Scope<'g>,
+    /// The names of the ops to leave whole.
+    keep: &'a [String],
 }
 
 impl<'a, 'g> Site<'a, 'g> {
-    pub fn new(op: &'a Op, builder: &'g Builder, scope: &'a Scope<'g>) -> Self {
+    pub fn new(op: &'a Operation, builder: &'g Builder, scope: &'a Scope<'g>, keep: &'a [String]) -> Self {
         Self {
             name: &op.name,
             outputs: &op.outputs,
@@ -42,6 +47,7 @@ impl<'a, 'g> Site<'a, 'g> {
             inputs: op.inputs.iter().copied().collect(),
             attributes: op.attributes.iter().map(|(name, value)| (name.as_str(), value)).collect(),
             scope,
+            keep,
         }
     }
 
@@ -206,9 +212,19 @@ impl<'a, 'g> Site<'a, 'g> {
         }
     }
 
+    /// Calls a composite on these values.
+    pub fn apply(&self, op: impl Composite, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
+        calls::call(self.builder, Arc::new(op), operands)
+    }
+
+    /// Calls a composite whose result follows from sizes.
+    pub fn generate(&self, op: impl Composite, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
+        calls::generate(self.builder, Arc::new(op), operands, self.name, self.keep)
+    }
+
     /// Calls a composite on the operands at these positions.
     pub fn call_on(&self, op: impl Composite, positions: &[usize]) -> Result<Values<'g>> {
-        self.builder.call(op, &positions.iter().map(|&position| self.optional(position)).collect::<Result<Vec<_>>>()?)
+        self.apply(op, &positions.iter().map(|&position| self.optional(position)).collect::<Result<Vec<_>>>()?)
     }
 
     /// Calls a composite on all operands.

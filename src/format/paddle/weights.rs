@@ -6,7 +6,7 @@ use std::path::Path;
 use bytes::{Buf, Bytes};
 use prost::Message;
 
-use super::program::Op;
+use super::program::Operation;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::file;
 use crate::tensor::{DType, Tensor};
@@ -20,7 +20,7 @@ struct Description {
 }
 
 /// The weights by name, which share the file's bytes. A complex one gets a last axis of 2.
-pub fn read(program: &Path, ops: &[Op]) -> Result<BTreeMap<String, Tensor>> {
+pub fn read(program: &Path, ops: &[Operation]) -> Result<BTreeMap<String, Tensor>> {
     let parameters = ops.iter().filter(|op| op.name == "parameter");
     let declared = parameters.map(|op| Ok((op.text("name")?.to_owned(), op))).collect::<Result<BTreeMap<_, _>>>()?;
     if declared.is_empty() {
@@ -28,7 +28,7 @@ pub fn read(program: &Path, ops: &[Op]) -> Result<BTreeMap<String, Tensor>> {
     }
     let path = program.with_extension("pdiparams");
     let mut rest = file::read_beside(program, Path::new(path.file_name().unwrap_or_default()))?;
-    let weight = |(name, op): (String, &Op)| match record(&mut rest, op) {
+    let weight = |(name, op): (String, &Operation)| match record(&mut rest, op) {
         Ok(tensor) => Ok((name, tensor)),
         Err(cause) => Err(error!("weight {name:?}: {}", cause.cause())),
     };
@@ -44,7 +44,7 @@ fn take(rest: &mut Bytes, count: usize) -> Result<Bytes> {
     Ok(rest.split_to(count))
 }
 
-fn record(rest: &mut Bytes, op: &Op) -> Result<Tensor> {
+fn record(rest: &mut Bytes, op: &Operation) -> Result<Tensor> {
     // A version, the number of levels of detail, and another version.
     ensure!(take(rest, 16)?.iter().all(|&byte| byte == 0), "its record is not a plain tensor");
     let length = take(rest, 4)?.get_u32_le() as usize;

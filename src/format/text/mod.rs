@@ -15,7 +15,6 @@ pub use print::{Listing, spell_number};
 pub use read::{Sample, parse, sample};
 
 use super::file::{self, Staged};
-use crate::decomp;
 use crate::error::{Result, error};
 use crate::ir::{Graph, Op};
 
@@ -61,7 +60,7 @@ fn decode(bytes: &[u8]) -> Result<&str> {
 fn readable(graph: &Graph) -> Result<Listing<'_>> {
     for node in graph.nodes() {
         if let Op::Call(call) = &node.op
-            && decomp::find(call.op.name()).is_none()
+            && crate::format::find_composite(call.op.name()).is_none()
         {
             let refusal =
                 error!("{:?} is not a registered composite, so the text could not be read back", call.op.name());

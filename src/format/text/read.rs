@@ -279,7 +279,7 @@ impl<'t, 'g> Reader<'t, 'g> {
         };
         let operands: Vec<_> = given.operands.iter().map(operand).collect::<Result<_>>()?;
         let Some(prim) = Prim::from_attributes(op, &given.attributes)? else {
-            let composite = decomp::find(op).ok_or_else(|| {
+            let composite = crate::format::find_composite(op).ok_or_else(|| {
                 let composites = decomp::composites();
                 error!("there is no op named {op:?}")
                     .suggest(op, PRIMITIVES.iter().map(|entry| entry.name).chain(composites.iter().map(|op| op.name())))

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::order;
 use crate::error::{Result, ensure, error};
 use crate::format::onnx::proto::{FunctionProto, ModelProto, NodeProto};
+use crate::format::onnx::subgraphs::with_nested;
 
 /// The most nodes that expanding the calls may add.
 const MAX_EXPANDED: usize = 1 << 20;
@@ -17,10 +18,6 @@ pub struct Functions<'m> {
     all: &'m [FunctionProto],
     /// By domain, name and overload.
     positions: FxHashMap<[&'m str; 3], usize>,
-}
-
-pub fn with_nested(nodes: &[NodeProto]) -> impl Iterator<Item = &NodeProto> {
-    nodes.iter().flat_map(|node| [node].into_iter().chain(order::nested(node)))
 }
 
 /// Whether a function declares an attribute, or at least refers to it.
@@ -46,7 +43,8 @@ impl<'m> Functions<'m> {
 
     /// The functions that a node calls, itself or in its subgraphs, and those that they call.
     pub fn called_by(&self, node: &'m NodeProto) -> Vec<&'m FunctionProto> {
-        let (mut called, mut pending) = (IndexSet::new(), vec![std::slice::from_ref(node)]);
+        let mut called = IndexSet::new();
+        let mut pending = vec![std::slice::from_ref(node)];
         while let Some(nodes) = pending.pop() {
             let new = with_nested(nodes).filter_map(|node| self.position(node)).filter(|&callee| called.insert(callee));
             pending.extend(new.map(|callee| &self.all[callee].node[..]));

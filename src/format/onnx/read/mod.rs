@@ -1,15 +1,12 @@
-//! The ONNX reader. It walks the nodes once, and each op's rule in `ops` builds its results.
+//! The ONNX reader. It walks the nodes once, and each op's rule in [`ops`](super::ops) builds its results.
 //!
 //! What we cannot lower does not stop the walk: its results are marked as refused, and so is whatever reads them. If an
 //! output is refused in the end, one error lists every cause.
 
 mod functions;
-mod node;
-mod ops;
 mod opsets;
 mod order;
 mod refusal;
-mod tensors;
 mod types;
 mod unknown;
 mod walk;
@@ -18,7 +15,6 @@ use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
-pub use ops::supported;
 use prost::Message;
 use rustc_hash::FxHashSet;
 
@@ -75,7 +71,8 @@ fn declare_inputs<'m, 'g>(
     let stored: FxHashSet<&str> = graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name[..]).collect();
     let mut declared = Vec::new();
     for input in graph.input.iter().filter(|input| !stored.contains(&input.name[..])) {
-        let (name, given) = (&input.name[..], reader.options.sizes.shapes.get(&input.name));
+        let name = &input.name[..];
+        let given = reader.options.sizes.shapes.get(&input.name);
         if let Some(what) = unsupported_type(input) {
             reader.refusals.add("input", name, what, refusal::Cure::None);
             scope.define(name, Slot::Refused)?;

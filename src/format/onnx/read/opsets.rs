@@ -4,9 +4,6 @@ use crate::error::{Result, error};
 use crate::format::onnx::proto::{NodeProto, OperatorSetIdProto};
 use crate::format::onnx::{NEWEST_OPSET, is_standard};
 
-/// The opset that removed the experimental ops.
-pub const END_OF_EXPERIMENTS: i64 = 10;
-
 /// The opset that is imported for a domain. Of two imports, the higher holds.
 pub fn version_of(domain: &str, opsets: &[OperatorSetIdProto]) -> Option<i64> {
     let same =

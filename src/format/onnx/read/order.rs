@@ -1,42 +1,13 @@
-//! What each node reads, and an order in which that is ready.
+//! An order of the nodes in which what each reads is ready.
 
 use itertools::Itertools;
 use petgraph::algo::{kosaraju_scc, toposort};
 use petgraph::graph::{DiGraph, NodeIndex};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use crate::error::{Result, error};
-use crate::format::onnx::proto::{GraphProto, NodeProto};
-
-fn subgraphs(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
-    node.attribute.iter().flat_map(|attribute| attribute.g.as_deref().into_iter().chain(&attribute.graphs))
-}
-
-/// The nodes of a node's subgraphs, at every depth.
-pub fn nested(node: &NodeProto) -> Vec<&NodeProto> {
-    let mut found = subgraphs(node).flat_map(|graph| &graph.node).collect_vec();
-    for next in 0.. {
-        let Some(&inner) = found.get(next) else { break };
-        found.extend(subgraphs(inner).flat_map(|graph| &graph.node));
-    }
-    found
-}
-
-/// The names that a node's subgraphs take from around it. The decoder bounds how deep this recurses.
-pub fn captures(node: &NodeProto) -> Vec<&str> {
-    let mut captured = Vec::new();
-    for graph in subgraphs(node) {
-        let own: FxHashSet<&str> = graph.defined_names().chain([""]).collect();
-        let read = graph.node.iter().flat_map(reads).chain(graph.output.iter().map(|output| &output.name[..]));
-        captured.extend(read.filter(|name| !own.contains(name)));
-    }
-    if captured.len() > 1 { captured.into_iter().unique().collect() } else { captured }
-}
-
-/// A node's inputs, then its captures.
-pub fn reads(node: &NodeProto) -> impl Iterator<Item = &str> {
-    node.input.iter().map(String::as_str).chain(captures(node))
-}
+use crate::format::onnx::proto::NodeProto;
+use crate::format::onnx::subgraphs::reads;
 
 /// The nodes, each after those that it reads.
 pub fn sorted(nodes: &[NodeProto]) -> Result<Vec<&NodeProto>> {

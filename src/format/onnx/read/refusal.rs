@@ -4,6 +4,7 @@ use indexmap::{IndexMap, IndexSet};
 use itertools::Itertools;
 
 use crate::error::{Error, error};
+use crate::format::onnx::is_standard;
 
 /// What would get a refused node through.
 pub enum Cure {
@@ -13,6 +14,21 @@ pub enum Cure {
     Convert,
     /// Values for these symbols.
     Sizes(Vec<String>),
+}
+
+/// Why an op has no rule, and what would get it through.
+pub fn why_not(domain: &str, op: &str) -> (String, Cure) {
+    let (what, cure) = match op {
+        _ if !is_standard(domain) => return (format!("an op of the domain {domain:?}"), Cure::Keep),
+        "Loop" | "Scan" => ("loops", Cure::Keep),
+        "Compress" | "Unique" | "NonMaxSuppression" => ("a result whose size depends on data", Cure::Keep),
+        "Optional" => ("optionals", Cure::None),
+        "RegexFullMatch" => ("strings", Cure::None),
+        _ if op.starts_with("String") => ("strings", Cure::None),
+        _ if op.contains("Sequence") => ("sequences", Cure::None),
+        _ => ("an op that we do not know", Cure::Keep),
+    };
+    (what.into(), cure)
 }
 
 #[derive(Default)]

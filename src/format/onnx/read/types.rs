@@ -6,9 +6,9 @@ use std::rc::Rc;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::tensors;
 use crate::error::{Result, ensure, error};
 use crate::format::onnx::proto::{Dimension, ValueInfoProto};
+use crate::format::onnx::tensors;
 use crate::ir::Type;
 use crate::shape::{Dim, MAX_RANK, Shape};
 

@@ -1,15 +1,14 @@
 //! A kept node that we have no rule for. It travels whole, with the types that the file states for its results.
 
-use super::functions::{Functions, with_nested};
-use super::node::Node;
+use super::functions::Functions;
 use super::opsets::{check_unchanged, version_of};
-use super::order;
-use super::tensors::Store;
 use super::types::{StatedTypes, stated_type, unsupported_type};
-use crate::decomp::foreign::Foreign;
 use crate::error::{Result, error};
-use crate::format::onnx::kept;
+use crate::format::onnx::foreign::{Foreign, to_hex};
+use crate::format::onnx::ops::Node;
 use crate::format::onnx::proto::{AttributeProto, FunctionProto, NodeProto, OperatorSetIdProto};
+use crate::format::onnx::subgraphs::{captures, with_nested};
+use crate::format::onnx::tensors::Store;
 use crate::ir::Values;
 use crate::shape::Bindings;
 
@@ -38,15 +37,15 @@ pub fn keep<'m, 'g>(
         foreign.shapes.push(ty.shape.map(|size| bindings.apply(size)));
     }
     let named = |(name, attribute): (&str, &AttributeProto)| AttributeProto { name: name.into(), ..attribute.clone() };
-    let mut whole = NodeProto { attribute: node.attributes().map(named).collect(), ..proto.clone() };
+    let mut whole = NodeProto { attribute: node.all_attributes().map(named).collect(), ..proto.clone() };
     whole.attribute.iter_mut().try_for_each(|attribute| node.store.embed(attribute))?;
     foreign.op = proto.op_type.clone();
     foreign.version = version_of(&proto.domain, opsets)
         .ok_or_else(|| error!("the model imports no opset for the domain {:?}", proto.domain))?;
-    foreign.captures = order::captures(proto).into_iter().map(String::from).collect();
-    foreign.node = kept::encode(&whole);
+    foreign.captures = captures(proto).into_iter().map(String::from).collect();
+    foreign.node = to_hex(&whole);
     for function in functions.called_by(proto) {
-        foreign.functions.push(kept::encode(&self_contained(function, opsets, node.store)?));
+        foreign.functions.push(to_hex(&self_contained(function, opsets, node.store)?));
     }
     let mut results = node.builder.call(foreign, &node.inputs())?.into_iter();
     // A result that is left out keeps its place, and nothing reads it.

@@ -9,16 +9,17 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::functions::{self, Functions};
-use super::node::{Attributes, Node};
 use super::opsets::standard_version;
-use super::refusal::{Cure, Refusals};
-use super::tensors::{Store, foreign_type};
+use super::refusal::{Cure, Refusals, why_not};
 use super::types::StatedTypes;
-use super::{ops, order, unknown};
+use super::{order, unknown};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
 use crate::format::onnx::is_standard;
+use crate::format::onnx::ops::{self, Attributes, Node};
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
+use crate::format::onnx::subgraphs::{nested, reads};
+use crate::format::onnx::tensors::{Store, foreign_type};
 use crate::ir::{Builder, Expr, Values};
 use crate::shape::Bindings;
 
@@ -207,7 +208,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         // Files list their nodes in order, nearly always. The rest is sorted from the first node that is early.
         let mut pending = nodes;
         while let Some((node, rest)) = pending.split_first()
-            && let Some(inputs) = order::reads(node).map(|name| scope.find(name)).collect()
+            && let Some(inputs) = reads(node).map(|name| scope.find(name)).collect()
         {
             self.node(node, inputs, &mut scope, frame)?;
             pending = rest;
@@ -216,7 +217,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             let blame = |error: Error| {
                 error.at(format_args!("node {:?} ({})", frame.name_of(node), node.op_type.escape_debug()))
             };
-            let inputs = order::reads(node).map(|name| scope.get(name)).collect::<Result<_>>().map_err(blame)?;
+            let inputs = reads(node).map(|name| scope.get(name)).collect::<Result<_>>().map_err(blame)?;
             self.node(node, inputs, &mut scope, frame)?;
         }
         let output = |name: &str| match scope.get(name)? {
@@ -292,7 +293,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         let has_opset = frame.version > 0 || !is_standard(&proto.domain);
         ensure!(has_opset, "the model imports no opset for the standard domain");
         let operands = inputs.iter().map(|input| input.value()).collect();
-        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store);
+        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store, &self.options.keep);
         let outcome = match meaning {
             OpMeaning::Rule(rule) => rule(&node).map(Outcome::Results),
             OpMeaning::Branch => ops::chosen_branch(&node).map(Outcome::Branch),
@@ -327,9 +328,9 @@ impl<'m, 'g> Reader<'m, 'g> {
 
     /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
     fn list_unknown(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
-        for inner in [proto].into_iter().chain(order::nested(proto)) {
+        for inner in [proto].into_iter().chain(nested(proto)) {
             if self.meaning(inner, frame).is_none() {
-                let (what, cure) = ops::why_not(&inner.domain, &inner.op_type);
+                let (what, cure) = why_not(&inner.domain, &inner.op_type);
                 self.refusals.add(&inner.op_type, &frame.name_of(inner), &what, cure);
             }
         }

@@ -11,7 +11,7 @@ use super::model::{Kept, Model};
 use super::names::Names;
 use super::net::{Attribute, Producer};
 use crate::format::onnx::proto::*;
-use crate::format::onnx::{is_standard, kept, metadata};
+use crate::format::onnx::{is_standard, metadata, subgraphs};
 use crate::ir::Type;
 use crate::shape::Dim;
 use crate::tensor::Tensor;
@@ -88,7 +88,7 @@ fn nodes(model: &Model, names: &Names, bytes: &mut Vec<u8>) {
                 let captured = captured.collect();
                 let output = results.iter().map(|&result| result.to_owned()).collect();
                 let mut node = NodeProto { input, output, name: names.node(id).to_owned(), ..node.clone() };
-                kept::rename_within(&mut node, &captured, &format!("{}/", name(id)));
+                subgraphs::rename_within(&mut node, &captured, &format!("{}/", name(id)));
                 message::encode(GRAPH_NODE, &node, bytes);
             }
             Producer::Input(_) | Producer::Initializer(..) | Producer::Result { .. } => {}

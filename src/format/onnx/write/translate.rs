@@ -9,9 +9,9 @@ use super::model::{Kept, Model};
 use super::net::{Handle, Net, Producer};
 use super::primitives::{BASE_OPSET, HeldValue, Speller, opset_of};
 use super::sizes::SizeVectors;
-use crate::decomp::foreign::Foreign;
 use crate::error::{Result, ensure};
-use crate::format::onnx::{is_standard, kept};
+use crate::format::onnx::foreign::Foreign;
+use crate::format::onnx::is_standard;
 use crate::ir::{Call, Graph, Op, Value};
 use crate::shape::{Shape, Symbol};
 
@@ -91,7 +91,7 @@ fn carrier_of_checks(graph: &Graph) -> Option<Value> {
 fn kept_ops(graph: &Graph) -> Result<Vec<Kept>> {
     let decoded = |call: &Call, operands: usize| {
         let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
-        let (node, functions) = kept::decode(foreign)?;
+        let (node, functions) = foreign.decode()?;
         ensure!(foreign.captures.len() <= operands + call.absent.len(), "it has fewer operands than captures");
         Ok(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone() })
     };

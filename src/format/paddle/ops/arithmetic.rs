@@ -1,10 +1,10 @@
 //! Elementwise arithmetic, comparisons, logic and matrix products.
 
-use std::f64::consts::{LOG2_E, LOG10_E};
-
 use super::{Rule, Site, binary, one, unary, widened};
+use crate::decomp::linalg::batched::BatchedGemm;
 use crate::decomp::linalg::einsum::Einsum;
-use crate::decomp::linalg::matmul::matmul;
+use crate::decomp::linalg::matmul::{Gemm, matmul};
+use crate::decomp::math::arithmetic::{FloorDivide, Lerp, LogBase, NanExtremum, RoundDecimals, Trunc};
 use crate::decomp::math::elementary::{self, ceil, floor_mod};
 use crate::decomp::{activation, linalg::cross::Cross};
 use crate::error::{Result, ensure};
@@ -17,7 +17,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "sign" => |op| unary(op, Expr::sign),
         "floor" => |op| rounded(op, Expr::floor),
         "ceil" => |op| rounded(op, ceil),
-        "trunc" => |op| rounded(op, |x| x.abs().floor() * x.sign()),
+        "trunc" => |op| if op.input(0)?.dtype().is_float() { op.call(Trunc {}) } else { one(op.input(0)?) },
         "round" => round,
         "square" => |op| unary(op, Expr::square),
         "reciprocal" => |op| real(op, |x| 1.0 / x),
@@ -27,8 +27,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         "expm1" => |op| real(op, Expr::expm1),
         "log" => |op| real(op, Expr::log),
         "log1p" => |op| real(op, Expr::log1p),
-        "log2" => |op| real(op, |x| (x.widened().log() * LOG2_E).cast_like(x)),
-        "log10" => |op| real(op, |x| (x.widened().log() * LOG10_E).cast_like(x)),
+        "log2" => |op| logarithm(op, 2.0),
+        "log10" => |op| logarithm(op, 10.0),
         "sin" => |op| real(op, Expr::sin),
         "cos" => |op| real(op, Expr::cos),
         "tanh" => |op| real(op, Expr::tanh),
@@ -56,30 +56,31 @@ pub fn rule(name: &str) -> Option<Rule> {
         "multiply" => |op| binary(op, |x, y| if x.dtype() == DType::Bool { x & y } else { x * y }),
         "divide" => |op| one(op.input(0)?.cast(op.dtype()?) / op.input(1)?.cast(op.dtype()?)),
         "remainder" => |op| binary(op, floor_mod),
-        "floor_divide" => |op| binary(op, floor_divide),
+        "floor_divide" => |op| op.call(FloorDivide {}),
         "elementwise_pow" => |op| binary(op, Expr::pow),
         "maximum" => |op| binary(op, Expr::maximum),
         "minimum" => |op| binary(op, Expr::minimum),
-        "fmax" => |op| binary(op, |x, y| select(x.ge(y) | y.is_nan(), x, y)),
-        "fmin" => |op| binary(op, |x, y| select(x.le(y) | y.is_nan(), x, y)),
+        "fmax" => |op| op.call(NanExtremum { largest: true }),
+        "fmin" => |op| op.call(NanExtremum { largest: false }),
         "atan2" => |op| one(op.input(0)?.cast(op.dtype()?).atan2(op.input(1)?.cast(op.dtype()?))),
         "heaviside" => |op| {
-            let (x, y) = (op.input(0)?, op.input(1)?);
+            let x = op.input(0)?;
+            let y = op.input(1)?;
             op.builder.call(activation::Heaviside {}, &[Some(x.broadcast_to(x.shape().broadcast(y.shape())?)), Some(y)])
         },
         "clip" => |op| {
             let x = op.input(0)?;
-            op.builder
-                .call(activation::Clip { closed: true }, &[Some(x), Some(op.scalar(1, x)?), Some(op.scalar(2, x)?)])
+            op.apply(activation::Clip { closed: true }, &[Some(x), Some(op.scalar(1, x)?), Some(op.scalar(2, x)?)])
         },
-        "lerp" => |op| widened(op, |x| Ok(x + op.input(2)?.cast_like(x) * (op.input(1)?.widened() - x))),
+        "lerp" => |op| op.call(Lerp {}),
         "add_n" => |op| {
             let terms = op.list(0)?;
             one(terms[1..].iter().fold(terms[0].widened(), |sum, term| sum + term.widened()).cast_like(terms[0]))
         },
         "where" => |op| one(select(op.input(0)?, op.input(1)?, op.input(2)?)),
         "masked_fill" => |op| {
-            let (x, value) = (op.input(0)?, op.input(2)?);
+            let x = op.input(0)?;
+            let value = op.input(2)?;
             let value = if value.shape().numel() == 1 { op.scalar(2, x)? } else { value.cast_like(x) };
             one(select(op.input(1)?.cast(DType::Bool), value, x))
         },
@@ -104,10 +105,11 @@ pub fn rule(name: &str) -> Option<Rule> {
         "dot" => |op| {
             widened(op, |x| Ok((x * op.input(1)?.widened()).sum(x.axes().last().map_or(&[], std::slice::from_ref))))
         },
-        "linear_v2" => {
-            |op| widened(op, |x| Ok(matmul(x, flipped(op, 1, "transpose_weight")?.widened())? + op.input(2)?.widened()))
+        "linear_v2" => linear,
+        "addmm" => {
+            |op| op.call_on(Gemm { alpha: op.attr("alpha")?, beta: op.attr("beta")?, ..Gemm::default() }, &[1, 2, 0])
         }
-        "addmm" | "baddbmm" => add_product,
+        "baddbmm" => |op| op.call_on(BatchedGemm { alpha: op.attr("alpha")?, beta: op.attr("beta")? }, &[1, 2, 0]),
         "einsum" => |op| {
             op.builder.call(
                 Einsum { equation: op.attr("equation")? },
@@ -130,32 +132,30 @@ fn real<'g>(op: &Site<'_, 'g>, f: fn(Expr<'g>) -> Expr<'g>) -> Result<Values<'g>
     one(f(op.input(0)?.cast(op.dtype()?)))
 }
 
+fn logarithm<'g>(op: &Site<'_, 'g>, base: f64) -> Result<Values<'g>> {
+    op.apply(LogBase { base }, &[Some(op.input(0)?.cast(op.dtype()?))])
+}
+
 fn rounded<'g>(op: &Site<'_, 'g>, f: fn(Expr<'g>) -> Expr<'g>) -> Result<Values<'g>> {
     unary(op, |x| if x.dtype().is_float() { f(x) } else { x })
 }
 
 /// Integers stay as they are, whatever `decimals` is.
 fn round<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let decimals: f64 = op.optional_attr("decimals")?.unwrap_or(0.0);
-    if decimals == 0.0 || !op.input(0)?.dtype().is_float() {
-        return rounded(op, Expr::round);
+    match op.optional_attr("decimals")?.unwrap_or(0) {
+        decimals if decimals != 0 && op.input(0)?.dtype().is_float() => op.call(RoundDecimals { decimals }),
+        _ => rounded(op, Expr::round),
     }
-    let factor = 10f64.powf(decimals.abs());
-    widened(op, |x| Ok(if decimals > 0.0 { (x * factor).round() / factor } else { (x / factor).round() * factor }))
 }
 
 fn truth(x: Expr) -> Expr {
     x.cast(DType::Bool)
 }
 
-fn floor_divide<'g>(x: Expr<'g>, y: Expr<'g>) -> Expr<'g> {
-    let quotient = (x - floor_mod(x, y)) / y;
-    if x.dtype().is_float() { select(y.eq(0.0), x / y, quotient).round() } else { quotient }
-}
-
 /// `x scale + bias`, or `(x + bias) scale`.
 pub fn scaled<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
-    let (factor, bias) = (op.scalar(1, x)?, op.attr::<f64>("bias")?);
+    let factor = op.scalar(1, x)?;
+    let bias = op.attr::<f64>("bias")?;
     let times = |x: Expr<'g>| if factor.splat().is_some_and(|factor| factor.to_f64() == 1.0) { x } else { x * factor };
     Ok(match op.attr("bias_after_scale")? {
         _ if bias == 0.0 => times(x),
@@ -170,13 +170,9 @@ fn flipped<'g>(op: &Site<'_, 'g>, position: usize, attribute: &str) -> Result<Ex
     Ok(if op.attr(attribute)? && x.rank() >= 2 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { x })
 }
 
-/// `beta input + alpha x y`. As in BLAS, a `beta` of 0 ignores the input, NaN or not.
-fn add_product<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    widened(op, |input| {
-        let product = matmul(op.input(1)?.widened(), op.input(2)?.widened())? * op.attr::<f64>("alpha")?;
-        Ok(match op.attr("beta")? {
-            0.0 => product,
-            beta => product + (input * beta).broadcast_to(product.shape()),
-        })
-    })
+fn linear<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    if op.input(1)?.rank() == 2 {
+        return op.call(Gemm { transpose_b: op.attr("transpose_weight")?, ..Gemm::default() });
+    }
+    op.apply(BatchedGemm::default(), &[op.optional(0)?, Some(flipped(op, 1, "transpose_weight")?), op.optional(2)?])
 }

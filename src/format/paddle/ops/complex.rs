@@ -21,7 +21,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         "shape" | "shape64" => |op| one(op.builder.sizes(parts(op, 0)?[0].shape()).cast(op.dtype()?)),
 
         "add" | "subtract" => |op| {
-            let ([a, b], [c, d]) = (parts(op, 0)?, parts(op, 1)?);
+            let [a, b] = parts(op, 0)?;
+            let [c, d] = parts(op, 1)?;
             if op.name == "add" { joined(a + c, b + d) } else { joined(a - c, b - d) }
         },
         "multiply" => |op| product(op, |x, y| Ok(x * y)),
@@ -57,6 +58,7 @@ fn joined<'g>(real: Expr<'g>, imaginary: Expr<'g>) -> Result<Values<'g>> {
 
 /// Extends a product that is linear in each operand.
 fn product<'g>(op: &Site<'_, 'g>, times: impl Fn(Expr<'g>, Expr<'g>) -> Result<Expr<'g>>) -> Result<Values<'g>> {
-    let ([a, b], [c, d]) = (parts(op, 0)?, parts(op, 1)?);
+    let [a, b] = parts(op, 0)?;
+    let [c, d] = parts(op, 1)?;
     joined(times(a, c)? - times(b, d)?, times(a, d)? + times(b, c)?)
 }

@@ -2,7 +2,9 @@
 
 use super::{Rule, Site, one, unary};
 use crate::decomp::gradient::StopGradient;
-use crate::decomp::indexing::range::Bounds;
+use crate::decomp::indexing::bounds::Bounds;
+use crate::decomp::indexing::diagonal::Eye;
+use crate::decomp::indexing::range::{Linspace, Range};
 use crate::decomp::random::{Bernoulli, Dropout, Normal, Uniform};
 use crate::error::{Result, bail, error};
 use crate::ir::{Attr, Expr, Values, select};
@@ -21,7 +23,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "assign" => |op| one(op.input(0)?),
         "assign_out" => |op| one(op.overwriting(1).input(0)?),
         // What `detach` is saved as.
-        "share_data" => |op| op.call(StopGradient {}),
+        "share_data" => |op| one(op.input(0)?.call(StopGradient {})),
         "cast" => |op| one(op.input(0)?.cast(op.dtype()?)),
 
         "shape" | "shape64" => |op| one(op.builder.sizes(op.input(0)?.shape()).cast(op.dtype()?)),
@@ -29,9 +31,9 @@ pub fn rule(name: &str) -> Option<Rule> {
         "arange" => arange,
         "linspace" => linspace,
         "eye" => |op| {
-            let (rows, columns) = (op.size(0)?, op.size(1)?);
-            let shape = Shape::from([rows, if columns == -1 { rows } else { columns }]);
-            one(op.builder.positions(shape, 0).eq(op.builder.positions(shape, 1)).cast(op.dtype()?))
+            let rows = op.size(0)?;
+            let columns = Some(op.size(1)?).filter(|&columns| columns != -1).unwrap_or(rows);
+            op.generate(Eye { rows, columns, offset: 0, dtype: op.dtype()? }, &[])
         },
 
         "gaussian" => |op| normal(op, op.sizes(0)?, op.attr("mean")?, op.attr("std")?),
@@ -71,17 +73,15 @@ fn arange<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let dtype = op.dtype()?;
     let bound = |position| op.input(position).map(|bound| bound.cast(dtype.widened()));
     let bounds = Bounds::new(bound(0)?, bound(1)?, bound(2)?)?;
-    let count = bounds.count(dtype.widened())?.map_err(|bound| op.unfixed(bound))?;
-    one(bounds.steps(count).cast(dtype))
+    let count = bounds.count(dtype.widened(), |bound| op.unfixed(bound))?;
+    one(op.generate(Range { count }, &bounds.start_and_step())?[0].cast(dtype))
 }
 
 /// The bounds are cast to the result's dtype first.
 fn linspace<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let dtype = op.dtype()?;
-    let count = op.size(2)?;
-    let bound = |position| op.input(position).map(|bound| bound.reshape(Shape::scalar()).cast(dtype).cast(DType::F64));
-    let [start, end] = [bound(0)?, bound(1)?];
-    one((op.builder.iota(count).cast(DType::F64) * (end - start) / (count - 1).maximum(1) + start).cast(dtype))
+    let bounds = [op.input(0)?, op.input(1)?].map(|bound| Some(bound.reshape(Shape::scalar()).cast(dtype)));
+    op.generate(Linspace { count: op.size(2)? }, &bounds)
 }
 
 /// A seed of 0 is none.

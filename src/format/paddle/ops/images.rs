@@ -6,8 +6,9 @@ use super::{Rule, Site, one};
 use crate::decomp::image::conv::{ConvTranspose, Convolution};
 use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, MaxPool};
 use crate::decomp::image::resize::{Coordinates, Interpolation, Resize, Rounding};
+use crate::decomp::image::shuffle::{depth_to_space, shuffle_channels};
 use crate::decomp::image::window::{Padding, Slide, Window, spatial};
-use crate::decomp::indexing::layout::{Extend, Extension, depth_to_space, pad_constant};
+use crate::decomp::indexing::pad::{Extend, Extension, pad_constant};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Composite, Expr, Values};
 use crate::shape::{Dim, Guard, Shape};
@@ -32,12 +33,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "pixel_unshuffle" => {
             |op| channels_first(op, |op, x| depth_to_space(x, op.attr("downscale_factor")?, true, true))
         }
-        "channel_shuffle" => |op| {
-            channels_first(op, |op, x| {
-                let groups = Dim::from(op.attr::<i64>("groups")?);
-                Ok(x.split_axis(1, &[groups, x.dim(1) / groups]).move_axis(1, 2).reshape(x.shape()))
-            })
-        },
+        "channel_shuffle" => |op| channels_first(op, |op, x| Ok(shuffle_channels(x, op.attr::<i64>("groups")?.into()))),
         _ => return None,
     })
 }
@@ -71,12 +67,15 @@ fn dilations(op: &Site, padding: Padding) -> Result<Vec<i64>> {
 }
 
 fn convolution<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
-    let ((pads, padding), strides, groups) = (padding(op, x)?, op.attr("strides")?, op.attr("groups")?);
+    let (pads, padding) = padding(op, x)?;
+    let strides = op.attr("strides")?;
+    let groups = op.attr("groups")?;
     call(Convolution { strides, dilations: dilations(op, padding)?, pads, padding, groups }, x, op.optional(1)?)
 }
 
 fn transposed<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
-    let ((mut pads, padding), w) = (padding(op, x)?, op.input(1)?);
+    let (mut pads, padding) = padding(op, x)?;
+    let w = op.input(1)?;
     let strides: Vec<i64> = op.attr("strides")?;
     ensure!(w.rank() == x.rank() && strides.len() + 2 == x.rank(), "the filter and the strides must suit {}", x.ty());
     if padding == Padding::SameUpper {

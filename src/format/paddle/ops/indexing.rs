@@ -4,10 +4,10 @@ use super::{Rule, Site, one};
 use crate::decomp::indexing::index::{
     Combine, gather_elements, gather_nd, one_hot, scatter_elements, scatter_nd, take, wrapped,
 };
+use crate::decomp::indexing::tables::Embedding;
 use crate::error::{Result, bail, ensure};
-use crate::ir::{Expr, Reduce, Values, select};
+use crate::ir::{Expr, Reduce, Values};
 use crate::shape::Axes;
-use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -26,7 +26,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         "scatter" => scatter,
         "scatter_nd_add" => |op| one(scatter_nd(op.input(0)?, op.input(1)?, op.input(2)?, Combine::Add)?),
         "index_add" => |op| {
-            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            let x = op.input(0)?;
+            let axis = op.axis_attr("axis")?;
             one(x.scatter(wrapped(op.input(1)?, x.dim(axis))?, op.input(2)?, axis, 0, Some(Reduce::Sum)))
         },
         "put_along_axis" => put_along_axis,
@@ -42,12 +43,7 @@ fn line(indices: Expr) -> Expr {
 fn embedding<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     // How Paddle stores the table's gradient.
     op.ignore(&["sparse"]);
-    let ids = op.input(0)?;
-    let rows = op.input(1)?.gather(ids, 0, 0);
-    one(match op.attr::<i64>("padding_idx")? {
-        -1 => rows,
-        padding => select(ids.cast(DType::I64).eq(padding).broadcast_in(rows.shape(), &ids.axes()), 0, rows),
-    })
+    op.call(Embedding { padding: Some(op.attr("padding_idx")?).filter(|&padding| padding != -1) })
 }
 
 /// Without `overwrite`, a row becomes the sum of its updates alone. Updates beyond the last index are spare.
@@ -75,7 +71,8 @@ fn put_along_axis<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     };
     let counts_self = op.optional_attr("include_self")? != Some(false) || combine == Combine::Replace;
     ensure!(counts_self, "include_self=False is not supported");
-    let (indices, updates) = (op.input(1)?, op.input(2)?);
+    let indices = op.input(1)?;
+    let updates = op.input(2)?;
     let updates = updates.slice(vec![0; updates.rank()], indices.shape(), &Axes::from_elem(1, updates.rank()));
     one(scatter_elements(op.input(0)?, indices, updates, op.axis_attr("axis")?, combine)?)
 }

@@ -4,9 +4,11 @@ use itertools::{Itertools, izip};
 
 use super::{Rule, Site, one};
 use crate::decomp::indexing::crop::Crop;
-use crate::decomp::indexing::layout::{axes_of_size_one, reshape_to, slice_clamped, split, tile, triangle};
-use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Expr, Values, concat, select, stack};
+use crate::decomp::indexing::diagonal::{Diag, Diagonal, triangle};
+use crate::decomp::indexing::layout::{axes_of_size_one, reshape_to, slice_clamped, split, tile};
+use crate::decomp::indexing::roll::Roll;
+use crate::error::{Result, ensure, error};
+use crate::ir::{Expr, Values, concat, stack};
 use crate::shape::{Axes, Dim, Shape, resolve_axis};
 use crate::tensor::DType;
 
@@ -22,11 +24,14 @@ pub fn rule(name: &str) -> Option<Rule> {
         "stack" => |op| one(stack(op.list(0)?, resolve_axis(op.attr("axis")?, op.list(0)?[0].rank() + 1)?)),
         "split" => split_into_sections,
         "split_with_num" => |op| {
-            let (x, axis, count) = (op.input(0)?, op.axis(1)?, length(op)?);
+            let x = op.input(0)?;
+            let axis = op.axis(1)?;
+            let count = length(op)?;
             Ok(split(x, axis, &vec![x.dim(axis) / count; count])?.into())
         },
         "unbind" | "unstack" => |op| {
-            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            let x = op.input(0)?;
+            let axis = op.axis_attr("axis")?;
             Ok(split(x, axis, &vec![Dim::ONE; length(op)?])?.into_iter().map(|part| part.squeeze(&[axis])).collect())
         },
         "meshgrid" => |op| {
@@ -53,18 +58,20 @@ pub fn rule(name: &str) -> Option<Rule> {
             expand(op.input(0)?, shape.ok_or_else(|| error!("it lacks the attribute target_shape"))?)
         },
         "tile" => |op| {
-            let (x, repeats) = (op.input(0)?, op.sizes(1)?);
+            let x = op.input(0)?;
+            let repeats = op.sizes(1)?;
             let padded = |sizes: Shape| sizes.splice(0..0, &vec![Dim::ONE; x.rank().max(repeats.len()) - sizes.len()]);
             one(tile(x.reshape(padded(x.shape())), &padded(repeats))?)
         },
         "repeat_interleave" => |op| {
-            let (x, axis) = (op.input(0)?, op.axis_attr("axis")?);
+            let x = op.input(0)?;
+            let axis = op.axis_attr("axis")?;
             // A hint that spares Paddle counting.
             op.ignore(&["output_size"]);
             let repeated = x.shape().splice(axis + 1..axis + 1, &[op.attr::<i64>("repeats")?.into()]);
             one(x.spread(repeated, &[axis + 1]).reshape(x.shape().with(axis, x.dim(axis) * repeated[axis + 1])))
         },
-        "roll" => roll,
+        "roll" => |op| op.call_on(Roll { shifts: op.sizes(1)?, axes: op.attr("axis")? }, &[0]),
 
         "slice" | "strided_slice" => |op| one(window(op, op.input(0)?, 1)?.squeeze(&decreased(op)?)),
         "set_value" | "set_value_with_tensor" => set_value,
@@ -72,12 +79,9 @@ pub fn rule(name: &str) -> Option<Rule> {
         "tril" | "triu" => {
             |op| one(triangle(op.input(0)?, op.builder.size(op.attr::<i64>("diagonal")?), op.name == "triu")?)
         }
-        "diag" => diag,
-        "diagonal" => |op| one(diagonal(op, [op.axis_attr("axis1")?, op.axis_attr("axis2")?])?),
-        "trace" => |op| {
-            let elements = diagonal(op, [op.axis_attr("axis1")?, op.axis_attr("axis2")?])?;
-            one(elements.sum(&[op.input(0)?.rank() - 2]))
-        },
+        "diag" => |op| op.call(Diag { offset: op.attr("offset")?, padding: op.attr("padding_value")? }),
+        "diagonal" => |op| op.call(diagonal(op)?),
+        "trace" => |op| one(op.call(diagonal(op)?)?[0].sum(&[op.input(0)?.rank() - 2])),
         _ => return None,
     })
 }
@@ -89,7 +93,9 @@ fn length(op: &Site) -> Result<usize> {
 }
 
 fn split_into_sections<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, sections, axis) = (op.input(0)?, op.sizes(1)?, op.axis(2)?);
+    let x = op.input(0)?;
+    let sections = op.sizes(1)?;
+    let axis = op.axis(2)?;
     let rest = x.dim(axis) - sections.iter().copied().filter(|&size| size != -1).sum::<Dim>();
     Ok(split(x, axis, &sections.map(|size| if size == -1 { rest } else { size }))?.into())
 }
@@ -99,7 +105,8 @@ fn flatten<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     if x.rank() == 0 {
         return one(x.flatten());
     }
-    let (first, last) = (op.axis_attr("start_axis")?, op.axis_attr("stop_axis")?);
+    let first = op.axis_attr("start_axis")?;
+    let last = op.axis_attr("stop_axis")?;
     ensure!(first <= last, "start_axis {first} must not come after stop_axis {last}");
     one(x.merge_axes(first..last + 1))
 }
@@ -109,7 +116,7 @@ fn squeeze<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let x = op.input(0)?;
     let listed = op.integers(1)?;
     if listed.is_empty() || x.rank() == 0 {
-        return one(x.squeeze(&axes_of_size_one(x.shape())?));
+        return one(x.squeeze(&axes_of_size_one(x.shape(), |size| size.require_known("a size that may be squeezed"))?));
     }
     let axes: Axes = listed.iter().map(|&axis| resolve_axis(axis, x.rank())).try_collect()?;
     one(x.squeeze(&axes.into_iter().unique().filter(|&axis| x.dim(axis).equals(1) != Some(false)).collect::<Axes>()))
@@ -122,22 +129,11 @@ fn expand(x: Expr, sizes: Shape) -> Result<Values> {
     one(x.broadcast_to(sizes.iter().rev().enumerate().map(size).rev().collect::<Shape>()))
 }
 
-/// Without axes, it rolls the flat tensor.
-fn roll<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, shifts, axes) = (op.input(0)?, op.sizes(1)?, op.attr::<Vec<i64>>("axis")?);
-    let (mut y, axes) = if axes.is_empty() { (x.flatten(), vec![0]) } else { (x, axes) };
-    ensure!(axes.len() == shifts.len(), "it has {} shifts for {} axes", shifts.len(), axes.len());
-    for (&shift, axis) in shifts.iter().zip(axes) {
-        let axis = resolve_axis(axis, y.rank())?;
-        let (size, moved) = (y.dim(axis), shift % y.dim(axis).maximum(1));
-        y = concat(&[y.narrow(axis, size - moved, moved), y.narrow(axis, 0, size - moved)], axis);
-    }
-    one(y.reshape(x.shape()))
-}
-
 /// Slices by the attribute `axes`, and the starts, ends and optional steps that begin at operand `first`.
 fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> {
-    let (axes, starts, ends) = (op.axes_attr("axes")?, op.sizes(first)?, op.sizes(first + 1)?);
+    let axes = op.axes_attr("axes")?;
+    let starts = op.sizes(first)?;
+    let ends = op.sizes(first + 1)?;
     let steps = if op.has(first + 2) { op.integers(first + 2)? } else { vec![1; axes.len()] };
     ensure!(
         [starts.len(), ends.len(), steps.len()] == [axes.len(); 3],
@@ -147,7 +143,6 @@ fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> 
     op.ignore(&["infer_flags"]);
     let decreased = decreased(op)?;
     izip!(axes, &*starts, &*ends, steps).try_fold(x, |x, (axis, &start, &end, step)| {
-        op.builder.status()?;
         match decreased.contains(&axis) {
             // An index of -1 may be saved as the range from -1 to 0.
             true => Ok(x.narrow(axis, start + start.less_than(0) * x.dim(axis), 1)),
@@ -191,32 +186,6 @@ fn crop<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     op.call_on(Crop { shape: given(1)?, offsets: given(2)? }, &[0])
 }
 
-/// A vector becomes a diagonal of a square matrix, and a matrix gives that diagonal.
-fn diag<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, offset) = (op.input(0)?, Dim::from(op.attr::<i64>("offset")?));
-    let padding: f64 = op.attr("padding_value")?;
-    match x.rank() {
-        2 => one(diagonal(op, [0, 1])?),
-        0 | 1 => {
-            let (above, below) = (offset.maximum(0), (-offset).maximum(0));
-            let by_column = x.flatten().pad_axis(0, above, below, 0);
-            let shape = Shape::from([x.shape().numel() + above + below; 2]);
-            let on_it = (op.builder.positions(shape, 0) + offset).eq(op.builder.positions(shape, 1));
-            one(select(on_it, by_column, padding))
-        }
-        _ => bail!("x must be a vector or a matrix, but it is {}", x.ty()),
-    }
-}
-
-/// The diagonal that is `offset` to the right of the main one, as a new last axis.
-fn diagonal<'g>(op: &Site<'_, 'g>, axes: [usize; 2]) -> Result<Expr<'g>> {
-    let (x, offset) = (op.input(0)?, Dim::from(op.attr::<i64>("offset")?));
-    ensure!(axes[0] != axes[1], "its two axes must differ");
-    let ([rows, columns], [row, column]) = (axes.map(|axis| x.dim(axis)), [(-offset).maximum(0), offset.maximum(0)]);
-    let mut order = crate::shape::other_axes(x.rank(), &axes);
-    order.extend(axes);
-    let flat = x.transpose(&order).merge_axes(x.rank() - 2..x.rank());
-    let positions =
-        op.builder.iota((rows - row).minimum(columns - column).maximum(0)) * (columns + 1) + (row * columns + column);
-    Ok(flat.gather(positions, x.rank() - 2, 0))
+fn diagonal(op: &Site) -> Result<Diagonal> {
+    Ok(Diagonal { offset: op.attr("offset")?, axes: vec![op.attr("axis1")?, op.attr("axis2")?] })
 }

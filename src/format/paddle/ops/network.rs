@@ -29,14 +29,12 @@ pub fn rule(name: &str) -> Option<Rule> {
         "swiglu" => swiglu,
         "mish" => |op| match op.attr::<f64>("lambda")? {
             LINEAR_SOFTPLUS.. => op.call(Mish {}),
-            threshold => widened(op, |x| Ok(x * select(x.gt(threshold), x, x.call(Softplus {})).tanh())),
+            threshold => op.call(ThresholdedMish { threshold }),
         },
         "softsign" => |op| op.call(Softsign {}),
-        "softplus" => |op| {
-            let (beta, threshold): (f64, f64) = (op.attr("beta")?, op.attr("threshold")?);
-            let is_plain = beta == 1.0 && threshold >= LINEAR_SOFTPLUS;
-            let general = |x| Ok(select(Expr::gt(x * beta, threshold), x, Expr::call(x * beta, Softplus {}) / beta));
-            if is_plain { op.call(Softplus {}) } else { widened(op, general) }
+        "softplus" => |op| match (op.attr::<f64>("beta")?, op.attr::<f64>("threshold")?) {
+            (1.0, LINEAR_SOFTPLUS..) => op.call(Softplus {}),
+            (beta, threshold) => op.call(ScaledSoftplus { alpha: beta.recip(), beta, threshold }),
         },
         "hardsigmoid" => |op| op.call(HardSigmoid { alpha: op.attr("slope")?, beta: op.attr("offset")? }),
         "hardswish" => |op| op.call(HardSwish {}),
@@ -47,25 +45,14 @@ pub fn rule(name: &str) -> Option<Rule> {
         },
         "softshrink" => |op| op.call(Shrink { lambda: op.attr("threshold")?, bias: op.attr("threshold")? }),
         "hardshrink" => |op| op.call(Shrink { lambda: op.attr("threshold")?, bias: 0.0 }),
-        "thresholded_relu" => {
-            |op| match (op.input(0)?, op.attr("threshold")?, op.optional_attr("value")?.unwrap_or(0.0)) {
-                (_, alpha, 0.0) => op.call(ThresholdedRelu { alpha }),
-                (x, threshold, value) => one(select(x.le(threshold), value, x)),
-            }
-        }
-        "tanh_shrink" => |op| widened(op, |x| Ok(x - x.tanh())),
-        "stanh" => |op| widened(op, |x| Ok((x * op.attr::<f64>("scale_a")?).tanh() * op.attr::<f64>("scale_b")?)),
-        "logit" => |op| {
-            let epsilon: f64 = op.attr("eps")?;
-            widened(op, |p| {
-                let p = if epsilon > 0.0 { p.maximum(epsilon).minimum(1.0 - epsilon) } else { p };
-                Ok((p / (1.0 - p)).log())
-            })
+        "thresholded_relu" => |op| match op.optional_attr("value")?.unwrap_or(0.0) {
+            0.0 => op.call(ThresholdedRelu { alpha: op.attr("threshold")? }),
+            value => op.call(Threshold { threshold: op.attr("threshold")?, value }),
         },
-        "maxout" => |op| {
-            let (x, axis, groups) = (op.input(0)?, op.axis_attr("axis")?, op.attr::<i64>("groups")?);
-            one(x.split_axis(axis, &[x.dim(axis) / groups, groups.into()]).max(&[axis + 1]))
-        },
+        "tanh_shrink" => |op| op.call(TanhShrink {}),
+        "stanh" => |op| op.call(ScaledTanh { alpha: op.attr("scale_b")?, beta: op.attr("scale_a")? }),
+        "logit" => |op| op.call(Logit { epsilon: op.attr("eps")? }),
+        "maxout" => |op| op.call(Maxout { size: op.attr("groups")?, axis: op.attr("axis")? }),
         "softmax" => |op| op.call(Softmax { axis: op.attr("axis")? }),
         "log_softmax" => |op| op.call(LogSoftmax { axis: op.attr("axis")? }),
 
@@ -91,26 +78,21 @@ pub fn rule(name: &str) -> Option<Rule> {
         "bce_loss" => |op| op.call(BceLoss {}),
         "log_loss" => |op| op.call(LogLoss { epsilon: op.attr("epsilon")? }),
         "huber_loss" => |op| {
-            let (loss, x) = (op.call(HuberLoss { delta: op.attr("delta")? })?[0], op.input(0)?);
+            let loss = op.call(HuberLoss { delta: op.attr("delta")? })?[0];
+            let x = op.input(0)?;
             Ok(values![loss, op.input(1)?.reshape(x.shape()) - x])
         },
         "kldiv_loss" => kl_divergence,
-        "label_smooth" => |op| {
-            let epsilon: f64 = op.attr("epsilon")?;
-            widened(op, |label| {
-                let uniform =
-                    || op.builder.scalar(label.dtype(), 1.0) / label.shape().last().copied().unwrap_or(Dim::ONE);
-                Ok(label * (1.0 - epsilon)
-                    + op.optional(1)?.map_or_else(uniform, |prior| prior.flatten().widened()) * epsilon)
-            })
-        },
+        "label_smooth" => |op| op.call(LabelSmooth { epsilon: op.attr("epsilon")? }),
         _ => return None,
     })
 }
 
 /// The slope is read flat, and shaped by the mode so that it broadcasts.
 fn prelu<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, slope, mode) = (op.input(0)?, op.input(1)?, op.attr::<String>("mode")?);
+    let x = op.input(0)?;
+    let slope = op.input(1)?;
+    let mode = op.attr::<String>("mode")?;
     let shape: Shape = match (mode.as_str(), &x.shape()[..], op.channels_last()?) {
         _ if !x.dtype().is_float() => bail!("x must be a float tensor, but it is {}", x.ty()),
         ("all", ..) => Shape::scalar(),
@@ -145,7 +127,8 @@ fn unflattened<'g>(op: &Site<'_, 'g>, position: usize, axis: usize) -> Result<Op
 }
 
 fn layer_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    let (x, axis) = (op.input(0)?, op.axis_attr("begin_norm_axis")?);
+    let x = op.input(0)?;
+    let axis = op.axis_attr("begin_norm_axis")?;
     let norm = LayerNorm { axis: axis as i64, epsilon: op.attr("epsilon")? };
     let results = op.builder.call(norm, &[Some(x), unflattened(op, 1, axis)?, unflattened(op, 2, axis)?])?;
     if !op.is_used(1) && !op.is_used(2) {
@@ -170,7 +153,8 @@ fn rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 fn fused_rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     ensure!(op.attr::<f64>("quant_scale")? <= 0.0, "a quantised result is not supported");
     op.ignore(&["quant_round_type", "quant_max_bound", "quant_min_bound"]);
-    let (x, axis) = (op.input(0)?, op.axis_attr("begin_norm_axis")?);
+    let x = op.input(0)?;
+    let axis = op.axis_attr("begin_norm_axis")?;
     let sum = [op.optional(2)?, unflattened(op, 1, axis)?]
         .into_iter()
         .flatten()

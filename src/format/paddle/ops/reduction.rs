@@ -77,7 +77,8 @@ fn position<'g>(op: &Site<'_, 'g>, largest: bool) -> Result<Values<'g>> {
 }
 
 fn running<'g>(op: &Site<'_, 'g>, scan: Scan, axis: i64) -> Result<Values<'g>> {
-    let ((x, axis), dtype) = (along(op, axis)?, op.dtype()?);
+    let (x, axis) = along(op, axis)?;
+    let dtype = op.dtype()?;
     ensure!(dtype != DType::Bool, "x must hold numbers, but it is {}", x.ty());
     let totals = cumulative(x.cast(dtype), scan, axis, is_set(op, &["exclusive"])?, is_set(op, &["reverse"])?);
     one(if is_set(op, &["flatten"])? { totals } else { totals.reshape(op.input(0)?.shape()) })
