@@ -244,6 +244,21 @@ mod paddle {
     }
 
     #[test]
+    fn a_model_that_was_saved_inside_no_grad_keeps_its_gradient() {
+        let slope = |first: Value| {
+            let program =
+                load(vec![input("x", &[1]), first, flagged(op("multiply", &[1, 2], json!({}), &[]))]).unwrap();
+            let inputs = [floats(&[3.0]), floats(&[1.0])];
+            program.grad(&GradOptions::default()).unwrap().call(&inputs, Default::default()).unwrap().remove(1)
+        };
+        let unary = |name| op(name, &[1], json!({}), &[]);
+        assert_eq!(slope(flagged(unary("square"))), floats(&[27.0]));
+        assert_eq!(slope(flagged(unary("share_data"))), floats(&[3.0]));
+        // One result without a flag shows that the output's was meant.
+        assert_eq!(slope(unary("square")), floats(&[0.0]));
+    }
+
+    #[test]
     fn a_tensor_that_is_assigned_to_holds_the_new_value() {
         let assign = op("assign_out_", &[1, 2], json!({}), &[]);
         let ops = vec![input("x", &[1]), number(0.0, "f32"), assign, op("add", &[2, 3], json!({}), &[])];

@@ -14,6 +14,15 @@ pub struct Scope<'g> {
     complex: FxHashSet<Id>,
     /// The values that Paddle computes a gradient for.
     differentiable: FxHashSet<Id>,
+    has_gradient_flags: bool,
+}
+
+/// A model that is saved inside `no_grad` has every computed value flagged, which says nothing about the model.
+/// Even there Paddle leaves the flag off copies, lists and an op's side results.
+fn has_gradient_flags(ops: &[Operation]) -> bool {
+    let computes = |op: &&Operation| !op.inputs.is_empty() && !matches!(&op.name[..], "assign" | "fetch");
+    let mut results = ops.iter().filter(computes).filter_map(|op| op.outputs.first());
+    results.any(|result| result.length.is_none() && !result.stops_gradient)
 }
 
 impl<'g> Scope<'g> {
@@ -24,6 +33,7 @@ impl<'g> Scope<'g> {
             used: ops.iter().flat_map(|op| &op.inputs).copied().collect(),
             complex: outputs.filter(|output| output.is_complex).map(|output| output.id).collect(),
             differentiable: FxHashSet::default(),
+            has_gradient_flags: has_gradient_flags(ops),
         }
     }
 
@@ -58,7 +68,7 @@ impl<'g> Scope<'g> {
 
     /// Paddle flags all that follows from flagged values too, so a flag is a cut only where an operand has none.
     fn insert(&mut self, op: &Operation, output: &Output, mut tensors: Values<'g>) {
-        if !output.stops_gradient {
+        if !output.stops_gradient || !self.has_gradient_flags {
             self.differentiable.insert(output.id);
         } else if op.name != "share_data" && op.inputs.iter().any(|id| self.differentiable.contains(id)) {
             let has_gradient = |x: &&mut Expr| x.dtype().is_float() && x.splat().is_none();
