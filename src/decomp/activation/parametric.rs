@@ -27,13 +27,13 @@ activations! {
     /// `alpha softplus(beta x)`, where softplus is taken for its argument above `threshold`.
     ScaledSoftplus: "scaled_softplus" { alpha: f64 = 1.0, beta: f64 = 1.0, threshold: f64 = f64::INFINITY }
     from ["onnx:ParametricSoftplus"] tried with "alpha=0.5, beta=3, threshold=2" {
-        value(x) = softplus_up_to(x * beta, threshold) * alpha;
+        value(x) = ScaledSoftplus { alpha, beta, threshold }.around(x, (x * beta).call(Softplus {}));
         fused(x) = alpha * if beta * x > threshold { beta * x } else { softplus(beta * x) };
     }
 
     /// `x tanh(softplus(x))`, where softplus is taken for `x` above `threshold`.
     ThresholdedMish: "thresholded_mish" { threshold: f64 = 20.0 } from [] tried with "threshold=0.5" {
-        value(x) = x * softplus_up_to(x, threshold).tanh();
+        value(x) = x * linear_above(threshold, x, x.call(Softplus {})).tanh();
         fused(x) = x * libm::tanh(if x > threshold { x } else { softplus(x) });
     }
 
@@ -44,9 +44,15 @@ activations! {
     }
 }
 
-fn softplus_up_to(x: Expr, threshold: f64) -> Expr {
-    let smooth = x.call(Softplus {});
-    if threshold == f64::INFINITY { smooth } else { select(x.gt(threshold), x, smooth) }
+fn linear_above<'g>(threshold: f64, x: Expr<'g>, softplus: Expr<'g>) -> Expr<'g> {
+    if threshold == f64::INFINITY { softplus } else { select(x.gt(threshold), x, softplus) }
+}
+
+impl ScaledSoftplus {
+    /// Its value, given `softplus(beta x)`.
+    pub fn around<'g>(&self, x: Expr<'g>, softplus: Expr<'g>) -> Expr<'g> {
+        linear_above(self.threshold, x * self.beta, softplus) * self.alpha
+    }
 }
 
 composite! {

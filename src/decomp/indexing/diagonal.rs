@@ -10,7 +10,12 @@ use crate::{composite, values};
 
 composite! {
     /// A matrix with ones on the diagonal that is `offset` to the right of the main one, and zeros elsewhere.
-    pub struct Eye: "eye"() { rows: Dim = Dim::ONE, columns: Dim = Dim::ONE, offset: i64 = 0, dtype: DType = DType::F32 }
+    pub struct Eye: "eye"() {
+        rows: Dim = Dim::ONE,
+        columns: Dim = Dim::ONE,
+        offset: i64 = 0,
+        dtype: DType = DType::F32,
+    }
 
     /// The square matrix that has the vector `x` on the diagonal `offset` to the right of the main one, and `padding`
     /// elsewhere. Of a matrix `x`, it is that diagonal.

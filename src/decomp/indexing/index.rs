@@ -52,8 +52,9 @@ pub fn wrapped(indices: Expr, size: Dim) -> Result<Expr> {
 /// NumPy's `take`: the indices' axes stand in for one axis of x.
 pub fn take<'g>(x: Expr<'g>, indices: Expr<'g>, axis: usize) -> Result<Expr<'g>> {
     let size = x.dim(axis);
-    if let (Some(Scalar::Int(index)), Dim::ONE, true) =
-        (indices.splat(), indices.shape().numel(), indices.dtype().is_integer())
+    if indices.dtype().is_integer()
+        && indices.shape().numel() == 1
+        && let Some(Scalar::Int(index)) = indices.splat()
     {
         let index = Dim::from(index.clamp(i64::MIN.into(), i64::MAX.into()) as i64);
         let position = index.less_than(0).choose(index + size, index);

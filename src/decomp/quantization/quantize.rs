@@ -21,10 +21,14 @@ composite! {
     }
 
     /// `(x - zero) * scale` in `dtype`, with the scale laid out as for `quantize`.
-    pub struct Dequantize: "dequantize"("x", "scale", "zero?") { dtype: DType = DType::F32, axis: i64 = 1, block: usize = 0 }
+    pub struct Dequantize: "dequantize"("x", "scale", "zero?") {
+        dtype: DType = DType::F32,
+        axis: i64 = 1,
+        block: usize = 0,
+    }
 
-    /// `y, scale, zero`: `x` as u8 over its own range, which is widened to hold 0. As in PyTorch, the range is a constant
-    /// to the gradient.
+    /// `y, scale, zero`: `x` as u8 over its own range, which is widened to hold 0. As in PyTorch, the range is a
+    /// constant to the gradient.
     pub struct DynamicQuantize: "dynamic_quantize"("x") {}
 }
 

@@ -7,35 +7,30 @@ use prost::Message;
 
 use crate::tensor::DType;
 
-/// The values of `TensorProto.DataType` that have a [`DType`].
-const DTYPES: [(i32, DType); 13] = {
-    use DType::*;
-    [
-        (1, F32),
-        (2, U8),
-        (3, I8),
-        (4, U16),
-        (5, I16),
-        (6, I32),
-        (7, I64),
-        (9, Bool),
-        (10, F16),
-        (11, F64),
-        (12, U32),
-        (13, U64),
-        (16, BF16),
-    ]
-};
-
 /// `TensorProto.data_location` of a tensor whose bytes are in another file.
 pub const EXTERNAL: i32 = 1;
 
 pub fn dtype_of(code: i64) -> Option<DType> {
-    DTYPES.iter().find(|&&(known, _)| i64::from(known) == code).map(|&(_, dtype)| dtype)
+    DType::ALL.iter().copied().find(|&dtype| i64::from(code_of(dtype)) == code)
 }
 
+/// A dtype's number in `TensorProto.DataType`.
 pub fn code_of(dtype: DType) -> i32 {
-    DTYPES.iter().find(|&&(_, known)| known == dtype).expect("ONNX has every dtype").0
+    match dtype {
+        DType::F32 => 1,
+        DType::U8 => 2,
+        DType::I8 => 3,
+        DType::U16 => 4,
+        DType::I16 => 5,
+        DType::I32 => 6,
+        DType::I64 => 7,
+        DType::Bool => 9,
+        DType::F16 => 10,
+        DType::F64 => 11,
+        DType::U32 => 12,
+        DType::U64 => 13,
+        DType::BF16 => 16,
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]

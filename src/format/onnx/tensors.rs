@@ -64,14 +64,16 @@ impl<'m> Store<'m> {
             DType::U32 | DType::U64 => Box::new(proto.uint64_data.iter().copied().map_into()),
             DType::F16 => Box::new(bits.map(f16::from_bits).map_into()),
             DType::BF16 => Box::new(bits.map(bf16::from_bits).map_into()),
-            _ => Box::new(proto.int32_data.iter().copied().map_into()),
+            DType::Bool | DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 => {
+                Box::new(proto.int32_data.iter().copied().map_into())
+            }
         };
         ensure!(values.len() == numel, "{dtype}{shape:?} takes {numel} elements, but the data has {}", values.len());
         Ok(Tensor::from_scalars(dtype, &shape, values))
     }
 
     pub fn sparse(&self, proto: &SparseTensorProto) -> Result<Tensor> {
-        let (Some(values), Some(indices)) = (&proto.values, &proto.indices) else {
+        let SparseTensorProto { values: Some(values), indices: Some(indices), .. } = proto else {
             bail!("a sparse tensor needs values and indices");
         };
         let values = self.dense(values)?;

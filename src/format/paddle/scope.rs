@@ -57,7 +57,9 @@ impl<'g> Scope<'g> {
     /// A list takes all the results. Outputs that a rule does not give stay undefined.
     pub fn define(&mut self, op: &Operation, results: Values<'g>) {
         // Later ops may read what it wrote by the number of the tensor that it wrote into.
-        if let ("assign_out", &[_, target @ (1..)]) = (op.name.as_str(), &op.inputs[..]) {
+        if op.name == "assign_out"
+            && let [_, target @ (1..)] = op.inputs[..]
+        {
             self.values.insert(target, results.clone());
         }
         match op.outputs.first() {

@@ -8,7 +8,7 @@ use super::table::Table;
 use crate::decomp::activation::*;
 use crate::decomp::reduction::softmax::{Hardmax, LogSoftmax, Softmax};
 use crate::error::{Error, Result};
-use crate::ir::Values;
+use crate::ir::{Values, select};
 use crate::shape::{Axes, Shape};
 use crate::tensor::DType;
 use crate::values;
@@ -57,11 +57,11 @@ pub fn declare(ops: &mut Table) {
     ops.op("Shrink", shrink).writes_alike::<Shrink>().writes(write_integer_shrink);
     ops.alike::<Sigmoid>("Sigmoid");
     ops.op("Softmax", |n| along_axis(n, |axis| Softmax { axis })).writes(write_along_axis::<Softmax>);
-    ops.alike::<Softplus>("Softplus").writes(write_log_sigmoid);
+    ops.alike::<Softplus>("Softplus").writes(write_log_sigmoid).writes(write_scaled_softplus);
     ops.alike::<Softsign>("Softsign");
     ops.alike::<SwiGlu>("SwiGLU").since(28);
     ops.alike::<Silu>("Swish").since(24);
-    ops.alike::<ThresholdedRelu>("ThresholdedRelu");
+    ops.alike::<ThresholdedRelu>("ThresholdedRelu").writes(write_threshold);
 }
 
 fn write_celu<'g>(celu: &Celu, call: KeptCall<'_, 'g>) -> Written<'g> {
@@ -93,6 +93,16 @@ fn write_relu6<'g>(_: &Relu6, call: KeptCall<'_, 'g>) -> Written<'g> {
 
 fn write_log_sigmoid<'g>(_: &LogSigmoid, call: KeptCall<'_, 'g>) -> Written<'g> {
     Some(call.standard().on([-call.x()]).giving(call.types).map(|results| values![-results[0]]))
+}
+
+fn write_scaled_softplus<'g>(op: &ScaledSoftplus, call: KeptCall<'_, 'g>) -> Written<'g> {
+    let x = call.x().widened();
+    Some(call.standard().on([x * op.beta]).giving(&[x.ty()]).map(|results| values![op.around(x, results[0])]))
+}
+
+fn write_threshold<'g>(op: &Threshold, call: KeptCall<'_, 'g>) -> Written<'g> {
+    let above = call.standard_of(&ThresholdedRelu { alpha: op.threshold }).giving(call.types);
+    Some(above.map(|above| values![select(call.x().le(op.threshold), op.value, above[0])]))
 }
 
 /// Before opset 7, a vector of slopes lies along the channels and not along the last axis.

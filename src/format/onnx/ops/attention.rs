@@ -22,7 +22,13 @@ const UPDATE_RULE: Words<[bool; 2]> = Words(&[
 ]);
 
 attributes! {
-    Attention { scale: "scale", causal: "is_causal" as Flag, softcap: "softcap", heads: "q_num_heads", kv_heads: "kv_num_heads" }
+    Attention {
+        scale: "scale",
+        causal: "is_causal" as Flag,
+        softcap: "softcap",
+        heads: "q_num_heads",
+        kv_heads: "kv_num_heads",
+    }
     LinearAttention { q_heads: "q_num_heads" as Required, k_heads: "kv_num_heads" as Required, scale: "scale" }
     RotaryEmbedding { heads: "num_heads", interleaved: "interleaved" as Flag }
 }

@@ -16,7 +16,7 @@ pub trait Spelt: Composite + Sized {
     fn spell(&self) -> Vec<(&'static str, Attr)>;
 }
 
-/// Declares `field: "name"` for each attribute of a composite, followed by `as` and a [`Spelling`] unless it is [`Plain`].
+/// Declares `field: "name"` for each attribute, then `as` and its [`Spelling`] unless that is [`Plain`].
 macro_rules! attributes {
     ($($Op:ident { $($field:ident: $name:literal $(as $spelling:expr)?),* $(,)? })*) => {$(
         impl $crate::format::onnx::ops::attributes::Spelt for $Op {

@@ -111,9 +111,8 @@ fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     if n.version >= 6 {
         return one(layout::tile(x, &n.sizes(1)?)?);
     }
-    let (&[count], &[axis]) = (&n.floats(1)?[..], &n.floats(2)?[..]) else {
-        bail!("tiles and axis must each have one element")
-    };
+    let [count] = n.floats(1)?[..] else { bail!("tiles must have one element") };
+    let [axis] = n.floats(2)?[..] else { bail!("axis must have one element") };
     let repeats = x.shape().map(|_| Dim::ONE).with(resolve_axis(axis as i64, x.rank())?, count as i64);
     one(layout::tile(x, &repeats)?)
 }

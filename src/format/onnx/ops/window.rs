@@ -65,13 +65,23 @@ impl Spelling<bool> for CeilMode {
 macro_rules! windows {
     ($($Op:ident { $($own:tt)* })*) => {
         attributes! {$(
-            $Op { strides: "strides", dilations: "dilations", padding: "auto_pad" as AUTO_PAD, pads: "pads" as Pads, $($own)* }
+            $Op {
+                strides: "strides",
+                dilations: "dilations",
+                padding: "auto_pad" as AUTO_PAD,
+                pads: "pads" as Pads,
+                $($own)*
+            }
         )*}
     };
 }
 
 windows! {
-    AvgPool { kernel: "kernel_shape" as Required, ceil: "ceil_mode" as CeilMode, count_padding: "count_include_pad" as Flag }
+    AvgPool {
+        kernel: "kernel_shape" as Required,
+        ceil: "ceil_mode" as CeilMode,
+        count_padding: "count_include_pad" as Flag,
+    }
     ConvTranspose { groups: "group", extra: "output_padding", size: "output_shape" }
     Convolution { groups: "group" }
     IntegerConv { groups: "group" }
@@ -81,8 +91,17 @@ windows! {
 }
 
 attributes! {
-    CausalConv { dilation: "dilation", silu: "activation" as Words(&[("none", false), ("silu", true), ("swish", true)]) }
-    DeformConv { strides: "strides", dilations: "dilations", pads: "pads", groups: "group", offset_groups: "offset_group" }
+    CausalConv {
+        dilation: "dilation",
+        silu: "activation" as Words(&[("none", false), ("silu", true), ("swish", true)]),
+    }
+    DeformConv {
+        strides: "strides",
+        dilations: "dilations",
+        pads: "pads",
+        groups: "group",
+        offset_groups: "offset_group",
+    }
     MaxUnpool { kernel: "kernel_shape" as Required, strides: "strides", pads: "pads" }
 }
 
@@ -203,7 +222,7 @@ fn col2im<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 fn average_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let pool = AvgPool::read(n)?;
     let is_sparse = pool.strides.iter().zip(&pool.dilations).any(|(&stride, &dilation)| stride > 1 && dilation > 1);
-    // Whether the overhang counts here, ONNX's own tests and ONNX Runtime answer differently, and PyTorch has no such pool.
+    // ONNX's own tests count the overhang here, ONNX Runtime does not, and PyTorch has no such pool.
     if pool.ceil && pool.count_padding && is_sparse {
         return Err(
             n.refuse("dilations with ceil_mode and count_include_pad, on whose divisor ONNX's runtimes disagree")

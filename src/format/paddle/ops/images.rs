@@ -129,7 +129,8 @@ fn pool<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
 /// A max pool with these indices, or else an average pool.
 fn windows<'g>(op: &Site<'_, 'g>, x: Expr<'g>, kernel: Shape, max: Option<Indices>) -> Result<Values<'g>> {
     let kernel: Vec<i64> = kernel.iter().map(|size| size.require_known("the kernel's size")).try_collect()?;
-    let ((pads, padding), strides): (_, Vec<i64>) = (padding(op, x)?, op.attr("strides")?);
+    let (pads, padding) = padding(op, x)?;
+    let strides = op.attr("strides")?;
     let ceil = op.optional_attr("ceil_mode")?.unwrap_or(false);
     let pool = MaxPool { kernel, strides, pads, padding, ceil, ..Default::default() };
     let exclusive = op.optional_attr("exclusive")?.unwrap_or(true);
