@@ -35,7 +35,7 @@ fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>
     Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py))
 }
 
-fn dtype_of(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {
+pub fn dtype_of(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {
     let fits = |dtype: &DType| match descriptor.kind() {
         b'b' => *dtype == DType::Bool,
         b'i' => dtype.is_integer() && !dtype.is_unsigned(),

@@ -1,6 +1,8 @@
 //! The native half of the Python package: `unfuse::Program`, method for method. All real work runs without the GIL.
 
 mod arrays;
+mod graph;
+mod interpret;
 mod program;
 mod signals;
 
@@ -28,7 +30,9 @@ mod _native {
     #[pymodule_export]
     use super::Error;
     #[pymodule_export]
-    use super::program::{Program, load, parse, unpickle};
+    use super::graph::{Node, Size};
+    #[pymodule_export]
+    use super::program::{Program, load, load_tensors, parse, save_tensors, unpickle};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

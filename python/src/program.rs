@@ -2,13 +2,17 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple};
 use unfuse::build::Dim;
-use unfuse::{CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensor, Tensors, Type};
+use unfuse::{AgainstOptions, CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensor, Tensors, Type};
 
 use crate::arrays::{borrow, name_of, to_array, to_copy, to_tensor};
+use crate::graph::{Named, Node};
+use crate::interpret::Kernels;
 use crate::released;
 use crate::signals::Signals;
 
@@ -23,13 +27,18 @@ type Shapes = Option<BTreeMap<String, Vec<usize>>>;
 pub struct Program {
     program: unfuse::Program,
     output_names: Vec<Py<PyString>>,
+    named: PyOnceLock<Arc<Named>>,
 }
 
 impl Program {
     fn made(py: Python, make: impl FnOnce() -> unfuse::Result<unfuse::Program> + Send) -> PyResult<Self> {
         let program = released(py, make)?;
         let output_names = program.outputs().iter().map(|(name, _)| PyString::new(py, name).unbind()).collect();
-        Ok(Self { program, output_names })
+        Ok(Self { program, output_names, named: PyOnceLock::new() })
+    }
+
+    fn named(&self, py: Python) -> &Arc<Named> {
+        self.named.get_or_init(py, || Named::new(&self.program))
     }
 }
 
@@ -44,6 +53,25 @@ fn tensors(named: &Bound<PyMapping>, read: fn(&str, &Bound<PyAny>) -> PyResult<T
         read(&name, &value).map(|tensor| (name, tensor))
     };
     named.items()?.iter().map(tensor).collect()
+}
+
+fn arrays(py: Python<'_>, tensors: Tensors) -> PyResult<Bound<'_, PyDict>> {
+    let arrays = PyDict::new(py);
+    tensors.into_iter().try_for_each(|(name, tensor)| arrays.set_item(name, to_copy(py, tensor)?))?;
+    Ok(arrays)
+}
+
+/// Reads a `.safetensors` file.
+#[pyfunction]
+pub fn load_tensors(py: Python<'_>, path: PathBuf) -> PyResult<Bound<'_, PyDict>> {
+    arrays(py, released(py, || unfuse::load_tensors(path))?)
+}
+
+/// Writes a `.safetensors` file.
+#[pyfunction]
+pub fn save_tensors(arrays: &Bound<PyMapping>, path: PathBuf) -> PyResult<()> {
+    let tensors = tensors(arrays, to_tensor)?;
+    released(arrays.py(), || unfuse::save_tensors(&tensors, path))
 }
 
 /// `{name: (dtype, shape)}`, with a dynamic size as a string.
@@ -102,6 +130,56 @@ impl Program {
         signature(py, self.program.outputs())
     }
 
+    /// Its nodes, each after its operands.
+    #[getter]
+    fn nodes(&self, py: Python) -> Vec<Node> {
+        self.program.graph().iter().map(|(value, _)| self.named(py).node(value)).collect()
+    }
+
+    /// The node of each output.
+    #[getter]
+    fn output_nodes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let outputs = self.program.graph().outputs().iter().map(|(name, &output)| (name, self.named(py).node(output)));
+        pyo3::types::IntoPyDict::into_py_dict(outputs, py)
+    }
+
+    /// What must hold between the sizes of a run.
+    #[getter]
+    fn guards(&self) -> Vec<String> {
+        self.program.graph().guards().map(|(guard, _)| guard.to_string()).collect()
+    }
+
+    /// Runs it as it is on kernels of your own.
+    #[pyo3(signature = (inputs, kernels, *, seed = None, fallback = false))]
+    fn interpret<'py>(
+        &self,
+        inputs: &Bound<'py, PyMapping>,
+        kernels: Bound<'py, PyAny>,
+        seed: Option<u64>,
+        fallback: bool,
+    ) -> PyResult<Bound<'py, PyDict>> {
+        let options = RunOptions { seed, ..RunOptions::default() };
+        Kernels { given: kernels, fallback }.run(self.named(inputs.py()), &tensors(inputs, to_tensor)?, options)
+    }
+
+    /// The same program, which also returns every value by its name in the text form.
+    fn with_all_values(&self, py: Python) -> PyResult<Self> {
+        Self::made(py, || self.program.with_all_values())
+    }
+
+    /// Names the first wrong value among those that a back end computed.
+    #[pyo3(signature = (inputs, values, *, seed = None, case = None))]
+    fn check_against(
+        &self,
+        inputs: &Bound<PyMapping>,
+        values: &Bound<PyMapping>,
+        seed: Option<u64>,
+        case: Option<PathBuf>,
+    ) -> PyResult<usize> {
+        let (given, theirs) = (tensors(inputs, to_tensor)?, tensors(values, to_tensor)?);
+        released(inputs.py(), || self.program.check_against(&given, &theirs, &AgainstOptions { seed, case }))
+    }
+
     /// Adds the gradients of the outputs `of` for the inputs and weights `wrt`; by default, all floats.
     #[pyo3(signature = (wrt = Vec::new(), of = Vec::new()))]
     fn grad(&self, py: Python, wrt: Vec<String>, of: Vec<String>) -> PyResult<Self> {
@@ -126,11 +204,7 @@ impl Program {
     /// The program with its weights as further inputs, and their values.
     fn split_weights<'py>(&self, py: Python<'py>) -> PyResult<(Self, Bound<'py, PyDict>)> {
         let (program, weights) = released(py, || self.program.split_weights())?;
-        let arrays = PyDict::new(py);
-        for (name, weight) in weights {
-            arrays.set_item(name, to_copy(py, weight)?)?;
-        }
-        Ok((Self::made(py, || Ok(program))?, arrays))
+        Ok((Self::made(py, || Ok(program))?, arrays(py, weights)?))
     }
 
     /// Runs it on arrays by name, and returns new arrays by name.

@@ -4,14 +4,91 @@ from typing import Any, TypeAlias, final
 
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["VERSION", "Error", "Program", "load", "main", "parse", "unpickle"]
+__all__ = [
+    "VERSION",
+    "Error",
+    "Node",
+    "Program",
+    "Size",
+    "load",
+    "load_tensors",
+    "main",
+    "parse",
+    "save_tensors",
+    "unpickle",
+]
 
 _Signature: TypeAlias = dict[str, tuple[str, tuple[int | str, ...]]]
 
 VERSION: str
 
 class Error(Exception):
-    """A bad model, bad data or a failed check. Its text is what the `lower` command would print."""
+    """A bad model, bad data or a failed check. It names the file, the node, the cause and a fix."""
+
+@final
+class Size:
+    """A size that is known only when the program runs. `str` gives its formula."""
+
+    @property
+    def terms(self) -> tuple[tuple[int, tuple[tuple[Any, ...], ...]], ...]:
+        """It is the sum of these terms, each a coefficient times some factors.
+
+        A factor is `("size", name)`, `("element", input, index)`, or `"div"`, `"mod"`, `"min"`, `"max"` or
+        `"broadcast"` followed by its operands, which are sizes or integers. Division rounds down.
+        """
+
+    def evaluate(self, sizes: dict[str, int]) -> int:
+        """Its value for these named sizes. An element of an input has a name such as `shape[0]`."""
+
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Node:
+    """One step of a program, and the value that it defines."""
+
+    @property
+    def index(self) -> int:
+        """Its position in `Program.nodes`."""
+
+    @property
+    def name(self) -> str | None:
+        """Its name in the text form. A number that appears only as an operand has none."""
+
+    @property
+    def op(self) -> str:
+        """A primitive or a composite; `input` or `weight`; or `result`, a further result of its operand."""
+
+    @property
+    def is_composite(self) -> bool: ...
+    @property
+    def operands(self) -> tuple[Node | None, ...]:
+        """`None` stands for an optional operand of a composite that is left out."""
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Every attribute, with the defaults filled in. A list is a tuple, and a dtype is NumPy's name of it."""
+
+    @property
+    def dtype(self) -> str:
+        """NumPy's name of its dtype."""
+
+    @property
+    def shape(self) -> tuple[int | Size, ...]: ...
+    @property
+    def source(self) -> tuple[str, str] | None:
+        """The name and the op of the model's node that it came from."""
+
+    @property
+    def backward(self) -> bool:
+        """Whether it belongs to the gradient of that node."""
+
+    @property
+    def data(self) -> NDArray[Any] | None:
+        """The elements of a constant or a weight, read-only."""
+
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
 
 @final
 class Program:
@@ -24,6 +101,49 @@ class Program:
     @property
     def outputs(self) -> _Signature:
         """The same for each output."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Its nodes, each after its operands."""
+
+    @property
+    def output_nodes(self) -> dict[str, Node]:
+        """The node of each output."""
+
+    @property
+    def guards(self) -> list[str]:
+        """What must hold between the sizes of a run, such as `2 <= n`."""
+
+    def interpret(
+        self,
+        inputs: Mapping[str, ArrayLike],
+        kernels: Mapping[str, Callable[..., Any]] | Callable[..., Any],
+        *,
+        seed: int | None = None,
+        fallback: bool = False,
+    ) -> dict[str, Any]:
+        """Run it as it is on your own kernels, with every size a number, and return the outputs by name.
+
+        Each node calls `kernels[op](*operands, **attributes)`, or `kernels(node, *operands)` if that is one function.
+        Values may be of any type; a NumPy array must have the node's dtype and shape. Inputs, weights and constants
+        come as `const`, whose kernel gets a read-only array and may be left out. With `fallback`, any other op may too.
+        """
+
+    def with_all_values(self) -> Program:
+        """The same program, which also returns every value by its name in the text form."""
+
+    def check_against(
+        self,
+        inputs: Mapping[str, ArrayLike],
+        values: Mapping[str, ArrayLike],
+        *,
+        seed: int | None = None,
+        case: str | PathLike[str] | None = None,
+    ) -> int:
+        """Check values that a back end computed, named as in `with_all_values`, and say how many were compared.
+
+        `Error` names the first node that is wrong for the operands that it had, which is written to the folder `case`.
+        """
 
     def grad(self, wrt: Sequence[str] = ..., of: Sequence[str] = ...) -> Program:
         """Add the gradients of the outputs `of` for the inputs and weights `wrt`; by default, all floats.
@@ -83,6 +203,12 @@ def load(
 ) -> Program: ...
 def parse(text: str) -> Program:
     """Read the text form."""
+
+def load_tensors(path: str | PathLike[str]) -> dict[str, NDArray[Any]]:
+    """Read a `.safetensors` file."""
+
+def save_tensors(arrays: Mapping[str, ArrayLike], path: str | PathLike[str]) -> None:
+    """Write a `.safetensors` file, whole or not at all."""
 
 def unpickle(state: bytes) -> Program: ...
 def main(args: Sequence[str]) -> int: ...
