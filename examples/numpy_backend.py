@@ -51,7 +51,8 @@ def random(dtype: str, shape: Axes, stream: int, seed: int) -> Array:
 
 def cast(x: Array, to: str) -> Array:
     if is_integer(to) and x.dtype.kind not in "biu":
-        x, low, high = np.nan_to_num(x.astype(np.float64)), *np.array([np.iinfo(to).min, np.iinfo(to).max], to)
+        x = np.nan_to_num(x.astype(np.float64))
+        low, high = np.array([np.iinfo(to).min, np.iinfo(to).max], to)
         return np.where(x >= high, high, np.where(x <= low, low, x.astype(to)))
     return (x.astype(np.float32) if to in HALVES else widened(x)).astype(to)
 
@@ -139,7 +140,9 @@ def conv(a: Array, b: Array, role: str, size: Axes, strides: Axes, dilations: Ax
             for n, s, k, d, p in zip(y.shape[3:], strides, tap, dilations, pads, strict=True)
         ]
         inside = [np.flatnonzero((at >= 0) & (at < n)) for at, n in zip(read, x.shape[3:], strict=True)]
-        i, o, k = (..., *np.ix_(*map(np.take, read, inside))), (..., *np.ix_(*inside)), (..., *tap)
+        i: Any = (..., *np.ix_(*map(np.take, read, inside)))
+        o: Any = (..., *np.ix_(*inside))
+        k = (..., *tap)
         if role == "output":
             y[o] += np.einsum("ngc...,gmc->ngm...", x[i], w[k])
         elif role == "input":
@@ -149,18 +152,26 @@ def conv(a: Array, b: Array, role: str, size: Axes, strides: Axes, dilations: Ax
     return result
 
 
+AS_IN_NUMPY = ("abs", "sign", "floor", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "add")
 ARITHMETIC: dict[str, Kernel] = {
-    **{name: getattr(np, name) for name in "abs sign floor exp expm1 log log1p sqrt sin cos tanh add".split()},
-    **dict(neg=np.negative, round=np.rint, sub=np.subtract, mul=np.multiply, max=np.maximum, min=np.minimum),
-    **dict(
-        div=div, rem=rem, pow=power, atan2=np.arctan2, scatter=scatter, reduce=reduce, scan=scan, dot=dot, conv=conv
-    ),
+    **{name: getattr(np, name) for name in AS_IN_NUMPY},
+    **{kernel.__name__: kernel for kernel in (div, rem, scatter, reduce, scan, dot, conv)},
+    "neg": np.negative,
+    "round": np.rint,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+    "pow": power,
+    "atan2": np.arctan2,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "mean": lambda x, axes: x.sum(axes) / math.prod(x.shape[axis] for axis in axes),
 }
 OTHERS: dict[str, Kernel] = {
-    **dict(random=random, cast=cast, select=np.where, broadcast=broadcast, slice=window, pad=pad),
+    **{kernel.__name__: kernel for kernel in (random, cast, broadcast, pad)},
+    "select": np.where,
+    "slice": window,
     "iota": lambda len: np.arange(len, dtype=np.int64),
     "dim": lambda values, shape: np.array(values, np.int64).reshape(shape),
     "not": np.invert,

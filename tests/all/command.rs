@@ -242,27 +242,6 @@ fn a_reader_that_stops_early_is_no_error() {
 }
 
 #[test]
-fn the_cases_of_every_primitive_pass_on_the_executor() {
-    let workspace = Workspace::new();
-    workspace.stdout("ops --cases cases");
-    let mut primitives = std::collections::BTreeSet::new();
-    for case in std::fs::read_dir(workspace.path("cases")).unwrap().map(|entry| entry.unwrap().path()) {
-        println!("{}", case.display());
-        let [inputs, outputs] =
-            ["inputs", "outputs"].map(|name| load_tensors(case.join(format!("{name}.safetensors"))).unwrap());
-        let found = Program::load(case.join("model.uf")).unwrap().run(&inputs).unwrap();
-        match outputs["y"].dtype() {
-            dtype if dtype.is_float() => {
-                assert_close(&found["y"], &outputs["y"].to_vec(), if dtype.is_half() { 1.6e-2 } else { 1e-5 })
-            }
-            _ => assert_eq!(found["y"], outputs["y"]),
-        }
-        primitives.insert(case.file_name().unwrap().to_str().unwrap().split('-').next().unwrap().to_owned());
-    }
-    assert_eq!(primitives.len(), 50);
-}
-
-#[test]
 fn completions_name_the_options() {
     assert!(Workspace::new().stdout("completions bash").contains("--no-simplify"));
 }

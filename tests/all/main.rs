@@ -1,5 +1,7 @@
 //! Every test of the public API, in one binary so that it links once.
 
+#[cfg(feature = "cli")]
+mod backend;
 mod checking;
 #[cfg(feature = "cli")]
 mod command;
@@ -17,6 +19,7 @@ mod onnx_errors;
 mod onnx_keeping;
 mod onnx_models;
 mod onnx_reading;
+mod open_graph;
 mod paddle;
 mod pictures;
 mod random_graphs;
