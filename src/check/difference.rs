@@ -2,46 +2,33 @@
 
 use itertools::Itertools;
 
-use super::{Reference, Rounding};
+use super::allowance::Allowance;
+use super::{Precision, Reference};
 use crate::error::Result;
 use crate::ir::Graph;
-use crate::tensor::{DType, Scalar, Tensor};
+use crate::tensor::{Scalar, Tensor};
 
 /// How many perturbed runs measure the noise.
 const NOISY_RUNS: u64 = 3;
 
-/// A perturbation, as a share of [`tolerance`]: a few units in the last place.
+/// A perturbation, as a share of [`Allowance::value`]: a few units in the last place.
 pub const PERTURBATION: f64 = 1.0 / 32.0;
 
 /// How many times the measured noise an error may be.
 pub const NOISE_MARGIN: f64 = 8.0;
 
-/// The error that a value may have after a long computation, as a share of its tensor's scale.
-pub fn tolerance(dtype: DType) -> f64 {
-    match dtype {
-        DType::BF16 => 2e-2,
-        DType::F16 => 3e-3,
-        DType::F32 => 5e-5,
-        _ => 1e-11,
-    }
-}
-
-/// For each value, the most that a function gives for its own dtype or for that of anything it is computed from.
-pub fn coarsest(graph: &Graph, of: impl Fn(DType) -> f64) -> Vec<f64> {
+/// For each value, the largest allowance of its own dtype or of that of anything it is computed from.
+pub fn coarsest(graph: &Graph, of: impl Fn(Allowance) -> f64) -> Vec<f64> {
     let mut worst: Vec<f64> = Vec::new();
     for node in graph.nodes() {
-        worst.push(node.args.iter().map(|arg| worst[arg.index()]).fold(of(node.ty.dtype), f64::max));
+        worst.push(node.args.iter().map(|arg| worst[arg.index()]).fold(of(Allowance::of(node.ty.dtype)), f64::max));
     }
     worst
 }
 
 /// The largest finite magnitude, but no less than where the dtype starts to lose digits.
 pub fn scale(x: &Tensor) -> f64 {
-    let least = match x.dtype() {
-        DType::F16 => half::f16::MIN_POSITIVE.to_f64(),
-        DType::F64 => f64::MIN_POSITIVE / f64::EPSILON,
-        _ => f64::from(f32::MIN_POSITIVE / f32::EPSILON),
-    };
+    let least = Allowance::of(x.dtype()).least_scale;
     x.scalars().map(|value| value.to_f64().abs()).filter(|value| value.is_finite()).fold(least, f64::max)
 }
 
@@ -63,8 +50,8 @@ pub fn largest_distance(a: &Tensor, b: &Tensor) -> f64 {
 /// than the output's own size suggests.
 pub fn noise(graph: &Graph, inputs: &[Tensor], seed: u64) -> Vec<f64> {
     let run = |run| {
-        let rounding = Rounding::Perturbed(fastrand::Rng::with_seed(run));
-        Reference { seed, rounding, ..Reference::default() }.run(graph, inputs)
+        let precision = Precision::Perturbed(fastrand::Rng::with_seed(run));
+        Reference { seed, precision, ..Reference::default() }.run(graph, inputs)
     };
     // A perturbed index may be out of range, and then nothing is known.
     let runs: Vec<_> = (0..NOISY_RUNS).map(run).collect::<Result<_>>().unwrap_or_default();

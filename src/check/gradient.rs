@@ -7,7 +7,7 @@ use std::cell::LazyCell;
 use super::difference::{NOISE_MARGIN, coarsest, noise};
 use super::inputs::draw;
 use super::straight_through::linearised;
-use super::{CheckOptions, Lowered, Reference, Rounding};
+use super::{CheckOptions, Lowered, Precision, Reference};
 use crate::decomp::gradient::blocks_gradient;
 use crate::error::{Error, Result, ensure};
 use crate::ir::{Graph, Op, Run, Type, Value};
@@ -23,16 +23,7 @@ const OTHER_STEP: f64 = 0.7;
 /// What rounding can add to a difference, for each unit of `Σ |cotangent · output|`.
 const NOISE: f64 = 1e-15 / STEP;
 
-fn tolerance(dtype: DType) -> f64 {
-    match dtype {
-        DType::BF16 => 6e-2,
-        DType::F16 => 8e-3,
-        DType::F32 => 2e-4,
-        _ => 1e-6,
-    }
-}
-
-pub struct Check<'a> {
+pub struct GradientCheck<'a> {
     graph: &'a Graph,
     /// The function that is measured, and what of it.
     smooth: Graph,
@@ -41,7 +32,7 @@ pub struct Check<'a> {
     tolerance: f64,
 }
 
-impl<'a> Check<'a> {
+impl<'a> GradientCheck<'a> {
     pub fn new(graph: &'a Graph, grad: &GradOptions, options: &'a CheckOptions) -> Result<Self> {
         let lowered = Lowered::new(&differentiate(graph, &Selection::new(graph, grad)?)?, options)?;
         let smooth = linearised(graph)?.unwrap_or_else(|| graph.clone());
@@ -51,7 +42,7 @@ impl<'a> Check<'a> {
             smooth,
             selection,
             lowered,
-            tolerance: coarsest(graph, tolerance).into_iter().fold(0.0, f64::max),
+            tolerance: coarsest(graph, |allowed| allowed.gradient).into_iter().fold(0.0, f64::max),
         })
     }
 
@@ -106,13 +97,14 @@ impl<'a> Check<'a> {
 
     /// Checks each call alone, on the operands that it had.
     fn first_wrong_call(&self, inputs: &[Tensor]) -> Option<Error> {
-        let (graph, options) = (self.graph, self.lowered.options);
+        let graph = self.graph;
+        let options = self.lowered.options;
         let mut reference = Reference { seed: options.seed, ..Reference::default() };
         let mut wrong = None;
         let walked = graph.walk(&Run::new(graph, inputs, options.seed).ok()?, &[], |node, operands| {
             if wrong.is_none() && matches!(node.op, Op::Call(_)) {
                 let alone = node.alone(&operands.iter().map(Type::of).collect::<Vec<_>>())?;
-                let check = Check::new(&alone, &GradOptions::default(), options).ok();
+                let check = GradientCheck::new(&alone, &GradOptions::default(), options).ok();
                 let error = check.and_then(|check| check.compare(operands).err());
                 wrong = error.map(|error| graph.blame(graph[node.value].origin, error));
             }
@@ -146,7 +138,7 @@ impl<'a> Measure<'a> {
         cotangents: &'a [Tensor],
         seed: u64,
     ) -> Result<Self> {
-        let mut reference = Reference { seed, rounding: Rounding::F64, ..Reference::default() };
+        let mut reference = Reference { seed, precision: Precision::F64, ..Reference::default() };
         let stops = graph.iter().filter(|(_, node)| matches!(&node.op, Op::Call(call) if blocks_gradient(&*call.op)));
         let held: Vec<_> = stops.map(|(value, _)| value).chain(selection.wrt.iter().map(|leaf| leaf.value)).collect();
         reference.fixed = held.iter().copied().zip(reference.values(graph, inputs, &held)?).collect();

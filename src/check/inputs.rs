@@ -22,6 +22,9 @@ const MAX_TRIED: i64 = 4096;
 /// The most elements of an input that is drawn.
 const MAX_DRAWN: usize = 1 << 26;
 
+/// Sizes to try where small ones leave a tensor empty.
+const IMAGE_SIZES: [i64; 2] = [32, 224];
+
 type Assignment = IndexMap<&'static Symbol, i64>;
 
 /// A tensor of values drawn evenly from a range. Integers and bools round down.
@@ -55,10 +58,11 @@ pub fn trials(
     };
     if !assignments.iter().any(is_full) {
         assignments
-            .extend([32, 224].iter().filter_map(|&size| assign(&|at| if at == 0 { 2 } else { size })).find(is_full));
+            .extend(IMAGE_SIZES.iter().filter_map(|&size| assign(&|at| if at == 0 { 2 } else { size })).find(is_full));
     }
     let mut random = Rng::with_seed(options.seed);
-    let (mut trials, mut refusal) = (Vec::new(), error!("no small sizes satisfy the program's guards"));
+    let mut trials = Vec::new();
+    let mut refusal = error!("no small sizes satisfy the program's guards");
     for bindings in assignments.into_iter().unique() {
         // Indices and labels of 1 may be out of range where 0 is not.
         let runs = [2.0, 1.0].into_iter().find_map(|integers| {

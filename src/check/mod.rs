@@ -1,6 +1,7 @@
 //! Checking a lowering: its values against the fused kernels, and its gradients against their central differences.
 
 mod against;
+mod allowance;
 pub mod cases;
 mod difference;
 mod gradient;
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use indexmap::{IndexMap, IndexSet};
 
 pub use against::{AgainstOptions, against};
-pub use reference::{Reference, Rounding};
+pub use reference::{Precision, Reference};
 
 use crate::error::{Result, error};
 use crate::exec::Executable;
@@ -72,8 +73,8 @@ impl Default for CheckOptions {
 
 /// Passes, or names the first source node that differs.
 pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
-    let values = values::Check::new(graph, options)?;
-    let gradients = options.grad.as_ref().map(|grad| gradient::Check::new(graph, grad, options)).transpose()?;
+    let values = values::ValueCheck::new(graph, options)?;
+    let gradients = options.grad.as_ref().map(|grad| gradient::GradientCheck::new(graph, grad, options)).transpose()?;
     let trials = match &options.inputs {
         Some(given) => vec![graph.arrange(given)?],
         None => inputs::trials(graph, options, |inputs| Reference::default().run(graph, inputs).map(drop))?,

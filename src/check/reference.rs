@@ -3,7 +3,8 @@
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
-use super::difference::{PERTURBATION, tolerance};
+use super::allowance::Allowance;
+use super::difference::PERTURBATION;
 use crate::decomp;
 use crate::error::{Result, ensure};
 use crate::ir::{BoundNode, Call, Graph, Node, Op, Prim, Run, Type, Value, eval};
@@ -13,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 #[derive(Default)]
 pub struct Reference {
     pub seed: u64,
-    pub rounding: Rounding,
+    pub precision: Precision,
     /// Values that are given, and not computed.
     pub fixed: FxHashMap<Value, Tensor>,
     /// The calls met so far that have no fused kernel, and ran as their decomposition.
@@ -22,7 +23,7 @@ pub struct Reference {
 
 /// What becomes of each float that a node gives.
 #[derive(Clone, Default)]
-pub enum Rounding {
+pub enum Precision {
     /// It is rounded to its dtype.
     #[default]
     Typed,
@@ -71,12 +72,12 @@ impl Reference {
     }
 
     fn stored(&self, dtype: DType) -> DType {
-        if dtype.is_float() && !matches!(self.rounding, Rounding::Typed) { DType::F64 } else { dtype }
+        if dtype.is_float() && !matches!(self.precision, Precision::Typed) { DType::F64 } else { dtype }
     }
 
     fn rounded(&mut self, x: Tensor, dtype: DType) -> Tensor {
-        let (Rounding::Perturbed(random), true) = (&mut self.rounding, dtype.is_float()) else { return x };
-        let step = tolerance(dtype) * PERTURBATION;
+        let (Precision::Perturbed(random), true) = (&mut self.precision, dtype.is_float()) else { return x };
+        let step = Allowance::of(dtype).value * PERTURBATION;
         let moved = x.as_slice::<f64>().iter().map(|x| x * (1.0 + step * (2.0 * random.f64() - 1.0)));
         Tensor::new(x.shape(), moved.collect())
     }
@@ -102,6 +103,6 @@ impl Reference {
     fn decomposed(&self, node: &BoundNode, typed: &[Tensor], stored: &[Tensor]) -> Result<Vec<Tensor>> {
         let primitives = decomp::decompose(&node.alone(&typed.iter().map(Type::of).collect::<Vec<_>>())?, &[])?;
         let fixed = primitives.inputs().values().copied().zip(stored.iter().cloned()).collect();
-        Self { seed: self.seed, rounding: self.rounding.clone(), fixed, ..Self::default() }.run(&primitives, typed)
+        Self { seed: self.seed, precision: self.precision.clone(), fixed, ..Self::default() }.run(&primitives, typed)
     }
 }

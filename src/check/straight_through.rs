@@ -41,7 +41,8 @@ fn with_real_integers(graph: &Graph) -> Result<Graph> {
         if let Some(op) = rounding(node) {
             let zero = if args.len() > 1 { real(1) } else { builder.scalar(DType::F64, 0.0) };
             let rounded = builder.call(op.clone(), &[Some(args[0]), args.get(1).copied()])?[0];
-            let (grid, sum) = (held(rounded.cast(DType::F64)), real(0) + zero);
+            let grid = held(rounded.cast(DType::F64));
+            let sum = real(0) + zero;
             let is_saturated = (held(sum) - grid).abs().gt(0.5);
             reals.insert(value, grid + select(is_saturated, 0.0, sum - held(sum)));
             return Ok(Some(values![rounded]));

@@ -4,8 +4,8 @@ use std::cell::LazyCell;
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::difference::{NOISE_MARGIN, coarsest, distances, largest_distance, noise, scale, tolerance};
-use super::{CheckOptions, Lowered, Reference, Rounding};
+use super::difference::{NOISE_MARGIN, coarsest, distances, largest_distance, noise, scale};
+use super::{CheckOptions, Lowered, Precision, Reference};
 use crate::error::{Error, Result, error};
 use crate::ir::{Graph, Op, Value};
 use crate::tensor::Tensor;
@@ -13,7 +13,7 @@ use crate::tensor::Tensor;
 /// Rounding is blamed for a mismatch if the plain evaluator is off by at least this share of what is allowed.
 const ROUNDING_SHARE: f64 = 0.1;
 
-pub struct Check<'a> {
+pub struct ValueCheck<'a> {
     graph: &'a Graph,
     /// The results of each source node, in order.
     probes: Vec<Value>,
@@ -24,7 +24,7 @@ pub struct Check<'a> {
     tolerances: Vec<f64>,
 }
 
-impl<'a> Check<'a> {
+impl<'a> ValueCheck<'a> {
     pub fn new(graph: &'a Graph, options: &'a CheckOptions) -> Result<Self> {
         let mut is_result: Vec<_> =
             graph.nodes().iter().map(|node| matches!(node.op, Op::Call(_) | Op::Result(_))).collect();
@@ -38,7 +38,7 @@ impl<'a> Check<'a> {
         let outputs: IndexMap<_, _> = probes.iter().map(|&probe| (probe.index().to_string(), probe)).collect();
         let probed = Lowered::new(&graph.with_outputs(outputs), options)?;
         let plain = Lowered::new(graph, options)?;
-        Ok(Self { graph, probes, probed, plain, tolerances: coarsest(graph, tolerance) })
+        Ok(Self { graph, probes, probed, plain, tolerances: coarsest(graph, |allowed| allowed.value) })
     }
 
     /// The largest error as a share of its tensor's scale, if all are within tolerance.
@@ -75,15 +75,15 @@ impl<'a> Check<'a> {
 
     /// Whether the primitives give the right value in f64, and a wrong one in their own dtypes without the executor.
     fn is_rounding(&self, inputs: &[Tensor], value: Value, fused: &Tensor, allowed: f64) -> Result<bool> {
-        let run = |graph: &Graph, rounding: Rounding| {
+        let run = |graph: &Graph, precision: Precision| {
             let outputs =
-                Reference { seed: self.plain.options.seed, rounding, ..Reference::default() }.run(graph, inputs);
+                Reference { seed: self.plain.options.seed, precision, ..Reference::default() }.run(graph, inputs);
             outputs.map(|mut outputs| outputs.remove(0))
         };
         let source = self.graph.with_outputs(IndexMap::from([(String::new(), value)]));
         let primitives = Lowered::new(&source, self.plain.options)?.graph;
-        let agree = largest_distance(&run(&primitives, Rounding::F64)?, &run(&source, Rounding::F64)?) <= allowed;
-        Ok(agree && largest_distance(&run(&primitives, Rounding::Typed)?, fused) > allowed * ROUNDING_SHARE)
+        let agree = largest_distance(&run(&primitives, Precision::F64)?, &run(&source, Precision::F64)?) <= allowed;
+        Ok(agree && largest_distance(&run(&primitives, Precision::Typed)?, fused) > allowed * ROUNDING_SHARE)
     }
 }
 

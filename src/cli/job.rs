@@ -30,7 +30,8 @@ impl Job {
     pub fn new(model: &Model, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
         console.doing("reading");
         let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?;
-        let (mut program, mut weights) = (source.clone(), Tensors::new());
+        let mut program = source.clone();
+        let mut weights = Tensors::new();
         if let Some(options) = model.grad_options() {
             console.doing("differentiating");
             program = program.grad(&options)?;

@@ -1,6 +1,7 @@
 //! The `lower` command. It is a thin layer over [`Program`], and the only code that prints.
 
 mod args;
+mod cases;
 mod console;
 mod job;
 mod ops;
@@ -23,6 +24,10 @@ use crate::{AgainstOptions, CheckOptions, Program, ReadOptions, RunOptions, Tens
 
 /// The exit status that shells give a program that Ctrl-C ends.
 const INTERRUPTED: i32 = 130;
+
+/// The calls that `bench` makes however slow they are.
+const MIN_WARM_UP_CALLS: usize = 2;
+const MIN_TIMED_CALLS: usize = 7;
 
 /// Runs the command on these arguments, the first of which is its name, and returns its exit status:
 /// 0, or 1 for a bad model, bad data or a failed check, or 2 for bad usage.
@@ -74,11 +79,11 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
             let inputs = (!data.input.is_empty()).then_some(inputs);
             let options = CheckOptions { inputs, ..data.check_options() };
             console.doing("writing cases");
-            let written = ops::model_cases(&job.program, name.as_deref(), &options, &folder);
+            let written = cases::model_cases(&job.program, name.as_deref(), &options, &folder);
             console.print(written.map_err(|error| error.in_file(&model.path))?)
         }
         Command::Ops { name, cases: Some(folder), .. } => {
-            console.print(ops::primitive_cases(name.as_deref(), &folder)?)
+            console.print(cases::primitive_cases(name.as_deref(), &folder)?)
         }
         Command::Ops { name: Some(name), .. } => console.print(ops::describe(&name)?),
         Command::Ops { markdown, .. } => console.print(if markdown { ops::markdown() } else { ops::table() }),
@@ -159,7 +164,8 @@ fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> R
     // A program's inputs are in its own memory, not in the pages of a file.
     let inputs: Vec<_> = inputs.iter().map(crate::Tensor::to_owned_memory).collect();
     let timed = |at_least: usize, duration: Duration| -> Result<Vec<Duration>> {
-        let (mut times, start) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let start = Instant::now();
         while times.len() < at_least || start.elapsed() < duration {
             let call = Instant::now();
             drop(job.program.call(&inputs, options)?);
@@ -167,7 +173,8 @@ fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> R
         }
         Ok(times)
     };
-    let times = timed(2, duration / 3).and_then(|_| timed(7, duration))?;
+    timed(MIN_WARM_UP_CALLS, duration / 3)?;
+    let times = timed(MIN_TIMED_CALLS, duration)?;
     console.print(report::timing(compile, times, model.passes.json))?;
     if model.passes.json { Ok(()) } else { job.report(model, console) }
 }

@@ -1,16 +1,15 @@
-//! `lower ops`: the primitives and the registry, as a table, as the operator reference, and as tests.
+//! `lower ops`: the primitives and the registry, as a table and as the operator reference.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::check::cases::{self, Case};
+use crate::check::cases;
 use crate::decomp::{composites, find_any};
 use crate::error::{Result, error};
 use crate::format::onnx;
 use crate::ir::{Composite, Entry, PRIMITIVES};
-use crate::{CheckOptions, DType, GradOptions, Program};
+use crate::{DType, GradOptions, Program};
 
 fn signature(op: &dyn Composite) -> String {
     let attributes = op.attributes().iter().map(|(name, default)| format!("{name}={default}")).join(", ");
@@ -90,37 +89,12 @@ pub fn describe(name: &str) -> Result<String> {
     let samples: Vec<_> =
         op.samples().iter().map(|sample| Program::sample(&*op, sample).map(|(program, _)| program)).try_collect()?;
     let is_static = |program: &&Program| program.inputs().iter().all(|(_, ty)| ty.shape.is_static());
-    let (fixed, dynamic) = (samples.iter().find(is_static), samples.iter().find(|program| !is_static(program)));
+    let fixed = samples.iter().find(is_static);
+    let dynamic = samples.iter().find(|program| !is_static(program));
     // An op on integers has no gradient.
     let gradient = dynamic.or(fixed).and_then(|program| program.grad(&GradOptions::default()).ok());
     let graphs = [("static", fixed), ("dynamic", dynamic), ("gradient", gradient.as_ref())].into_iter();
     let graphs =
         graphs.filter_map(|(kind, program)| program.map(|program| Ok(format!("\n# {kind}\n{}", program.lower()?))));
     Ok(format!("{}\n\n{}\n{}", signature(&*op), doc(&*op), graphs.collect::<Result<String>>()?))
-}
-
-/// Writes a folder for each case of one primitive, or of all.
-pub fn primitive_cases(only: Option<&str>, folder: &Path) -> Result<String> {
-    let names = || PRIMITIVES.iter().map(|entry| entry.name);
-    if let Some(name) = only.filter(|only| !names().contains(only)) {
-        return Err(error!("there is no primitive named {name:?}").suggest(name, names()));
-    }
-    write_cases(folder, |take| cases::of_primitives(only, take))
-}
-
-/// Writes a folder for each distinct node of a program, or for those of one op.
-pub fn model_cases(program: &Program, only: Option<&str>, options: &CheckOptions, folder: &Path) -> Result<String> {
-    let names = || program.nodes().iter().map(|node| node.op_name()).unique();
-    if let Some(name) = only.filter(|only| !names().contains(only)) {
-        return Err(error!("its lowered graph has no {name:?}").suggest(name, names()));
-    }
-    write_cases(folder, |take| cases::of_model(program.graph(), only, options, take))
-}
-
-type Take<'a> = &'a mut dyn FnMut(String, Case) -> Result<()>;
-
-fn write_cases(folder: &Path, make: impl FnOnce(Take) -> Result<()>) -> Result<String> {
-    let mut count = 0;
-    make(&mut |name, case| case.save(&folder.join(name)).map(|()| count += 1))?;
-    Ok(format!("wrote {count} cases to {}\n", folder.display()))
 }

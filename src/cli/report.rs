@@ -47,7 +47,9 @@ pub fn stats_json(source: &Program, program: &Program) -> String {
 
 pub fn timing(compile: Duration, mut calls: Vec<Duration>, as_json: bool) -> String {
     calls.sort_unstable();
-    let (compile, median, count) = (ms(compile), ms(calls[calls.len() / 2]), calls.len());
+    let compile = ms(compile);
+    let median = ms(calls[calls.len() / 2]);
+    let count = calls.len();
     match as_json {
         true => format!("{}\n", json!({"compile_ms": compile, "median_ms": median, "calls": count})),
         false => format!("from file to plan  {compile:.3} ms\nmedian call        {median:.4} ms, of {count}\n"),
@@ -65,7 +67,8 @@ pub fn summary(outputs: &Tensors) -> String {
         }
         let numbers = || tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
         let (low, high) = numbers().minmax().into_option().unwrap_or((f64::NAN, f64::NAN));
-        let (count, mean) = (numbers().count(), numbers().sum::<f64>() / numbers().count() as f64);
+        let count = numbers().count();
+        let mean = numbers().sum::<f64>() / numbers().count() as f64;
         let nans = if count < tensor.numel() { format!(", {} NaN", tensor.numel() - count) } else { String::new() };
         format!("{head}, ...]\n  min {:?}, mean {:?}, max {:?}{nans}\n", low as f32, mean as f32, high as f32)
     };

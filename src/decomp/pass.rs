@@ -22,7 +22,7 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
                 builder.set_keep(keeps.clone());
                 builder.call_shared(call.op.clone(), args.all()).map(Some)
             }
-            _ => Ok(None),
+            Op::Input | Op::Weight(_) | Op::Prim(_) | Op::Call(_) | Op::Result(_) => Ok(None),
         }
     })
 }
@@ -44,9 +44,11 @@ fn resolve(graph: &Graph, name: &str) -> Result<String> {
     let found = super::find_any(name).ok_or_else(|| {
         if graph.sources().iter().any(|source| source.op == name) {
             return error!("{name:?} is read straight into primitives, so there is no composite to keep")
-                .help("leave it out of --keep");
+                .help("do not keep it")
+                .command_help("leave it out of --keep");
         }
-        let (all, called) = (composites(), called().collect::<Vec<_>>());
+        let all = composites();
+        let called = called().collect::<Vec<_>>();
         let known: indexmap::IndexSet<&str> = all.iter().map(|op| op.name()).chain(called).collect();
         error!("{name:?} cannot be kept: it is not a composite").suggest(name, known)
     })?;

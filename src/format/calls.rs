@@ -1,6 +1,6 @@
 //! How a reader calls a composite.
 //!
-//! A value can be followed as sizes or as a constant only through primitives. So a call that may be part of a model's
+//! Sizes and constants are propagated only through primitives. So a call that may be part of a model's
 //! shape arithmetic is decomposed as it is read.
 
 use std::sync::Arc;

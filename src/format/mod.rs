@@ -1,13 +1,13 @@
-//! Reading and writing programs and tensors. Readers only translate: what an op means is in `decomp`.
+//! Reading and writing programs and tensors. A reader names ops, and their formulas are in `decomp`.
 
 mod calls;
 pub mod file;
-pub mod foreign;
 mod gguf;
+pub mod mistaken;
 pub mod onnx;
+mod origin;
 pub mod paddle;
 pub mod picture;
-mod portable;
 pub mod stablehlo;
 pub mod tensors;
 pub mod text;

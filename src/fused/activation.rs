@@ -120,7 +120,8 @@ pub fn complex_log_sigmoid(z: &Tensor) -> Tensor {
     let values = parts.chunks_exact(2).flat_map(|z| {
         // 1 + exp(-z), divided by exp(-shift) so that nothing overflows.
         let shift = z[0].min(0.0);
-        let (one, size) = (shift.exp(), (-z[0].max(0.0)).exp());
+        let one = shift.exp();
+        let size = (-z[0].max(0.0)).exp();
         let (real, imaginary) = (one + size * z[1].cos(), -size * z[1].sin());
         [if z[0].is_nan() { z[0] } else { shift } - real.hypot(imaginary).ln(), -imaginary.atan2(real)]
     });

@@ -58,14 +58,16 @@ impl Attention<'_> {
 
     /// The output; then the keys and the values with their past, if there is one; then the scores, if asked for.
     pub fn run(&self, [query, key, value]: [&Tensor; 3]) -> Vec<Tensor> {
-        let (q, mut k, mut v) =
-            (by_head(query, self.heads[0]), by_head(key, self.heads[1]), by_head(value, self.heads[1]));
+        let q = by_head(query, self.heads[0]);
+        let mut k = by_head(key, self.heads[1]);
+        let mut v = by_head(value, self.heads[1]);
         let fresh = k.dim().2;
         if let Some([past_key, past_value]) = self.past {
             let joined = |past, new: &Array4<f64>| ndarray::concatenate![Axis(2), by_head(past, 0), *new];
             (k, v) = (joined(past_key, &k), joined(past_value, &v));
         }
-        let ((batch, heads, queries, width), (_, kv_heads, keys, _)) = (q.dim(), k.dim());
+        let (batch, heads, queries, width) = q.dim();
+        let (_, kv_heads, keys, _) = k.dim();
         let scale = self.scale.unwrap_or((width as f64).powf(-0.5));
         let mut y = Array4::zeros((batch, heads, queries, v.dim().3));
         let mut scores = Array4::zeros((batch, heads, queries, keys));
@@ -115,12 +117,14 @@ pub fn rotary_embedding(
     interleaved: bool,
 ) -> Result<Tensor> {
     let mut y = by_head(x, heads);
-    let ((batch, heads, length, _), pairs) = (y.dim(), cos.shape()[cos.shape().len() - 1]);
+    let (batch, heads, length, _) = y.dim();
+    let pairs = cos.shape()[cos.shape().len() - 1];
     let tokens = positions.map_or(cos.shape(), Tensor::shape);
     for (b, h, t, i) in ndarray::indices((batch, heads, length, pairs)) {
         let mut row = b % tokens[0] * tokens[1] + t % tokens[1];
         if let Some(positions) = positions {
-            let (position, rows) = (positions.get(row).to_f64(), cos.shape()[0]);
+            let position = positions.get(row).to_f64();
+            let rows = cos.shape()[0];
             ensure!((0.0..rows as f64).contains(&position), "position {position} is out of range for {rows} rows");
             row = position as usize;
         }
@@ -144,7 +148,8 @@ impl LinearAttention<'_> {
     /// The output, the last state, and the state after each token.
     pub fn run(&self, operands: [&Tensor; 3]) -> Vec<Tensor> {
         let [q, k, v] = [0, 1, 2].map(|i| by_head(operands[i], self.heads[i]));
-        let ((batch, heads, length, dv), dk) = (v.dim(), k.dim().3);
+        let (batch, heads, length, dv) = v.dim();
+        let dk = k.dim().3;
         let out_heads = heads.max(self.heads[0]);
         let scale = self.scale.unwrap_or((dk as f64).powf(-0.5));
         let decay = self.decay.map(|decay| by_head(decay, heads).mapv(f64::exp));
@@ -154,7 +159,8 @@ impl LinearAttention<'_> {
         let mut y = Array4::zeros((batch, out_heads, length, dv));
         let outer = |a: ArrayView1<f64>, b: &Array1<f64>| Array2::from_shape_fn((dk, dv), |(i, j)| a[i] * b[j]);
         for (b, h, t) in ndarray::indices((batch, heads, length)) {
-            let (mut state, key) = (last.slice_mut(s![b, h, .., ..]), k.slice(s![b, h * self.heads[1] / heads, t, ..]));
+            let mut state = last.slice_mut(s![b, h, .., ..]);
+            let key = k.slice(s![b, h * self.heads[1] / heads, t, ..]);
             if let Some(decay) = &decay {
                 state *= &decay.slice(s![b, h, t, ..]).insert_axis(Axis(1));
             }

@@ -4,16 +4,16 @@ use itertools::{Itertools, iproduct};
 use ndarray::{Array3, Dimension, indices};
 
 use super::activation::sigmoid;
-use super::window::Line;
+use super::window::Windows;
 use crate::tensor::Tensor;
 
 /// The input position that reaches an output position through a tap, unless that is padding or a gap.
 /// In a transposed convolution the windows belong to the input, and lie on the output.
-fn source(line: &Line, output: usize, tap: usize, input: usize, transposed: bool) -> Option<usize> {
-    let past_first_window = output as i128 - line.position(0, tap);
+fn source(windows: &Windows, output: usize, tap: usize, input: usize, transposed: bool) -> Option<usize> {
+    let past_first_window = output as i128 - windows.position(0, tap);
     let position = match transposed {
-        false => line.position(output, tap),
-        true if past_first_window % i128::from(line.stride) == 0 => past_first_window / i128::from(line.stride),
+        false => windows.position(output, tap),
+        true if past_first_window % i128::from(windows.stride) == 0 => past_first_window / i128::from(windows.stride),
         true => return None,
     };
     usize::try_from(position).ok().filter(|&position| position < input)
@@ -24,19 +24,22 @@ pub fn convolve(
     x: &Tensor,
     w: &Tensor,
     bias: Option<&Tensor>,
-    lines: &[Line],
+    per_axis: &[Windows],
     groups: usize,
     transposed: bool,
 ) -> Tensor {
-    let (batch, channels) = (x.shape()[0], x.shape()[1]);
+    let batch = x.shape()[0];
+    let channels = x.shape()[1];
     let maps = if transposed { w.shape()[1] * groups } else { w.shape()[0] };
-    let shape = [batch, maps].into_iter().chain(lines.iter().map(|line| line.windows)).collect_vec();
+    let shape = [batch, maps].into_iter().chain(per_axis.iter().map(|windows| windows.count)).collect_vec();
     let [image, kernel, outputs] = [x.shape(), w.shape(), &shape].map(|shape| shape[2..].iter().product::<usize>());
-    let (group_channels, group_maps) = (channels / groups, maps / groups);
-    let (pixels, weights) = (x.to_vec::<f64>(), w.to_vec::<f64>());
+    let group_channels = channels / groups;
+    let group_maps = maps / groups;
+    let pixels = x.to_vec::<f64>();
+    let weights = w.to_vec::<f64>();
     let mut y = vec![0.0; batch * maps * outputs];
     for (o, position) in indices(&shape[2..]).into_iter().enumerate().take(y.len()) {
-        let taps = taps(position.slice(), lines, &x.shape()[2..], &w.shape()[2..], transposed);
+        let taps = taps(position.slice(), per_axis, &x.shape()[2..], &w.shape()[2..], transposed);
         for (n, m) in iproduct!(0..batch, 0..maps) {
             let mut sum = bias.map_or(0.0, |bias| bias.get(m % bias.numel()).to_f64());
             for c in 0..group_channels {
@@ -53,11 +56,18 @@ pub fn convolve(
 }
 
 /// The flat positions in the image and in the kernel whose products make up one output position.
-fn taps(at: &[usize], lines: &[Line], image: &[usize], kernel: &[usize], transposed: bool) -> Vec<(usize, usize)> {
+fn taps(
+    at: &[usize],
+    per_axis: &[Windows],
+    image: &[usize],
+    kernel: &[usize],
+    transposed: bool,
+) -> Vec<(usize, usize)> {
     let mut taps = vec![(0, 0)];
-    for (axis, line) in lines.iter().enumerate() {
-        let (input, size) = (image[axis], kernel[axis]);
-        let along = (0..size).filter_map(|k| Some((source(line, at[axis], k, input, transposed)?, k)));
+    for (axis, windows) in per_axis.iter().enumerate() {
+        let input = image[axis];
+        let size = kernel[axis];
+        let along = (0..size).filter_map(|k| Some((source(windows, at[axis], k, input, transposed)?, k)));
         taps = iproduct!(taps, along).map(|(outer, (i, k))| (outer.0 * input + i, outer.1 * size + k)).collect();
     }
     taps

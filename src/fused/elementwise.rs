@@ -33,8 +33,8 @@ pub fn maxout(x: &Tensor, axis: usize, size: usize) -> Tensor {
     let mut shape = x.shape().to_vec();
     shape[axis] /= size;
     let mut y = ndarray::ArrayD::zeros(shape);
-    for (mut maxima, line) in y.lanes_mut(Axis(axis)).into_iter().zip(values.lanes(Axis(axis))) {
-        maxima.iter_mut().zip(line.exact_chunks(size)).for_each(|(y, run)| *y = super::rows::largest(run));
+    for (mut maxima, lane) in y.lanes_mut(Axis(axis)).into_iter().zip(values.lanes(Axis(axis))) {
+        maxima.iter_mut().zip(lane.exact_chunks(size)).for_each(|(y, run)| *y = super::rows::largest(run));
     }
     Tensor::from_array(x.dtype(), &y)
 }

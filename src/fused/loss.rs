@@ -42,13 +42,13 @@ impl Terms {
 
 /// What the scores along the class axis are.
 #[derive(Clone, Copy)]
-pub enum Scores {
+pub enum Predictions {
     Logits,
     Probabilities,
     LogProbabilities,
 }
 
-impl Scores {
+impl Predictions {
     fn logs(self, rows: &Rows) -> impl Iterator<Item = Array1<f64>> {
         rows.iter().map(move |row| match self {
             Self::Logits => log_probabilities(row),
@@ -86,7 +86,8 @@ impl Scores {
 
     /// `-Σ label log p`, where a label of 0 adds nothing even if `p` is 0.
     pub fn soft_loss(self, x: &Tensor, axis: usize, labels: &Tensor) -> Tensor {
-        let (rows, labels) = (Rows::new(x, &[axis]), Rows::new(labels, &[axis]));
+        let rows = Rows::new(x, &[axis]);
+        let labels = Rows::new(labels, &[axis]);
         let losses = self.logs(&rows).zip(labels.iter()).map(|(logs, labels)| {
             labels.iter().zip(logs).filter(|(label, _)| **label != 0.0).map(|(label, log)| -label * log).sum::<f64>()
         });

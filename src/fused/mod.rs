@@ -1,6 +1,7 @@
 //! The composites' reference kernels: plain loops over tensors that accumulate in f64.
 //!
-//! They know nothing of graphs and share no code with the decompositions, which is what makes comparing them worthwhile.
+//! They know nothing of graphs. They share the attributes with the rules, but no formula and no window geometry, which is
+//! what makes comparing them worthwhile.
 
 pub mod activation;
 pub mod attention;

@@ -24,7 +24,8 @@ impl Affine<'_> {
     fn apply_along(self, y: &mut ArrayD<f64>, axis: usize) {
         for (channel, mut plane) in y.axis_iter_mut(Axis(axis)).enumerate() {
             let weight = |tensor: Option<&Tensor>, absent| tensor.map_or(absent, |tensor| tensor.get(channel).to_f64());
-            let (scale, bias) = (weight(self.scale, 1.0), weight(self.bias, 0.0));
+            let scale = weight(self.scale, 1.0);
+            let bias = weight(self.bias, 0.0);
             plane.mapv_inplace(|y| y * scale + bias);
         }
     }
@@ -100,7 +101,7 @@ pub fn batch_norm(x: &Tensor, affine: Affine, stored: [&Tensor; 2], channel: usi
     Tensor::from_array(x.dtype(), &y)
 }
 
-/// With the batch's mean and variance. The stored ones come back moved toward them.
+/// With the batch's mean and variance. It also returns the updated running ones.
 pub fn batch_norm_training(
     x: &Tensor,
     affine: Affine,

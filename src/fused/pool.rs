@@ -3,7 +3,7 @@
 use itertools::{Itertools, izip};
 use ndarray::{Dimension, IxDyn};
 
-use super::window::{Line, Sliding};
+use super::window::{Sliding, Windows};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The input positions that one output position reads along one axis.
@@ -18,16 +18,16 @@ pub struct Span {
 pub fn sliding_spans(x: &Tensor, sliding: &Sliding, kernel: &[i64]) -> Vec<Vec<Span>> {
     let sizes = &x.shape()[2..];
     let kernel = (0..sizes.len()).map(|axis| kernel.get(axis).map_or(1, |&size| size as usize)).collect_vec();
-    let along = |(line, &size, &taps): (Line, &usize, &usize)| {
-        let end = size as i128 + i128::from(line.pads[1]);
+    let along = |(windows, &size, &taps): (Windows, &usize, &usize)| {
+        let end = size as i128 + i128::from(windows.pads[1]);
         let span = |window: usize| {
-            let padded = (0..taps).map(|tap| line.position(window, tap)).take_while(|&at| at < end).collect_vec();
+            let padded = (0..taps).map(|tap| windows.position(window, tap)).take_while(|&at| at < end).collect_vec();
             let inside = padded.iter().filter_map(|&at| usize::try_from(at).ok()).filter(|&at| at < size).collect();
             Span { inside, padded: padded.len() }
         };
-        (0..line.windows).map(span).collect()
+        (0..windows.count).map(span).collect()
     };
-    izip!(sliding.lines(sizes, &kernel), sizes, &kernel).map(along).collect()
+    izip!(sliding.windows(sizes, &kernel), sizes, &kernel).map(along).collect()
 }
 
 /// The windows that cover `input` positions with `output` nearly equal parts.
@@ -43,7 +43,8 @@ pub fn adaptive_spans(input: usize, output: usize) -> Vec<Span> {
 fn windows<T>(x: &Tensor, spans: &[Vec<Span>], pool: impl Fn(&[usize], usize) -> T) -> (Vec<usize>, Vec<T>) {
     let shape = x.shape()[..2].iter().copied().chain(spans.iter().map(Vec::len)).collect_vec();
     let element = |at: IxDyn| {
-        let (mut flat, mut padded) = (vec![at[0] * shape[1] + at[1]], 1);
+        let mut flat = vec![at[0] * shape[1] + at[1]];
+        let mut padded = 1;
         for ((spans, &size), &o) in spans.iter().zip(&x.shape()[2..]).zip(&at.slice()[2..]) {
             flat = flat.iter().cartesian_product(&spans[o].inside).map(|(outer, i)| outer * size + i).collect();
             padded *= spans[o].padded;
@@ -68,7 +69,8 @@ pub fn max_pool(x: &Tensor, spans: &[Vec<Span>]) -> [Tensor; 2] {
 /// Renumbers flat indices into `shape` so that the first spatial axis runs fastest.
 pub fn column_major(indices: &Tensor, shape: &[usize]) -> Tensor {
     let renumber = |&index: &i64| {
-        let (mut plane, mut within) = (index, 0);
+        let mut plane = index;
+        let mut within = 0;
         for &size in shape[2..].iter().rev() {
             within = within * size as i64 + plane % size as i64;
             plane /= size as i64;

@@ -73,10 +73,10 @@ pub fn integer_conv(
     sliding: &Sliding,
     groups: usize,
 ) -> Tensor {
-    let lines = sliding.lines(&x.shape()[2..], &w.shape()[2..]);
+    let per_axis = sliding.windows(&x.shape()[2..], &w.shape()[2..]);
     let operands = [centred(x, x_zero, 0), centred(w, w_zero, w.shape().len() - 1)];
     let [x, w] = operands.map(|values| Tensor::from_array(DType::F64, &values));
-    accumulated(&convolve(&x, &w, bias, &lines, groups, false).to_array())
+    accumulated(&convolve(&x, &w, bias, &per_axis, groups, false).to_array())
 }
 
 /// Puts integer sums on the result's grid. The scales are the two operands' and the result's; the second lies along

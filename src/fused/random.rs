@@ -50,7 +50,8 @@ impl Draws {
     pub fn multinomial(&self, logits: &Tensor, samples: usize) -> Tensor {
         let rows: Vec<_> = Rows::new(logits, &[1]).iter().map(|row| log_probabilities(row).exp()).collect();
         Self::fill(DType::I64, &[rows.len(), samples], |index| {
-            let (probabilities, mut left) = (&rows[index / samples], self.at(index));
+            let probabilities = &rows[index / samples];
+            let mut left = self.at(index);
             let class = probabilities.iter().position(|probability| {
                 left -= probability;
                 left < 0.0

@@ -90,13 +90,18 @@ impl Layer {
         let three =
             |x: &Tensor| x.to_array::<f64>().into_dimensionality::<Ix3>().expect("the composite checks the rank");
         let swap = |x: Array3<f64>| if self.batch_first { x.permuted_axes([1, 0, 2]) } else { x };
-        let (x, w, r) = (swap(three(input)), three(w), three(r));
-        let ((steps, batch, _), (directions, rows, size)) = (x.dim(), r.dim());
+        let x = swap(three(input));
+        let w = three(w);
+        let r = three(r);
+        let (steps, batch, _) = x.dim();
+        let (directions, rows, size) = r.dim();
         let or_zeros =
             |x: Option<&Tensor>, n: usize| x.map_or(ArrayD::zeros(&[directions, n][..]), Tensor::to_array::<f64>);
-        let (bias, peepholes) = (or_zeros(extras.bias, 2 * rows), or_zeros(extras.peepholes, 3 * size));
+        let bias = or_zeros(extras.bias, 2 * rows);
+        let peepholes = or_zeros(extras.peepholes, 3 * size);
         let start = |x: Option<&Tensor>| x.map_or(Array3::zeros((directions, batch, size)), |x| swap(three(x)));
-        let (mut hidden, mut cell) = (start(extras.hidden), start(extras.cell));
+        let mut hidden = start(extras.hidden);
+        let mut cell = start(extras.cell);
         let mut y = Array4::zeros((steps, directions, batch, size));
 
         for (d, b) in ndarray::indices((directions, batch)) {
@@ -104,7 +109,8 @@ impl Layer {
             ensure!((0.0..=steps as f64).contains(&length), "a sequence length of {length} is not in 0 to {steps}");
             let gates = &self.gates[d * self.gates.len() / directions..];
             let part = |k: usize| k * size..(k + 1) * size;
-            let (mut h, mut c) = (hidden.slice(s![d, b, ..]).to_owned(), cell.slice(s![d, b, ..]).to_owned());
+            let mut h = hidden.slice(s![d, b, ..]).to_owned();
+            let mut c = cell.slice(s![d, b, ..]).to_owned();
             for step in 0..length as usize {
                 let t = if d == 1 || self.direction == Direction::Reverse { length as usize - 1 - step } else { step };
                 let from_x = |k| w.slice(s![d, part(k), ..]).dot(&x.slice(s![t, b, ..])) + bias.slice(s![d, part(k)]);
@@ -117,7 +123,8 @@ impl Layer {
                 h = match self.cell {
                     Cell::Rnn => gate(0, sum(0)),
                     Cell::Gru { linear_before_reset } => {
-                        let (update, reset) = (gate(0, sum(0)), gate(0, sum(1)));
+                        let update = gate(0, sum(0));
+                        let reset = gate(0, sum(1));
                         let recalled = if linear_before_reset {
                             reset * from_h(2, h.view())
                         } else {

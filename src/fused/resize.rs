@@ -95,7 +95,8 @@ pub fn cubic_weight(distance: f64, a: f64) -> f64 {
 
 impl Filter {
     fn source(&self, stretch: &Stretch, input: usize, o: usize) -> f64 {
-        let (n, m, o, [p, q]) = (input as f64, stretch.output as f64, o as f64, stretch.scale);
+        let [n, m, o] = [input, stretch.output, o].map(|number| number as f64);
+        let [p, q] = stretch.scale;
         let [start, end] = stretch.crop;
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if m == 1.0 => 0.0,
@@ -111,7 +112,8 @@ impl Filter {
 
     /// The pixels that make one output position, with their weights. `None` is the extrapolation value.
     fn taps(&self, stretch: &Stretch, input: usize, o: usize) -> Option<Vec<(usize, f64)>> {
-        let (source, last) = (self.source(stretch, input, o), input as f64 - 1.0);
+        let source = self.source(stretch, input, o);
+        let last = input as f64 - 1.0;
         if self.coordinates == Coordinates::CropAndResize && !(0.0..=last).contains(&source) {
             return None;
         }
@@ -128,7 +130,7 @@ impl Filter {
         let weight = |i: f64| match self.mode {
             _ if self.exclude_outside && !(0.0..=last).contains(&i) => 0.0,
             Interpolation::Cubic => cubic_weight((i - source) / width, self.cubic_a),
-            _ => (1.0 - ((i - source) / width).abs()).max(0.0),
+            Interpolation::Nearest | Interpolation::Linear => (1.0 - ((i - source) / width).abs()).max(0.0),
         };
         let reach = (radius * width).ceil() as i64;
         let pixels = (1 - reach..=reach).map(|k| source.floor() + k as f64);
@@ -148,7 +150,8 @@ pub fn resize(x: &Tensor, filter: &Filter, request: &Request) -> Tensor {
     };
     let mut outside = Vec::new();
     for stretch in &request.stretches(x.shape(), filter.coordinates == Coordinates::CropAndResize) {
-        let (axis, mut shape) = (stretch.axis, y.raw_dim());
+        let axis = stretch.axis;
+        let mut shape = y.raw_dim();
         let taps: Vec<_> = (0..stretch.output).map(|o| filter.taps(stretch, shape[axis], o)).collect();
         shape[axis] = stretch.output;
         let mut next = ArrayD::zeros(shape);

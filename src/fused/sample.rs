@@ -9,6 +9,9 @@ use crate::error::{Result, ensure};
 use crate::ir::keywords;
 use crate::tensor::Tensor;
 
+/// The most samples along one side of a bin. A box is data, and may be of any size.
+const MAX_SAMPLES: usize = 1 << 12;
+
 keywords! {
     /// What lies outside an image.
     pub enum Outside { Zeros = "zeros", Border = "border", Reflection = "reflection" }
@@ -24,7 +27,8 @@ pub struct Sampler {
 impl Sampler {
     /// The pixels along an axis of `size` that a coordinate in `[-1, 1]` reads, with their weights.
     fn taps(&self, coordinate: f64, size: usize) -> Vec<(usize, f64)> {
-        let (n, unit) = (size as f64, (coordinate + 1.0) / 2.0);
+        let n = size as f64;
+        let unit = (coordinate + 1.0) / 2.0;
         let mut at = if self.align_corners { unit * (n - 1.0) } else { unit * n - 0.5 };
         if self.outside == Outside::Border && self.mode != Interpolation::Cubic {
             at = at.clamp(0.0, n - 1.0);
@@ -52,7 +56,8 @@ impl Sampler {
 
 /// `y[n, c, o..]` is `x[n, c]` at the position `grid[n, o.., :]`, which lists the last axis first.
 pub fn grid_sample(x: &Tensor, grid: &Tensor, sampler: &Sampler) -> Tensor {
-    let (image, grid) = (x.to_array::<f64>(), grid.to_array::<f64>());
+    let image = x.to_array::<f64>();
+    let grid = grid.to_array::<f64>();
     let sizes = &x.shape()[2..];
     let shape = [&x.shape()[..2], &grid.shape()[1..=sizes.len()]].concat();
     let y = ArrayD::from_shape_fn(shape, |at: IxDyn| {
@@ -83,7 +88,10 @@ impl Bins {
         let length = if self.half_pixel { (to - from) * self.scale } else { ((to - from) * self.scale).max(1.0) };
         let width = length / self.counts[axis] as f64;
         let samples = if self.samples > 0 { self.samples } else { width.ceil() as usize };
-        ensure!(samples <= 1 << 12, "a bin of {width} pixels is over the reference kernel's limit of 4096");
+        ensure!(
+            samples <= MAX_SAMPLES,
+            "a bin of {width} pixels is over the reference kernel's limit of {MAX_SAMPLES}"
+        );
         let sample = |k: usize| {
             let at = start + width * (bin as f64 + (k as f64 + 0.5) / samples as f64);
             let weight = if (-1.0..=size as f64).contains(&at) { 1.0 } else { 0.0 };
@@ -99,9 +107,11 @@ pub fn roi_align(x: &Tensor, rois: &Tensor, images: &Tensor, bins: &Bins) -> Res
     let pixels = x.to_array::<f64>().into_dimensionality::<Ix4>().expect("the composite checks the rank");
     let (batch, channels, height, width) = pixels.dim();
     let mut y = ndarray::Array4::zeros((images.numel(), channels, bins.counts[0], bins.counts[1]));
-    let (rois, images) = (rois.to_vec::<f64>(), images.to_vec::<i64>());
+    let rois = rois.to_vec::<f64>();
+    let images = images.to_vec::<i64>();
     for ((r, c, i, j), y) in y.indexed_iter_mut() {
-        let (image, roi) = (images[r], &rois[4 * r..]);
+        let image = images[r];
+        let roi = &rois[4 * r..];
         ensure!((0..batch as i64).contains(&image), "image {image} is out of range for a batch of {batch}");
         let (rows, columns) = (bins.taps([roi[1], roi[3]], 0, i, height)?, bins.taps([roi[0], roi[2]], 1, j, width)?);
         let corners = rows.iter().flatten().cartesian_product(columns.iter().flatten());
@@ -117,10 +127,12 @@ pub fn roi_align(x: &Tensor, rois: &Tensor, images: &Tensor, bins: &Bins) -> Res
 /// The largest pixel of each bin of the boxes `rois[r] = [image, x1, y1, x2, y2]`, or 0 where a bin has none.
 pub fn roi_pool(x: &Tensor, rois: &Tensor, counts: [usize; 2], scale: f64) -> Result<Tensor> {
     let pixels = x.to_array::<f64>().into_dimensionality::<Ix4>().expect("the composite checks the rank");
-    let ((batch, channels, height, width), boxes) = (pixels.dim(), rois.to_vec::<f64>());
+    let (batch, channels, height, width) = pixels.dim();
+    let boxes = rois.to_vec::<f64>();
     let mut y = ndarray::Array4::zeros((rois.shape()[0], channels, counts[0], counts[1]));
     for ((r, c, i, j), y) in y.indexed_iter_mut() {
-        let (image, corner) = (boxes[5 * r] as i64, |column: usize| (boxes[5 * r + column] * scale).round());
+        let image = boxes[5 * r] as i64;
+        let corner = |column: usize| (boxes[5 * r + column] * scale).round();
         ensure!((0..batch as i64).contains(&image), "image {image} is out of range for a batch of {batch}");
         let span = |from: f64, to: f64, bin: usize, count: usize, size: usize| {
             let edge = |bin: usize| bin as f64 * (to - from + 1.0).max(1.0) / count as f64;
@@ -140,7 +152,8 @@ fn largest(values: impl Iterator<Item = f64>) -> f64 {
 
 /// Applies each matrix of `theta[N, D, D + 1]` to the centres of the pixels of an image that spans -1 to 1.
 pub fn affine_grid(theta: &Tensor, sizes: &[usize], align_corners: bool) -> Tensor {
-    let (matrices, axes) = (theta.to_array::<f64>(), sizes.len());
+    let matrices = theta.to_array::<f64>();
+    let axes = sizes.len();
     let centre = |pixel: usize, size: usize| match align_corners {
         _ if size == 1 => 0.0,
         true => 2.0 * pixel as f64 / (size - 1) as f64 - 1.0,
@@ -171,19 +184,23 @@ pub fn deform_conv(
 ) -> Tensor {
     let [image, filters, offsets] = [x, w, deformation.offsets].map(Tensor::to_array::<f64>);
     let mask = deformation.mask.map(Tensor::to_array::<f64>);
-    let (sizes, kernel) = (&x.shape()[2..], &w.shape()[2..]);
-    let lines = sliding.lines(sizes, kernel);
-    let shape = [x.shape()[0], w.shape()[0]].into_iter().chain(lines.iter().map(|line| line.windows)).collect_vec();
+    let sizes = &x.shape()[2..];
+    let kernel = &w.shape()[2..];
+    let per_axis = sliding.windows(sizes, kernel);
+    let shape =
+        [x.shape()[0], w.shape()[0]].into_iter().chain(per_axis.iter().map(|windows| windows.count)).collect_vec();
     let y = ArrayD::from_shape_fn(shape, |at: IxDyn| {
-        let (n, m, position) = (at[0], at[1], &at.slice()[2..]);
+        let n = at[0];
+        let m = at[1];
+        let position = &at.slice()[2..];
         let here = |of: &ArrayD<f64>, channel: usize| of[&[&[n, channel], position].concat()[..]];
         let mut sum = bias.map_or(0.0, |bias| bias.get(m % bias.numel()).to_f64());
         for c in 0..w.shape()[1] {
             let channel = m / (w.shape()[0] / groups) * w.shape()[1] + c;
             let first_tap = channel / (x.shape()[1] / deformation.groups) * kernel.iter().product::<usize>();
             for (tap, k) in (first_tap..).zip(ndarray::indices(kernel)) {
-                let point = lines.iter().enumerate().map(|(axis, line)| {
-                    line.position(position[axis], k[axis]) as f64 + here(&offsets, tap * sizes.len() + axis)
+                let point = per_axis.iter().enumerate().map(|(axis, windows)| {
+                    windows.position(position[axis], k[axis]) as f64 + here(&offsets, tap * sizes.len() + axis)
                 });
                 let weight =
                     filters[&[&[m, c], k.slice()].concat()[..]] * mask.as_ref().map_or(1.0, |mask| here(mask, tap));

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Program;
 use crate::error::{Result, error};
-use crate::format::{self, Imported, ReadOptions, file, foreign, picture, text};
+use crate::format::{self, Imported, ReadOptions, file, mistaken, picture, text};
 use crate::process::StandardFloatMode;
 
 impl Program {
@@ -23,7 +23,7 @@ impl Program {
         let bytes = file::read(path)?;
         let start = Instant::now();
         let read = || -> Result<Imported> {
-            foreign::refuse(path, &bytes)?;
+            mistaken::refuse(path, &bytes)?;
             match file::suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(path), options),
                 "json" => format::paddle::read(&bytes, path, options),

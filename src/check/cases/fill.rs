@@ -71,7 +71,7 @@ impl Fill {
 
 fn edges(dtype: DType) -> [Scalar; 16] {
     if dtype.is_float() {
-        let (inf, nan) = (f64::INFINITY, f64::NAN);
+        let [inf, nan] = [f64::INFINITY, f64::NAN];
         return [0.0, -0.0, 1.0, -1.0, 0.5, -1.5, 2.5, 3.0, 1e-4, -1e-4, 0.999, 9.25, -300.0, inf, -inf, nan]
             .map(Scalar::Float);
     }

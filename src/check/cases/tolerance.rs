@@ -1,6 +1,7 @@
 //! How far a back end's result for one node may be from the right one.
 
-use crate::check::difference::{self, distances, scale};
+use crate::check::allowance::Allowance;
+use crate::check::difference::{distances, scale};
 use crate::ir::{Binary, Op, Prim, Reduce, Scan, Type, Unary, eval};
 use crate::tensor::{DType, Tensor};
 
@@ -13,26 +14,6 @@ pub struct Tolerance {
 
 /// A few units in the last place of f32, as fast approximations of `sin` and `cos` reach them near their zeros.
 const NEAR_A_ROOT: f64 = 1.0 / 32.0;
-
-/// What a good approximation reaches. A half is computed in f32, and gets two units in the last place.
-fn relative(dtype: DType) -> f64 {
-    match dtype {
-        DType::F64 => 1e-12,
-        DType::F32 => 1e-5,
-        DType::F16 => 2e-3,
-        DType::BF16 => 1.6e-2,
-        _ => 0.0,
-    }
-}
-
-/// Back ends may flush subnormal numbers, but those of f16 are too large for that.
-fn underflow(dtype: DType) -> f64 {
-    match dtype {
-        DType::F64 => f64::MIN_POSITIVE,
-        DType::F16 => 2.0 * half::f16::MIN_POSITIVE_SUBNORMAL.to_f64(),
-        _ => f64::from(f32::MIN_POSITIVE),
-    }
-}
 
 enum Accuracy {
     Exact,
@@ -75,18 +56,19 @@ impl Tolerance {
         if !dtype.is_float() {
             return Self { relative: 0.0, absolute: 0.0 };
         }
-        let accumulated = relative(dtype.widened());
+        let Allowance { node, underflow, .. } = Allowance::of(dtype);
+        let accumulated = Allowance::of(dtype.widened()).node;
         let (relative, absolute) = match accuracy(prim) {
             Accuracy::Exact => (0.0, 0.0),
-            Accuracy::Relative => (relative(dtype), 0.0),
-            Accuracy::Periodic => (relative(dtype), accumulated * NEAR_A_ROOT),
-            Accuracy::OfTerms => (relative(dtype), accumulated * magnitude_of_terms(prim, operands, &results[0])),
+            Accuracy::Relative => (node, 0.0),
+            Accuracy::Periodic => (node, accumulated * NEAR_A_ROOT),
+            Accuracy::OfTerms => (node, accumulated * magnitude_of_terms(prim, operands, &results[0])),
         };
-        Self { relative, absolute: absolute.max(underflow(dtype)) }
+        Self { relative, absolute: absolute.max(underflow) }
     }
 
     pub fn is_exact(self) -> bool {
-        self.relative == 0.0 && self.absolute <= underflow(DType::F16)
+        self.relative == 0.0 && self.absolute <= Allowance::of(DType::F16).underflow
     }
 
     /// For a result whose operands may have been rounded differently too.
@@ -97,7 +79,7 @@ impl Tolerance {
     /// As `check` allows it: a share of the largest value.
     fn of_long_computation(results: &[Tensor]) -> Self {
         let floats = results.iter().filter(|result| result.dtype().is_float());
-        let allowed = floats.map(|result| difference::tolerance(result.dtype()) * scale(result));
+        let allowed = floats.map(|result| Allowance::of(result.dtype()).value * scale(result));
         Self { relative: 0.0, absolute: allowed.fold(0.0, f64::max) }
     }
 

@@ -25,7 +25,8 @@ impl Composite for ComplexLogSigmoid {
         let decay = select(positive, -a, a);
         let e = decay.exp();
         // These two vanish at the poles, where `1 - e` and `1 + cos b` would cancel.
-        let (gap, turn) = (-decay.expm1(), (b * 0.5).cos().square() * 2.0);
+        let gap = -decay.expm1();
+        let turn = (b * 0.5).cos().square() * 2.0;
         let angle = select(positive, e * b.sin(), b.sin()).atan2(select(positive, gap + e * turn, turn - gap));
 
         let excess = e * (b.cos() * 2.0 + e);

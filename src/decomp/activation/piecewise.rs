@@ -114,7 +114,8 @@ impl Composite for Prelu {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let slope = onto(number(args.get("x"))?, "slope", args.get("slope"))?;
         // Widened before the broadcast, so that the gradient is summed in f32.
-        let (x, slope) = (args.get("x").widened(), args.get("slope").widened().broadcast_to(slope.shape()));
+        let x = args.get("x").widened();
+        let slope = args.get("slope").widened().broadcast_to(slope.shape());
         Ok(values![(x * select(x.gt(0), 1, slope)).cast_like(args.get("x"))])
     }
 
@@ -134,10 +135,10 @@ impl Composite for Prelu {
 impl Composite for Clip {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let mut x = number(args.get("x"))?;
-        for (position, name) in [(1, "low"), (2, "high")] {
-            let Some(bound) = args.optional(position) else { continue };
+        for name in ["low", "high"] {
+            let Some(bound) = args.optional(name) else { continue };
             let bound = onto(x, name, bound)?;
-            let (lesser, greater) = if position == 1 { (x, bound) } else { (bound, x) };
+            let (lesser, greater) = if name == "low" { (x, bound) } else { (bound, x) };
             let beyond = if self.closed { lesser.lt(greater) } else { lesser.le(greater) };
             let is_number = !x.dtype().is_float() || bound.splat().is_some_and(|value| !value.to_f64().is_nan());
             x = select(if is_number { beyond } else { beyond | bound.is_nan() }, bound, x);

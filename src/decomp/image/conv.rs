@@ -75,9 +75,11 @@ impl Composite for Convolution {
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let Self { ref strides, ref dilations, ref pads, padding, groups } = *self;
         let arg = by_name(self, args);
-        let (x, w) = (arg("x")?, arg("w")?);
-        let lines = Sliding { strides, dilations, pads, padding, ceil: false }.lines(&x.shape()[2..], &w.shape()[2..]);
-        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &lines, groups, false)]))
+        let x = arg("x")?;
+        let w = arg("w")?;
+        let windows =
+            Sliding { strides, dilations, pads, padding, ceil: false }.windows(&x.shape()[2..], &w.shape()[2..]);
+        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &windows, groups, false)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -96,7 +98,8 @@ impl Composite for Convolution {
 impl ConvTranspose {
     fn slides(&self, x: Shape, w: Shape) -> Result<Vec<Slide>> {
         let Self { ref strides, ref dilations, ref pads, padding, ref extra, size, .. } = *self;
-        let (input, kernel) = (spatial(x)?, spatial(w)?);
+        let input = spatial(x)?;
+        let kernel = spatial(w)?;
         ensure!(size.is_empty() || size.len() == input.len(), "size {size} must have {} entries", input.len());
         let extra = per_axis("extra", extra, input.len(), 0)?;
         let pads = per_axis("pads", pads, 2 * input.len(), 0)?;
@@ -125,10 +128,11 @@ impl Composite for ConvTranspose {
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let Self { ref strides, ref dilations, ref pads, padding, groups, ref extra, size } = *self;
         let arg = by_name(self, args);
-        let (x, w) = (arg("x")?, arg("w")?);
+        let x = arg("x")?;
+        let w = arg("w")?;
         let sliding = Sliding { strides, dilations, pads, padding, ceil: false };
-        let lines = sliding.transposed(&x.shape()[2..], &w.shape()[2..], extra, &size.known()?);
-        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &lines, groups, true)]))
+        let windows = sliding.transposed(&x.shape()[2..], &w.shape()[2..], extra, &size.known()?);
+        Some(Ok(vec![kernel::convolve(x, w, arg("bias"), &windows, groups, true)]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -147,7 +151,8 @@ impl Composite for ConvTranspose {
 
 impl Composite for CausalConv {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, w) = (args.float("x")?, args.get("w"));
+        let x = args.float("x")?;
+        let w = args.get("w");
         ensure!(x.rank() == 3 && w.rank() == 3, "it takes x[N, C, L] and w[C, 1, K], not {} and {}", x.ty(), w.ty());
         let history = (w.dim(2) - 1) * self.dilation;
         let signal = match args.optional("state") {
@@ -184,10 +189,12 @@ impl Composite for CausalConv {
 }
 
 /// Adds the blocks `columns[N, C * block, L]` into the images `[N, C, image..]` that a sliding window cut them from.
-pub fn fold_columns<'g>(columns: Expr<'g>, image: &[Dim], block: &[Dim], window: &Window) -> Result<Expr<'g>> {
+pub fn sum_blocks<'g>(columns: Expr<'g>, image: &[Dim], block: &[Dim], window: &Window) -> Result<Expr<'g>> {
     ensure!(columns.rank() == 3, "the columns must be [N, C * block, L], but they are {}", columns.ty());
-    let (builder, slides) = (columns.builder(), window.slides(image, block)?);
-    let (batch, channels) = (columns.dim(0), columns.dim(1) / Shape::from(block).numel());
+    let builder = columns.builder();
+    let slides = window.slides(image, block)?;
+    let batch = columns.dim(0);
+    let channels = columns.dim(1) / Shape::from(block).numel();
     let taps = outputs(&slides).splice(0..0, block);
     let padded: Shape = slides.iter().map(|slide| slide.low + slide.input + slide.high).collect();
     let mut flat = builder.size(0);

@@ -88,8 +88,8 @@ fn unrolled<'g>(padded: Expr<'g>, axis: usize, slide: &Slide) -> Option<impl Ite
 }
 
 fn window_sums<'g>(x: Expr<'g>, slides: &[Slide], ceil: bool) -> Expr<'g> {
-    slides.iter().enumerate().fold(x, |x, (axis, slide)| {
-        let (axis, x) = (2 + axis, padded(x, 2 + axis, slide, ceil, 0.into()));
+    (2..).zip(slides).fold(x, |x, (axis, slide)| {
+        let x = padded(x, axis, slide, ceil, 0.into());
         match unrolled(x, axis, slide).and_then(|taps| taps.reduce(|sum, tap| sum + tap)) {
             Some(sum) => sum,
             None if slide.dilation == 1 && slide.kernel == Dim::from(slide.stride) => {
@@ -106,7 +106,7 @@ pub fn first_largest(x: Expr, axis: usize) -> Expr {
     x.take_along(x.argmax(axis).unsqueeze(&[axis]), axis).squeeze(&[axis])
 }
 
-/// The first largest of the taps. Padding ties with -inf, so the padding before the input yields to whatever follows.
+/// The first largest of the taps. Padding ties with -inf, so the padding before the input loses to any later tap.
 fn largest_tap<'g>(taps: impl Iterator<Item = Expr<'g>>, axis: usize, slide: &Slide) -> Option<Expr<'g>> {
     let larger = |(earlier, best): (usize, Expr<'g>), (k, tap): (usize, Expr<'g>)| {
         let mut stays = tap.le(best) | best.is_nan();
@@ -137,7 +137,8 @@ impl MaxPool {
 
 impl Composite for MaxPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (mut y, builder) = (args.get(0), args.builder());
+        let mut y = args.get(0);
+        let builder = args.builder();
         let slides = self.slides(y.shape())?;
         let mut indices = (self.indices != Indices::None).then(|| self.numbered(y));
         for (axis, slide) in slides.iter().enumerate().rev().map(|(axis, slide)| (2 + axis, slide)) {
@@ -149,10 +150,12 @@ impl Composite for MaxPool {
                 continue;
             }
             // A tap in the padding moves to the nearest tap in the input, so a winner is always a real element.
-            let (taps, step) = (slide.taps(builder) - slide.low, slide.dilation as i64);
+            let taps = slide.taps(builder) - slide.low;
+            let step = slide.dilation as i64;
             let steps_in = |gap: Expr<'g>| (gap.maximum(0) + (step - 1)) / step * step;
             let chosen = winners(y, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)));
-            (y, indices) = (y.take_along(chosen, axis), indices.map(|indices| indices.take_along(chosen, axis)));
+            y = y.take_along(chosen, axis);
+            indices = indices.map(|indices| indices.take_along(chosen, axis));
         }
         Ok([y].into_iter().chain(indices).collect())
     }
@@ -260,7 +263,8 @@ impl AdaptivePool {
     }
 
     fn along<'g>(&self, x: Expr<'g>, axis: usize, output: Dim) -> Result<Expr<'g>> {
-        let (builder, input) = (x.builder(), x.dim(axis));
+        let builder = x.builder();
+        let input = x.dim(axis);
         if input % output == 0 {
             let tiles = x.split_axis(axis, &[output, input / output]);
             return Ok(match self.max {

@@ -104,7 +104,9 @@ impl RoiAlign {
 
 impl Composite for RoiAlign {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, rois, images) = (args.float("x")?, args.float("rois")?, args.get("images"));
+        let x = args.float("x")?;
+        let rois = args.float("rois")?;
+        let images = args.get("images");
         let fits = [x.rank(), images.rank()] == [4, 1] && images.dtype().is_integer();
         ensure!(fits, "it takes x[N, C, H, W] and integer images[R], not {} and {}", x.ty(), images.ty());
         ensure!(self.samples > 0 || !self.max, "a maximum needs a fixed number of samples (sampling_ratio in ONNX)");
@@ -154,7 +156,8 @@ impl RoiPool {
 
 impl Composite for RoiPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, rois) = (args.float("x")?, args.float("rois")?);
+        let x = args.float("x")?;
+        let rois = args.float("rois")?;
         ensure!(
             [x.rank(), rois.rank()] == [4, 2],
             "it takes x[N, C, H, W] and rois[R, 5], not {} and {}",

@@ -83,7 +83,7 @@ struct Stretch {
 }
 
 /// Where each output position lies in the input: at `pixel + fraction`.
-struct Source<'g> {
+struct Position<'g> {
     pixel: Expr<'g>,
     fraction: Expr<'g>,
 }
@@ -107,7 +107,7 @@ pub fn neighbours(mode: Interpolation, fraction: Expr, a: f64) -> Vec<(i64, Expr
                 [cubic_far(fraction + 1.0, a), cubic_near(fraction, a), cubic_near(rest, a), cubic_far(rest + 1.0, a)];
             (-1..).zip(weights).collect()
         }
-        _ => vec![(0, rest), (1, fraction)],
+        Interpolation::Nearest | Interpolation::Linear => vec![(0, rest), (1, fraction)],
     }
 }
 
@@ -149,7 +149,7 @@ impl Resize {
     }
 
     /// `[a, b, c]` such that output `o` lies at `(a o + b) / c`, which is above -1.
-    fn line(&self, &Stretch { input, output, scale: Ratio(p, q), .. }: &Stretch) -> [Dim; 3] {
+    fn affine_map(&self, &Stretch { input, output, scale: Ratio(p, q), .. }: &Stretch) -> [Dim; 3] {
         let several = Dim::ONE.less_than(output);
         match self.coordinates {
             Coordinates::HalfPixel => [q * 2, q - p, p * 2],
@@ -163,26 +163,27 @@ impl Resize {
 
     /// Where each output position of a crop lies in the input.
     fn cropped<'g>(x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
-        let ([start, end], last) = (stretch.crop, stretch.output - 1);
+        let [start, end] = stretch.crop;
+        let last = stretch.output - 1;
         let way = x.builder().iota(stretch.output).cast(DType::F64) / last.maximum(1);
         let way = select(x.builder().size(last).eq(0), 0.5, way);
         (start + (end - start) * way) * (stretch.input - 1)
     }
 
-    fn source<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Source<'g> {
+    fn position<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Position<'g> {
         if self.coordinates == Coordinates::CropAndResize {
             let at = Self::cropped(x, stretch);
-            return Source { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
+            return Position { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
         }
-        let [a, b, c] = self.line(stretch);
+        let [a, b, c] = self.affine_map(stretch);
         // Shifted up by one pixel, where division that rounds toward zero rounds down.
         let shifted = x.builder().iota(stretch.output) * a + (b + c);
-        Source { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
+        Position { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
     }
 
     fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
         let Stretch { axis, input, output, scale: Ratio(p, q), .. } = *stretch;
-        let [a, b, c] = self.line(stretch);
+        let [a, b, c] = self.affine_map(stretch);
         let repeats = match (self.coordinates, self.rounding) {
             (Coordinates::Asymmetric, Rounding::Floor) => p / q,
             (Coordinates::HalfPixel, Rounding::HalfDown | Rounding::HalfUp) => p / q,
@@ -216,7 +217,7 @@ impl Resize {
     fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
         let Stretch { axis, input, scale: Ratio(p, q), .. } = *stretch;
         let builder = x.builder();
-        let Source { pixel, fraction } = self.source(x, stretch);
+        let Position { pixel, fraction } = self.position(x, stretch);
         let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
         let widened = self.antialias && !q.surely_at_most(p);
         let cubic = self.mode == Interpolation::Cubic;
@@ -246,7 +247,8 @@ impl Resize {
         if self.exclude_outside {
             weights = select(pixels.ge(0) & pixels.lt(input), weights, 0.0);
         }
-        let (total, values) = (weights.sum(&[1]).unsqueeze(&[1]), read(pixels));
+        let total = weights.sum(&[1]).unsqueeze(&[1]);
+        let values = read(pixels);
         let weights = weights / select(total.eq(0.0), 1.0, total);
         (values * weights.broadcast_in(values.shape(), &[axis, axis + 1])).sum(&[axis + 1])
     }
@@ -254,7 +256,8 @@ impl Resize {
 
 impl Composite for Resize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, builder) = (args.get(0), args.builder());
+        let x = args.get(0);
+        let builder = args.builder();
         let stretches = self.stretches(x.shape())?;
         let only_copies = self.mode == Interpolation::Nearest;
         let mut y = match x.dtype() {

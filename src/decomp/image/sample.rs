@@ -19,6 +19,12 @@ use crate::{composite, values};
 /// The most pixels that one sample may read.
 const MAX_CORNERS: usize = 1024;
 
+/// Far enough to be outside any image, and near enough to be an integer on every back end.
+const FAR: f64 = 1e15;
+
+/// The parameter of cubic convolution, which PyTorch and ONNX fix for a grid.
+const CUBIC_A: f64 = -0.75;
+
 composite! {
     /// `y[n, c, o..]` is `x[n, c]` at `grid[n, o.., :]`, which lists the last axis first and spans an axis by -1 to 1.
     pub struct GridSample: "grid_sample"("x", "grid") {
@@ -78,12 +84,11 @@ impl<'g> Tap<'g> {
 /// The taps around the coordinates `at`, which count pixels.
 pub fn taps<'g>(at: Expr<'g>, size: Dim, GridSample { mode, outside, align_corners }: &GridSample) -> Vec<Tap<'g>> {
     let tap = |pixel, weight| Tap::new(pixel, weight, size, *outside, *align_corners);
-    // Far enough to be outside any image, and near enough to be an integer on every back end.
-    let whole = |at: Expr<'g>| at.maximum(-1e15).minimum(1e15).cast(DType::I64);
+    let whole = |at: Expr<'g>| at.maximum(-FAR).minimum(FAR).cast(DType::I64);
     if *mode == Interpolation::Nearest {
         return vec![tap(whole(at.round()), None)];
     }
-    let around = neighbours(*mode, at - at.floor(), -0.75);
+    let around = neighbours(*mode, at - at.floor(), CUBIC_A);
     around.into_iter().map(|(offset, weight)| tap(whole(at.floor()) + offset, Some(weight))).collect()
 }
 
@@ -125,7 +130,8 @@ fn reflected(at: Expr, size: Dim, align_corners: bool) -> Expr {
 
 impl Composite for GridSample {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, grid) = (args.get("x"), args.float("grid")?);
+        let x = args.get("x");
+        let grid = args.float("grid")?;
         let sizes = require_pixels(x)?;
         let last = x.rank() - 1;
         ensure!(grid.rank() == x.rank(), "{} and the grid {} must have one rank", x.ty(), grid.ty());
@@ -208,7 +214,8 @@ impl DeformConv {
     /// `[N, offset groups, channels of each, kernel.., output..]`.
     fn columns<'g>(&self, args: Args<'_, 'g>, slides: &[Slide]) -> Result<Expr<'g>> {
         let x = args.get("x");
-        let (batch, axes) = (x.dim(0), slides.len());
+        let batch = x.dim(0);
+        let axes = slides.len();
         let kernel: Shape = slides.iter().map(|slide| slide.kernel).collect();
         let output = outputs(slides);
         let each_tap: Shape =
@@ -237,7 +244,8 @@ impl Composite for DeformConv {
     /// Zhu et al., 2019: `y(p) = Σₖ w(k) m(p, k) x(p + k + offset(p, k))`.
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let Self { ref strides, ref dilations, ref pads, groups, offset_groups } = *self;
-        let (x, w) = (args.float("x")?, args.float("w")?);
+        let x = args.float("x")?;
+        let w = args.float("w")?;
         ensure!(groups > 0 && offset_groups > 0, "the numbers of groups must be positive");
         let window = Window { strides, dilations, pads, padding: Padding::Explicit, ceil: false };
         let kernel = Shape::from(spatial(w.shape())?);

@@ -1,4 +1,4 @@
-//! Moves between the channels and the pixels of an image.
+//! Rearranging the channels and the pixels of an image.
 
 use crate::error::{Result, bail, ensure};
 use crate::ir::Expr;

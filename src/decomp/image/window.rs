@@ -58,7 +58,9 @@ impl Window<'_> {
         let pads = per_axis("pads", self.pads, 2 * count, 0)?;
         let dilations = per_axis("dilations", self.dilations, count, 1)?;
         let slide = |axis: usize| {
-            let (input, kernel, stride) = (input[axis], kernel[axis], strides[axis]);
+            let input = input[axis];
+            let kernel = kernel[axis];
+            let stride = strides[axis];
             let extent = (kernel - 1) * dilations[axis] + 1;
             let (low, high, output) = if self.padding == Padding::Explicit {
                 let (low, high) = (Dim::from(pads[axis]), Dim::from(pads[count + axis]));

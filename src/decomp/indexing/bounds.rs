@@ -6,7 +6,7 @@ use crate::ir::Expr;
 use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::DType;
 
-/// A count is followed at compile time only if it is exact for sizes of at least this many bits.
+/// A count is computed at compile time only if it is exact for sizes of at least this many bits.
 const SIZE_BITS: u32 = 16;
 
 /// The 0-D start, limit and step of a range.

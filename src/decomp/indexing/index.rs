@@ -15,7 +15,7 @@ keywords! {
     pub enum Combine { Replace = "none", Add = "add", Mul = "mul", Max = "max", Min = "min", Mean = "mean" }
 }
 
-/// Whether the indices are constants or positions, merely moved about, and none is negative.
+/// Whether the indices are constants or positions, at most rearranged, and none is negative.
 fn never_negative(indices: Expr) -> bool {
     let graph = indices.builder().graph();
     let mut pending = vec![indices.value()];
@@ -134,7 +134,7 @@ fn combined<'g>(
 ) -> Expr<'g> {
     let wide = match x.dtype() {
         DType::Bool => DType::I32,
-        dtype if dtype.is_integer() && combine == Combine::Mean && dtype.size() < 8 => DType::I64,
+        dtype if dtype.is_integer() && combine == Combine::Mean && dtype.size() < DType::I64.size() => DType::I64,
         dtype => dtype.widened(),
     };
     let reduced = |op| scatter(x.cast(wide), updates.cast(wide), Some(op));

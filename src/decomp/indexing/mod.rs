@@ -1,11 +1,12 @@
-//! Ops that select or move elements.
+//! Ops that select or rearrange elements.
 
 pub mod bounds;
 pub mod crop;
 pub mod diagonal;
 pub mod index;
-pub mod layout;
 pub mod pad;
 pub mod range;
+pub mod reshape;
 pub mod roll;
+pub mod slice;
 pub mod tables;

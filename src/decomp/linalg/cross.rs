@@ -18,7 +18,8 @@ impl Cross {
     /// A shape for the same elements, and its axis that holds the components.
     fn layout(&self, args: Args) -> Result<(Shape, usize)> {
         // The operands have one shape, so a size that either of them knows is known.
-        let (x, y) = (args.get("x").ty(), args.get("y").shape());
+        let x = args.get("x").ty();
+        let y = args.get("y").shape();
         let shape: Shape = x
             .shape
             .iter()
@@ -57,7 +58,8 @@ pub(super) fn cross<'g>(a: Expr<'g>, b: Expr<'g>, (shape, axis): (Shape, usize),
 
 impl Composite for Cross {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, y) = (args.get("x"), args.get("y"));
+        let x = args.get("x");
+        let y = args.get("y");
         let alike = x.dtype() == y.dtype() && x.dtype() != DType::Bool;
         ensure!(alike, "x and y must hold numbers of one dtype, but they are {} and {}", x.ty(), y.ty());
         let y = y.assume_shape(x.shape());
@@ -65,7 +67,8 @@ impl Composite for Cross {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (x, y) = (args[0].as_ref()?, args[1].as_ref()?);
+        let x = args[0].as_ref()?;
+        let y = args[1].as_ref()?;
         let axis = match self.axis {
             Some(axis) => resolve_axis(axis, x.shape().len()).ok()?,
             None => x.shape().iter().position(|&size| size == 3)?,
@@ -93,7 +96,9 @@ impl Composite for Cross {
 
 impl Gradient for Cross {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, y, layout) = (args.get("x"), args.get("y"), self.layout(args).expect("the call was checked"));
+        let x = args.get("x");
+        let y = args.get("y");
+        let layout = self.layout(args).expect("the call was checked");
         vec![cotangents[0].map(|g| cross(y, g, layout, x)), cotangents[0].map(|g| cross(g, x, layout, y))]
     }
 }

@@ -24,9 +24,10 @@ composite! {
 
 /// Moves the chosen row or column of each matrix to the front, and says where that is an odd permutation.
 fn bring_first<'g>(matrices: Expr<'g>, chosen: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
-    let lines = Shape::from(&matrices.shape()[..2]);
-    let (position, line) = (chosen.builder().positions(lines, 1), chosen.spread(lines, &[1]));
-    let swapped = select(position.eq(0), line, select(position.eq(line), 0, position));
+    let shape = Shape::from(&matrices.shape()[..2]);
+    let position = chosen.builder().positions(shape, 1);
+    let pivot = chosen.spread(shape, &[1]);
+    let swapped = select(position.eq(0), pivot, select(position.eq(pivot), 0, position));
     (matrices.gather(swapped, axis, 1), chosen.ne(0))
 }
 
@@ -97,7 +98,8 @@ impl Composite for Det {
     }
 
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, result) = (args.get(0), self.infer(args)?[0]);
+        let x = args.get(0);
+        let result = self.infer(args)?[0];
         let order = x.dim(x.rank() - 1).require_known("the order of a matrix")?;
         ensure!(order <= MAX_ORDER, "a matrix of order {order} is over the limit of {MAX_ORDER}");
         let matrices = x.widened().reshape([result.shape.numel(), order.into(), order.into()]);

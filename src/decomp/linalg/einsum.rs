@@ -10,6 +10,9 @@ use crate::shape::{Axes, Shape};
 use crate::tensor::Tensor;
 use crate::{composite, values};
 
+/// Each contraction looks at all later operands, so the time is quadratic.
+const MAX_OPERANDS: usize = 256;
+
 composite! {
     /// NumPy's `einsum`. Operands are contracted from left to right, and an axis of size 1 broadcasts.
     pub struct Einsum: "einsum"("operands...") { equation: String = String::new() }
@@ -51,7 +54,8 @@ impl<'g> Labelled<'g> {
     fn without_repeats(mut self) -> Result<Self> {
         while let Some(label) = self.labels.iter().copied().duplicates().next() {
             let pair: Axes = self.labels.iter().positions(|&own| own == label).take(2).collect();
-            let (size, last) = (self.value.dim(pair[0]), self.value.rank() - 1);
+            let size = self.value.dim(pair[0]);
+            let last = self.value.rank() - 1;
             let square = self.value.assume_shape(self.value.shape().with(pair[1], size));
             let flat = square.move_axis(pair[1], last).move_axis(pair[0], last - 1).merge_axes(last - 1..last + 1);
             let builder = flat.builder();
@@ -80,8 +84,8 @@ impl<'g> Labelled<'g> {
             term.value.broadcast_to(term.axes(&shared).into_iter().zip(sizes.dims()).fold(term.value.shape(), stretch))
         };
         let (batch, summed): (Vec<_>, Vec<_>) = shared.iter().partition(|label| later.contains(label));
-        let (batch_axes, summed_axes) =
-            ([left.axes(&batch), right.axes(&batch)], [left.axes(&summed), right.axes(&summed)]);
+        let batch_axes = [left.axes(&batch), right.axes(&batch)];
+        let summed_axes = [left.axes(&summed), right.axes(&summed)];
         let value = stretched(&left).dot(
             stretched(&right),
             [&batch_axes[0], &batch_axes[1]],
@@ -96,13 +100,14 @@ impl Composite for Einsum {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let equation = self.equation.replace(' ', "");
         let (inputs, output) = equation.split_once("->").map_or((&equation[..], None), |(a, b)| (a, Some(b)));
-        let (texts, operands) = (inputs.split(',').collect_vec(), args.all().iter().flatten().collect_vec());
+        let texts = inputs.split(',').collect_vec();
+        let operands = args.all().iter().flatten().collect_vec();
         ensure!(
             texts.len() == operands.len(),
             "{equation:?} does not have a term for each of {} operands",
             operands.len()
         );
-        ensure!(operands.len() <= 256, "{} operands are over the limit of 256", operands.len());
+        ensure!(operands.len() <= MAX_OPERANDS, "{} operands are over the limit of {MAX_OPERANDS}", operands.len());
         ensure!(operands.iter().map(|operand| operand.dtype()).all_equal(), "the operands must have one dtype");
         let term = |(text, operand): (&&str, &&Expr<'g>)| {
             let labels = labels(text, |letters| operand.rank().saturating_sub(letters))?;

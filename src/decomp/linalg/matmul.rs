@@ -12,7 +12,8 @@ use crate::{composite, values};
 pub fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
     let (left, right) = (a.shape(), b.shape());
     ensure!(!left.is_empty() && !right.is_empty(), "{} and {} must each have an axis to multiply", a.ty(), b.ty());
-    let (columns, rows) = (left.rank() - 1, right.rank().saturating_sub(2));
+    let columns = left.rank() - 1;
+    let rows = right.rank().saturating_sub(2);
     if right.rank() <= 2 || left.rank() == 1 {
         return Ok(a.dot(b, [&[], &[]], [&[columns], &[rows]]));
     }
@@ -83,7 +84,9 @@ impl Composite for Gemm {
 
 impl Composite for GroupedMatMul {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, weights, groups) = (args.float("x")?, args.get("weights"), args.get("groups"));
+        let x = args.float("x")?;
+        let weights = args.get("weights");
+        let groups = args.get("groups");
         ensure!(
             [x.rank(), weights.rank(), groups.rank()] == [2, 3, 2],
             "it takes x[M, K], weights[G, K, N] and groups[M, S]"

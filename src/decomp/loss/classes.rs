@@ -4,7 +4,7 @@ use super::Reduction;
 use crate::decomp::reduction::softmax::{Exponentials, LogSoftmax, Softmax, softmax_gradient};
 use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
-use crate::fused::loss::Scores;
+use crate::fused::loss::Predictions;
 use crate::fused::softmax as softmax_kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, select};
 use crate::shape::resolve_axis;
@@ -91,7 +91,8 @@ fn scored<'g>(args: Args<'_, 'g>, ignore_index: Option<i64>) -> Result<(Expr<'g>
 
 impl CrossEntropyWithSoftmax {
     fn labels<'g>(&self, args: Args<'_, 'g>) -> Result<Labels<'g>> {
-        let (x, axis) = (args.get("logits"), resolve_axis(self.axis, args.get("logits").rank())?);
+        let x = args.get("logits");
+        let axis = resolve_axis(self.axis, args.get("logits").rank())?;
         Labels::new(
             args.get("label").assume_shape(x.shape().with(axis, 1)).squeeze(&[axis]),
             x,
@@ -137,11 +138,12 @@ impl Composite for CrossEntropyWithSoftmax {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (x, labels) = (args[0].as_ref()?, args[1].as_ref()?);
+        let x = args[0].as_ref()?;
+        let labels = args[1].as_ref()?;
         let axis = resolve_axis(self.axis, x.shape().len()).ok()?;
         let (scores, p) = match self.use_softmax {
-            true => (Scores::Logits, softmax_kernel::softmax(x, &[axis])),
-            false => (Scores::Probabilities, x.clone()),
+            true => (Predictions::Logits, softmax_kernel::softmax(x, &[axis])),
+            false => (Predictions::Probabilities, x.clone()),
         };
         Some(match self.soft_label {
             true => Ok(vec![p, scores.soft_loss(x, axis, labels)]),
@@ -172,8 +174,10 @@ impl Composite for CrossEntropyWithSoftmax {
 impl Gradient for CrossEntropyWithSoftmax {
     /// `g (p - onehot)`.
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, labels) = (args.get("logits").widened(), self.labels(args).expect("the call was checked"));
-        let (shape, axes) = (x.shape(), [labels.axis]);
+        let x = args.get("logits").widened();
+        let labels = self.labels(args).expect("the call was checked");
+        let shape = x.shape();
+        let axes = [labels.axis];
         let rows = Exponentials::of(x, &axes);
         let of_loss = cotangents[1].map(|g| {
             let g = labels.mask(g.widened().squeeze(&axes), 0.0);
@@ -202,7 +206,7 @@ impl Composite for CrossEntropy {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        let terms = Scores::Logits.hard_loss(x, 1, args[1].as_ref()?, given(args, 2), self.ignore_index);
+        let terms = Predictions::Logits.hard_loss(x, 1, args[1].as_ref()?, given(args, 2), self.ignore_index);
         Some(terms.map(|terms| vec![self.reduction.fused(terms), softmax_kernel::log_softmax(x, &[1])]))
     }
 
@@ -222,8 +226,9 @@ impl Composite for NllLoss {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (x, labels) = (args[0].as_ref()?, args[1].as_ref()?);
-        let terms = Scores::LogProbabilities.hard_loss(x, 1, labels, given(args, 2), self.ignore_index);
+        let x = args[0].as_ref()?;
+        let labels = args[1].as_ref()?;
+        let terms = Predictions::LogProbabilities.hard_loss(x, 1, labels, given(args, 2), self.ignore_index);
         Some(terms.map(|terms| vec![self.reduction.fused(terms)]))
     }
 

@@ -42,12 +42,16 @@ fn fused_pairs(args: &[Option<Tensor>], reduction: Reduction, term: impl Fn(f64,
 
 const PROBABILITIES: &[&str] = &["f32[2, 3] in 0.1..0.9, f32[2, 3] in 0..1", "f16[n] in 0.1..0.9, f16[n] in 0..1"];
 
-/// `log(p)` and `log(1 - p)`, each at least -100.
+/// PyTorch's floors, of a logarithm and of the `p (1 - p)` that its gradient divides by.
+const LEAST_LOG: f64 = -100.0;
+const LEAST_VARIANCE: f64 = 1e-12;
+
+/// `log(p)` and `log(1 - p)`, each at least [`LEAST_LOG`].
 fn floored_logs(p: Expr) -> [Expr; 2] {
     let (never, always) = (p.eq(0.0), p.eq(1.0));
     [
-        select(never, -100.0, select(never, 1.0, p).log().maximum(-100.0)),
-        select(always, -100.0, select(always, 0.0, -p).log1p()),
+        select(never, LEAST_LOG, select(never, 1.0, p).log().maximum(LEAST_LOG)),
+        select(always, LEAST_LOG, select(always, 0.0, -p).log1p()),
     ]
 }
 
@@ -80,7 +84,7 @@ impl Gradient for BceLoss {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
         let (p, label) = pair(args).expect("the call was checked");
         let [yes, no] = floored_logs(p);
-        let slopes = [(p - label) / (p * (1.0 - p)).maximum(1e-12), no - yes];
+        let slopes = [(p - label) / (p * (1.0 - p)).maximum(LEAST_VARIANCE), no - yes];
         let gradient = |(slope, arg): (Expr<'g>, &Option<Expr<'g>>)| {
             Some((cotangents[0]?.widened() * slope).reshape((*arg)?.shape()).cast_like((*arg)?))
         };
@@ -174,7 +178,8 @@ impl Composite for SigmoidCrossEntropy {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (x, labels) = (args[0].as_ref()?, args[1].as_ref()?);
+        let x = args[0].as_ref()?;
+        let labels = args[1].as_ref()?;
         Some(Ok(vec![kernel::sigmoid_cross_entropy(x, labels, given(args, 2), self.ignore_index, self.normalize)]))
     }
 

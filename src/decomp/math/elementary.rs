@@ -100,12 +100,13 @@ pub fn floor_mod<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
 
 /// `base` to the power of an exponent of any dtype, in the dtype of `base`.
 pub fn power<'g>(base: Expr<'g>, exponent: Expr<'g>) -> Expr<'g> {
-    use crate::tensor::DType::{F64, I64};
-    let is_small = exponent.splat().is_some_and(|power| power.to_f64().abs() < f64::from(1 << 24));
+    use crate::tensor::DType::{F32, F64, I64};
+    let fits_f32 = exponent.dtype().size() < F32.size()
+        || exponent.splat().is_some_and(|power| power.to_f64().abs() < f64::from(1 << f32::MANTISSA_DIGITS));
     let common = match (base.dtype(), exponent.dtype()) {
         (a, b) if a == b => a,
         // f32 would round a large odd exponent to an even one.
-        (a, b) if a.is_float() && b.is_integer() && b.size() >= 4 && !is_small => F64,
+        (a, b) if a.is_float() && b.is_integer() && !fits_f32 => F64,
         (a, b) if a.is_float() => a.widened().max(b.widened()),
         (_, b) if b.is_float() => F64,
         _ => I64,

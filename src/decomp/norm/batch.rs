@@ -43,9 +43,9 @@ impl Composite for BatchNorm {
         ensure!(args.float("x")?.rank() >= 1, "x must have a batch axis, but it is {}", args.get("x").ty());
         let (x, axis, others) = self.channels(args.get("x"));
         let [scale, bias] = scale_and_bias(args, x.dim(axis))?;
-        let stored = |position, name| Ok(per_channel(args, position, name, x.dim(axis))?.expect("it is required"));
-        let [mean, variance]: [Result<Expr>; 2] = [stored(3, "mean"), stored(4, "variance")];
-        let (mean, variance) = (mean?, variance?);
+        let stored = |name| per_channel(args, name, x.dim(axis)).map(|vector| vector.expect("it is required"));
+        let mean = stored("mean")?;
+        let variance = stored("variance")?;
 
         let spread = |weight: Option<Expr<'g>>| Some(weight?.spread(x.shape(), &others));
         let result = |y: Expr<'g>| y.reshape(args.get("x").shape()).cast_like(args.get("x"));
@@ -54,19 +54,21 @@ impl Composite for BatchNorm {
             return Ok(values![result(affine(Standardized::new(x, &others, mean, factor).normal, None, spread(bias)))]);
         }
         let y = affine(self.standardize(x, &others).normal, spread(scale), spread(bias));
-        let moved = |stored: Expr<'g>, batch: Expr<'g>| stored * self.momentum + batch * (1.0 - self.momentum);
+        let running = |stored: Expr<'g>, batch: Expr<'g>| stored * self.momentum + batch * (1.0 - self.momentum);
         let batch = moments(x, &others);
         Ok(values![
             result(y),
-            moved(mean, batch.0).cast_like(args.get("mean")),
-            moved(variance, batch.1).cast_like(args.get("variance"))
+            running(mean, batch.0).cast_like(args.get("mean")),
+            running(variance, batch.1).cast_like(args.get("variance"))
         ])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (given, stored) = (args[0].as_ref()?, [args[3].as_ref()?, args[4].as_ref()?]);
+        let given = args[0].as_ref()?;
+        let stored = [args[3].as_ref()?, args[4].as_ref()?];
         let x = if let &[length] = given.shape() { given.reshape(&[length, 1]) } else { given.clone() };
-        let (affine, channel) = (fused_affine(args), self.channel_axis(x.shape().len()));
+        let affine = fused_affine(args);
+        let channel = self.channel_axis(x.shape().len());
         let mut results = match self.training {
             true => kernel::batch_norm_training(&x, affine, stored, channel, self.epsilon, self.momentum),
             false => vec![kernel::batch_norm(&x, affine, stored, channel, self.epsilon)],

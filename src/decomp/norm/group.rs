@@ -39,14 +39,17 @@ impl GroupNorm {
     }
 
     fn grouped<'g>(&self, args: Args<'_, 'g>) -> Result<Grouped<'g>> {
-        let (x, groups) = (args.float("x")?, Dim::from(self.groups));
+        let x = args.float("x")?;
+        let groups = Dim::from(self.groups);
         ensure!(x.rank() >= 2, "x must have a batch and a channel axis, but it is {}", x.ty());
         ensure!(self.groups >= 1, "groups must be 1 or more, but it is {groups}");
         let axis = self.channel_axis(x.rank());
         let cause = || format!("the {} channels of {} do not divide into {groups} groups", x.dim(axis), x.ty());
         args.builder().require(Guard::Equal(x.dim(axis) % groups, Dim::ZERO), cause)?;
 
-        let (n, k, m) = (x.dim(0), x.dim(axis) / groups, x.shape().without(&[0, axis]).numel());
+        let n = x.dim(0);
+        let k = x.dim(axis) / groups;
+        let m = x.shape().without(&[0, axis]).numel();
         let weights = scale_and_bias(args, x.dim(axis))?.map(|weight| Some(weight?.reshape([groups, k])));
         let (shape, channels, positions, reduced) = match self.channels_last {
             true => ([n, m, groups, k], [2, 3], 1, [1, 3]),

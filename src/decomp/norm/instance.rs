@@ -62,7 +62,8 @@ impl Composite for InstanceNorm {
 impl Gradient for InstanceNorm {
     fn pull_back<'g>(&self, Pullback { args, results, cotangents }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
         let x = args.get("x");
-        let ((rows, axes), planes) = (rows(x), Shape::from(&x.shape()[..2]));
+        let (rows, axes) = rows(x);
+        let planes = Shape::from(&x.shape()[..2]);
         let standard = Standardized::saved(rows, &axes, results[1], results[2]);
         let [scale, _] = scale_and_bias(args, x.dim(1)).expect("the call was checked");
         let scale = scale.map(|scale| scale.broadcast_to(planes).reshape(standard.inv_std.shape()));

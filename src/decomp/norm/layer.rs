@@ -124,7 +124,8 @@ impl Composite for RmsNorm {
 impl Gradient for RmsNorm {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
         let (x, axes, [scale, _]) = operands(args, self.axis).expect("the call was checked");
-        let (g, factor) = (cotangents[0].map(Expr::widened), self.factor(x, &axes));
+        let g = cotangents[0].map(Expr::widened);
+        let factor = self.factor(x, &axes);
         let normal = x * factor;
         let h = g.map(|g| affine(g, scale, None));
         let dx = h.map(|h| factor * (h - normal * (h * normal).mean(&axes).spread(x.shape(), &axes)));

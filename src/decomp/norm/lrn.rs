@@ -17,7 +17,8 @@ composite! {
 
 impl Composite for Lrn {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, size) = (args.float(0)?.widened(), self.size);
+        let x = args.float(0)?.widened();
+        let size = self.size;
         ensure!(x.rank() >= 2, "x must have a batch and a channel axis, but it is {}", x.ty());
         ensure!((1..=MAX_WINDOW).contains(&size), "size must be 1 to {MAX_WINDOW}, but it is {size}");
         let squares = x.square().pad_axis(1, (size - 1) / 2, size / 2, 0.0);

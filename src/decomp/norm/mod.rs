@@ -20,7 +20,7 @@ pub use lrn::Lrn;
 use super::given;
 use crate::error::{Result, ensure};
 use crate::fused::norm::Affine;
-use crate::ir::{Args, Expr};
+use crate::ir::{Args, Expr, OperandKey};
 use crate::shape::{Axes, Dim, Guard};
 use crate::tensor::Tensor;
 
@@ -91,15 +91,16 @@ fn affine<'g>(x: Expr<'g>, scale: Option<Expr<'g>>, bias: Option<Expr<'g>>) -> E
 }
 
 /// An optional float operand, in the dtype that x is computed in.
-fn weight<'g>(args: Args<'_, 'g>, position: usize) -> Result<Option<Expr<'g>>> {
+fn weight<'g>(args: Args<'_, 'g>, operand: impl OperandKey) -> Result<Option<Expr<'g>>> {
     let dtype = args.get(0).dtype().widened();
-    args.optional(position).map(|_| Ok(args.float(position)?.cast(dtype))).transpose()
+    args.optional(operand).map(|_| Ok(args.float(operand)?.cast(dtype))).transpose()
 }
 
 /// An optional operand with one element for each channel.
-fn per_channel<'g>(args: Args<'_, 'g>, position: usize, name: &str, channels: Dim) -> Result<Option<Expr<'g>>> {
-    let Some(vector) = weight(args, position)? else { return Ok(None) };
-    let (x, given) = (args.get(0).ty(), args.get(position).ty());
+fn per_channel<'g>(args: Args<'_, 'g>, name: &str, channels: Dim) -> Result<Option<Expr<'g>>> {
+    let Some(vector) = weight(args, name)? else { return Ok(None) };
+    let x = args.get(0).ty();
+    let given = args.get(name).ty();
     let cause =
         || format!("{name} must have one element for each of the {channels} channels of {x}, but it is {given}");
     ensure!(vector.rank() == 1, "{}", cause());
@@ -107,9 +108,8 @@ fn per_channel<'g>(args: Args<'_, 'g>, position: usize, name: &str, channels: Di
     Ok(Some(vector.reshape([channels])))
 }
 
-/// Operands 1 and 2.
 fn scale_and_bias<'g>(args: Args<'_, 'g>, channels: Dim) -> Result<[Option<Expr<'g>>; 2]> {
-    Ok([per_channel(args, 1, "scale", channels)?, per_channel(args, 2, "bias", channels)?])
+    Ok([per_channel(args, "scale", channels)?, per_channel(args, "bias", channels)?])
 }
 
 fn fused_affine(args: &[Option<Tensor>]) -> Affine<'_> {

@@ -36,7 +36,8 @@ impl Composite for RoundToGrid {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         args.float("x")?;
         ensure!(self.dtype.is_integer(), "it rounds to an integer type, not to {}", self.dtype);
-        let (y, lowest) = (self.unsaturated(args), self.dtype.lowest());
+        let y = self.unsaturated(args);
+        let lowest = self.dtype.lowest();
         let y = if self.exact { y } else { select(y.gt(lowest), y.minimum(self.dtype.highest()), lowest) };
         Ok(values![y.cast(self.dtype)])
     }

@@ -130,7 +130,8 @@ impl Composite for Dropout {
     }
 
     fn fused(&self, args: &[Option<Tensor>], seed: u64) -> Fused {
-        let (x, training) = (args[0].as_ref()?, given(args, 2).is_none_or(|training| training.as_slice::<bool>()[0]));
+        let x = args[0].as_ref()?;
+        let training = given(args, 2).is_none_or(|training| training.as_slice::<bool>()[0]);
         let ratio = if training { args[1].as_ref()?.get(0).to_f64() } else { 0.0 };
         Some(Ok(Draws::new(self.seed.unwrap_or(seed), self.stream, x.dtype()).dropout(x, ratio)))
     }

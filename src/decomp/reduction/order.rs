@@ -17,7 +17,8 @@ composite! {
 impl Composite for TopK {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let x = args.get(0);
-        let (axis, k) = (resolve_axis(self.axis, x.rank())?, self.k);
+        let axis = resolve_axis(self.axis, x.rank())?;
+        let k = self.k;
         let size = x.dim(axis);
         let positions = match self.largest {
             // Reversing before and after a stable sort turns the order round, and leaves ties as they were.
@@ -28,7 +29,8 @@ impl Composite for TopK {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let (x, k) = (args[0].as_ref()?, self.k.known()? as usize);
+        let x = args[0].as_ref()?;
+        let k = self.k.known()? as usize;
         Some(resolve_axis(self.axis, x.shape().len()).map(|axis| kernel::top_k(x, axis, k, self.largest)))
     }
 

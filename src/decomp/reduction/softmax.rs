@@ -109,7 +109,8 @@ impl Composite for Softmax {
 
 impl Gradient for Softmax {
     fn pull_back<'g>(&self, call: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, y) = (call.args.get(0), call.results[0]);
+        let x = call.args.get(0);
+        let y = call.results[0];
         let axes = row_axes(self.axis, x.rank()).expect("the call was checked");
         // Near 1, a half result has too few digits left for the difference.
         let y = if y.dtype().is_half() { Exponentials::of(x.widened(), &axes).softmax() } else { y };
@@ -151,7 +152,7 @@ impl Composite for Hardmax {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let x = args.float(0)?;
         let [axis] = row_axes(self.axis, x.rank())?[..] else { return Ok(values![x.full_like(1.0)]) };
-        // An empty row has no largest element, so it is lent one.
+        // An empty row has no largest element, so it is padded to a length of 1.
         let filled = x.pad_axis(axis, 0, (Dim::ONE - x.dim(axis)).maximum(0), 0.0);
         let first = filled.argmax(axis).spread(x.shape(), &[axis]);
         Ok(values![args.builder().positions(x.shape(), axis).eq(first).cast_like(x)])

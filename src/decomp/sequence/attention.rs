@@ -76,7 +76,9 @@ impl Attention {
     }
 
     fn checked<'g>(&self, args: Args<'_, 'g>) -> Result<Operands<'g>> {
-        let (q, k, v) = (args.float("q")?, args.float("k")?, args.float("v")?);
+        let q = args.float("q")?;
+        let k = args.float("k")?;
+        let v = args.float("v")?;
         let [mask, past_k, past_v, lengths] = ["mask", "past_k", "past_v", "lengths"].map(|name| args.optional(name));
         ensure!(self.reach().iter().flatten().all(|&reach| reach >= 0), "a window must not be negative");
         ensure!([k.rank(), v.rank()] == [q.rank(); 2], "q, k and v must have one rank");
@@ -90,7 +92,8 @@ impl Attention {
         let queries = heads_first(q, self.heads)?.widened();
         let keys = after(past_k, heads_first(k, self.kv_heads)?);
         let values = after(past_v, heads_first(v, self.kv_heads)?);
-        let (heads, key_heads) = (queries.dim(1), keys.dim(1));
+        let heads = queries.dim(1);
+        let key_heads = keys.dim(1);
         let divides = Guard::Equal(heads / key_heads * key_heads, heads);
         args.builder().require(divides, || format!("{heads} query heads cannot share {key_heads} key heads"))?;
         Ok(Operands { queries, keys, values, past: past_k.map_or(Dim::ZERO, |past| past.dim(2)), mask, lengths })
@@ -208,7 +211,8 @@ impl Composite for Attention {
 
 impl Composite for RotaryEmbedding {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, positions) = (args.float("x")?, args.optional("positions"));
+        let x = args.float("x")?;
+        let positions = args.optional("positions");
         let (heads, head_axis) = if x.rank() == 4 { (x, 1) } else { (split_heads(x, self.heads)?, 2) };
         let (cos, sin) = (args.float("cos")?, args.float("sin")?.assume_shape(args.get("cos").shape()));
         let fits = positions.map_or(cos.rank() == 3, |positions| positions.rank() == 2 && cos.rank() == 2);
@@ -217,7 +221,8 @@ impl Composite for RotaryEmbedding {
             "the tables must be [B, S, pairs], or [P, pairs] with positions[B, S], but they are {}",
             cos.ty()
         );
-        let (pairs, wide) = (cos.dim(cos.rank() - 1), heads.widened());
+        let pairs = cos.dim(cos.rank() - 1);
+        let wide = heads.widened();
         let [cos, sin] = [cos, sin].map(|table| {
             let angles = positions.map_or(table, |positions| table.gather(positions, 0, 0));
             angles.cast_like(wide).spread(heads.shape().with(3, pairs), &[head_axis])

@@ -18,6 +18,12 @@ const MAX_DIRECT: i64 = 32;
 /// The radix shrinks to keep the matrices of one stage near this many complex numbers.
 const MAX_MATRICES: i64 = 1 << 18;
 
+/// But it may always be this large.
+const MIN_RADIX_LIMIT: i64 = 4;
+
+/// The largest factor of a length that is looked for.
+const MAX_FACTOR: i64 = 1 << 12;
+
 composite! {
     /// The discrete Fourier transform along an axis of `x[.., 1 or 2]`, cut or padded to `length`. With `onesided`,
     /// the forward transform gives the first `length / 2 + 1` bins, and the inverse takes those and gives a real signal.
@@ -35,20 +41,21 @@ composite! {
 /// The radix of the next stage, after stages whose radices multiply to `done`: all that is left, if it cannot be split.
 fn radix(done: Dim, left: Dim) -> Dim {
     let (Some(done), Some(count)) = (done.known(), left.known()) else { return left };
-    let most = (MAX_MATRICES / done).isqrt().clamp(4, MAX_DIRECT);
+    let most = (MAX_MATRICES / done).isqrt().clamp(MIN_RADIX_LIMIT, MAX_DIRECT);
     // The largest small factor, or else the least of the others.
-    let mut factors = (2..=count.isqrt().min(most)).rev().chain(most..=count.isqrt().min(1 << 12));
+    let mut factors = (2..=count.isqrt().min(most)).rev().chain(most..=count.isqrt().min(MAX_FACTOR));
     factors.find(|factor| count > most && count % factor == 0).map_or(left, Dim::from)
 }
 
 /// `w[k, j, p, l, q]`: part `q` of the product of unit `p` and `exp(2πi sign j (k + done l) / (done radix))`.
 fn roots(like: Expr, [done, radix, bins]: [Dim; 3], [read, written]: [Dim; 2], sign: f64) -> Expr {
-    let (builder, length) = (like.builder(), done * radix);
+    let builder = like.builder();
+    let length = done * radix;
     let position = |axis| builder.positions([done, radix, bins].into(), axis);
     // Whole turns are dropped in integers, where it is exact.
     let steps = (position(1) * (position(0) + position(2) * done) + length / 2) % length - length / 2;
     let angle = steps.cast_like(like) / length * (sign * TAU);
-    let (cos, sin) = (angle.cos(), angle.sin());
+    let [cos, sin] = [angle.cos(), angle.sin()];
     stack(&[stack(&[cos, sin], 3), stack(&[-sin, cos], 3)], 2).narrow(2, 0, read).narrow(4, 0, written)
 }
 
@@ -57,9 +64,13 @@ fn roots(like: Expr, [done, radix, bins]: [Dim; 3], [read, written]: [Dim; 2], s
 /// Stockham's form of Cooley and Tukey: `y[r, m, k]` is bin `k` of the transform of every `left`-th sample from `m`.
 /// A stage joins `radix` of those in one batched product, whose matrices hold the turns between stages too.
 fn transform(x: Expr, bins: Dim, parts: Dim, sign: f64) -> Expr {
-    let (rows, mut left, mut done, mut y) = (x.dim(0), x.dim(1), Dim::ONE, x);
+    let rows = x.dim(0);
+    let mut left = x.dim(1);
+    let mut done = Dim::ONE;
+    let mut y = x;
     loop {
-        let (radix, read) = (radix(done, left), y.dim(y.rank() - 1));
+        let radix = radix(done, left);
+        let read = y.dim(y.rank() - 1);
         let last = radix == left;
         let (rest, kept, written) =
             if last { (Dim::ONE, bins.div_ceil(done), parts) } else { (left / radix, radix, 2.into()) };
@@ -68,14 +79,17 @@ fn transform(x: Expr, bins: Dim, parts: Dim, sign: f64) -> Expr {
         if last {
             return y.reshape([rows, kept * done, parts]).narrow(1, 0, bins);
         }
-        (left, done) = (rest, done * radix);
+        left = rest;
+        done = done * radix;
     }
 }
 
 impl Composite for Dft {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, builder) = (args.float(0)?, args.builder());
-        let (axis, last) = (resolve_axis(self.axis, x.rank())?, x.rank() - 1);
+        let x = args.float(0)?;
+        let builder = args.builder();
+        let axis = resolve_axis(self.axis, x.rank())?;
+        let last = x.rank() - 1;
         let parts = x.dim(last).require_known("the number of parts of an element")?;
         ensure!(
             axis != last && matches!(parts, 1 | 2),
@@ -91,7 +105,8 @@ impl Composite for Dft {
             (true, false) => (length, half),
             (false, _) => (length, length),
         };
-        let (read, others) = (read.minimum(x.dim(axis)), x.shape().without(&[axis, last]));
+        let read = read.minimum(x.dim(axis));
+        let others = x.shape().without(&[axis, last]);
         let rows = x.widened().narrow(axis, 0, read).move_axis(axis, last - 1);
         let mut signal = rows.reshape([others.numel(), read, parts.into()]).pad_axis(1, 0, length - read, 0.0);
         if real_result {
@@ -129,7 +144,8 @@ impl Composite for Dft {
 
 impl Composite for Stft {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, builder) = (args.float("x")?, args.builder());
+        let x = args.float("x")?;
+        let builder = args.builder();
         ensure!(x.rank() == 3, "the signal must be [B, L, 1 or 2], but it is {}", x.ty());
         builder.require(Guard::AtMost(Dim::ONE, self.step), || "the step between frames must be positive".into())?;
         let starts = builder.iota((x.dim(1) - self.length) / self.step + 1) * self.step;
@@ -142,7 +158,8 @@ impl Composite for Stft {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let arg = by_name(self, args);
-        let (step, length) = (self.step.known()? as usize, self.length.known()? as usize);
+        let step = self.step.known()? as usize;
+        let length = self.length.known()? as usize;
         Some(Ok(vec![kernel::stft(arg("x")?, arg("window"), step, length, self.onesided)]))
     }
 
@@ -170,8 +187,8 @@ pub fn mel_filters<'g>(bands: Dim, length: Dim, sample_rate: Expr<'g>, edges: [E
     let [low, high] = edges.map(|hertz| (hertz.cast(DType::F64) / 700.0).log1p());
     let hertz = 700.0 * (low + counted(bands + 2) * ((high - low) / (bands + 2))).expm1();
     let corners = (hertz * (length + 1) / sample_rate.cast(DType::F64)).floor();
-    let ([left, peak, right], bin) =
-        ([0, 1, 2].map(|start| corners.narrow(0, start, bands)), counted(length / 2 + 1).unsqueeze(&[1]));
+    let [left, peak, right] = [0, 1, 2].map(|start| corners.narrow(0, start, bands));
+    let bin = counted(length / 2 + 1).unsqueeze(&[1]);
     let slope = ((bin - left) / (peak - left).maximum(1.0)).minimum((right - bin) / (right - peak).maximum(1.0));
     select(bin.eq(peak), 1.0, slope.maximum(0.0))
 }

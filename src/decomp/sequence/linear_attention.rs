@@ -34,7 +34,9 @@ impl LinearAttention {
     fn by_state<'g>(&self, args: Args<'_, 'g>) -> Result<[Expr<'g>; 3]> {
         let Self { q_heads, k_heads, v_heads, .. } = *self;
         let split = |name, heads| split_heads(args.float(name)?.widened(), heads);
-        let (q, k, v) = (split("q", q_heads)?, split("k", k_heads)?, split("v", v_heads)?);
+        let q = split("q", q_heads)?;
+        let k = split("k", k_heads)?;
+        let v = split("v", v_heads)?;
         let shared = |few: usize, many: usize| many.is_multiple_of(few);
         let fits = shared(k_heads, v_heads) && (q_heads == k_heads || shared(v_heads, q_heads));
         ensure!(fits, "{q_heads} query, {k_heads} key and {v_heads} value heads cannot be matched");
@@ -62,8 +64,8 @@ impl Composite for LinearAttention {
     fn infer(&self, args: Args) -> Result<Vec<Type>> {
         let [q, k, v] = self.by_state(args)?;
         self.extras(args, k, v)?;
-        let (states, dtype) =
-            (k.shape().splice(4..4, &[v.dim(3)]), args.optional("state").unwrap_or(args.get("q")).dtype());
+        let states = k.shape().splice(4..4, &[v.dim(3)]);
+        let dtype = args.optional("state").unwrap_or(args.get("q")).dtype();
         let y = Type::new(args.get("q").dtype(), [q.dim(0), q.dim(1), q.dim(2) * q.dim(3) * v.dim(3)]);
         Ok([y, Type::new(dtype, states.without(&[1]))]
             .into_iter()
@@ -72,13 +74,17 @@ impl Composite for LinearAttention {
     }
 
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (types, [q, k, v]) = (self.infer(args)?, self.by_state(args)?);
-        let ([state, decay, beta], q) = (self.extras(args, k, v)?, scaled(q, self.scale));
+        let types = self.infer(args)?;
+        let [q, k, v] = self.by_state(args)?;
+        let [state, decay, beta] = self.extras(args, k, v)?;
+        let q = scaled(q, self.scale);
         let mut state = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
         let read = |rows: Expr<'g>, state| einsum("bh...k,bhkv->bh...v", [rows, state]);
-        let (mut outputs, mut states) = (Vec::new(), Vec::new());
+        let mut outputs = Vec::new();
+        let mut states = Vec::new();
         for t in 0..unrolled_steps(q.dim(1))? {
-            let (key, value) = (k.at(1, t), v.at(1, t));
+            let key = k.at(1, t);
+            let value = v.at(1, t);
             state = decay.map_or(state, |decay| state * decay.at(1, t).unsqueeze(&[3]));
             let update = beta.map_or(value, |beta| beta.at(1, t) * (value - read(key, state)));
             state = state + key.unsqueeze(&[3]) * update.unsqueeze(&[2]);
@@ -93,7 +99,8 @@ impl Composite for LinearAttention {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let arg = by_name(self, args);
-        let (heads, scale) = ([self.q_heads, self.k_heads, self.v_heads], self.scale);
+        let heads = [self.q_heads, self.k_heads, self.v_heads];
+        let scale = self.scale;
         let attention =
             kernel::LinearAttention { heads, scale, state: arg("state"), decay: arg("decay"), beta: arg("beta") };
         Some(Ok(attention

@@ -154,7 +154,8 @@ struct Operands<'g> {
 
 impl<'g> Operands<'g> {
     fn new(layer: &Layer, args: Args<'_, 'g>) -> Result<Self> {
-        let (input, r) = (args.float("x")?, args.get("r"));
+        let input = args.float("x")?;
+        let r = args.get("r");
         ensure!(
             input.rank() == 3 && r.rank() == 3,
             "x and r must have 3 axes, but they are {} and {}",
@@ -164,7 +165,8 @@ impl<'g> Operands<'g> {
         let order: &[usize] = if layer.batch_first { &[1, 0, 2] } else { &[0, 1, 2] };
         let x = input.widened().transpose(order);
         let directions = Dim::from(1 + usize::from(layer.direction == Direction::Both));
-        let (batch, size) = (x.dim(1), r.dim(2));
+        let batch = x.dim(1);
+        let size = r.dim(2);
         let of_lstm = |name| matches!(layer.cell, Cell::Lstm { .. }).then(|| args.optional(name)).flatten();
         let (rows, states) = match layer.cell {
             Cell::Rnn => (size, 1),
@@ -273,21 +275,24 @@ impl<'g> Recurrence<'_, 'g> {
 
 fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
     let Operands { x, w, r, bias, lengths, start, peepholes, types } = Operands::new(layer, args)?;
-    let (steps, directions) = (unrolled_steps(x.dim(0))?, 1 + usize::from(layer.direction == Direction::Both));
+    let steps = unrolled_steps(x.dim(0))?;
+    let directions = 1 + usize::from(layer.direction == Direction::Both);
     let active = lengths.map(|lengths| args.builder().iota(steps).unsqueeze(&[1]).lt(lengths).unsqueeze(&[2]));
     // What lies past a sequence's end may be NaN, and must not reach the weights' gradients.
     let x = active.map_or(x, |active| select(active, x, 0.0));
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
     for (d, gates) in layer.gates.chunks(layer.gates.len() / directions).enumerate() {
-        let (rows, apart) = (r.dim(1), layer.cell == Cell::Gru { linear_before_reset: true });
+        let rows = r.dim(1);
+        let apart = layer.cell == Cell::Gru { linear_before_reset: true };
         let [outer, inner] = [Dim::ZERO, rows].map(|start| bias.map(|bias| bias.at(0, d).narrow(0, start, rows)));
         let projected = einsum("tbi,gi->tbg", [x, w.at(0, d)]);
-        let folded = outer.zip(inner).map(|(outer, inner)| if apart { outer } else { outer + inner });
-        let projected = folded.map_or(projected, |bias| projected + bias);
+        let input_bias = outer.zip(inner).map(|(outer, inner)| if apart { outer } else { outer + inner });
+        let projected = input_bias.map_or(projected, |bias| projected + bias);
         let peepholes = peepholes.map(|peepholes| peepholes.at(0, d));
         let recurrence = Recurrence { layer, gates, r: r.at(0, d), inner_bias: inner.filter(|_| apart), peepholes };
 
-        let (mut state, mut outputs) = (start.map(|state| state.at(0, d)), vec![x; steps]);
+        let mut state = start.map(|state| state.at(0, d));
+        let mut outputs = vec![x; steps];
         for step in 0..steps {
             let t = if d == 1 || layer.direction == Direction::Reverse { steps - 1 - step } else { step };
             let next = recurrence.step(projected.at(0, t), state);

@@ -17,7 +17,8 @@ pub fn dot(graph: &Graph) -> impl Display {
         let shape = |value: Value| {
             let (_, fill, line) =
                 COLOURS.into_iter().find(|colours| colours.0 == scene.class(value)).unwrap_or_default();
-            let (label, tooltip) = (quoted(&scene.label(value)), quoted(&scene.tooltip(value)));
+            let label = quoted(&scene.label(value));
+            let tooltip = quoted(&scene.tooltip(value));
             let width = if outputs.contains(&value) { 2.5 } else { 1.0 };
             format!("[label={label}, tooltip={tooltip}, fillcolor=\"{fill}\", color=\"{line}\", penwidth={width}]")
         };
@@ -25,7 +26,8 @@ pub fn dot(graph: &Graph) -> impl Display {
         writeln!(f, "  node [shape=box, style=\"rounded,filled\", fontname=monospace, fontsize=11, height=0.3];")?;
         writeln!(f, "  edge [fontname=monospace, fontsize=9, color=\"#777777\"];")?;
         for (index, group) in scene.groups.iter().enumerate() {
-            let (members, mut edges) = (&scene.drawn[group.members.clone()], Vec::new());
+            let members = &scene.drawn[group.members.clone()];
+            let mut edges = Vec::new();
             let kind = if group.framed { "cluster" } else { "loose" };
             writeln!(f, "  subgraph {kind}_{index} {{\n    label={};", quoted(&scene.title(group)))?;
             for &value in members {

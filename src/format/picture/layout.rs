@@ -6,6 +6,9 @@ use rust_sugiyama::configure::Config;
 /// The least space between two things in a row.
 const SPACING: f64 = 12.0;
 
+/// The room that an edge takes in a row that it passes.
+pub const EDGE_WIDTH: f64 = 2.0;
+
 pub type Point = (f64, f64);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -55,9 +58,12 @@ fn rows(items: &[Item], edges: &[(usize, usize)]) -> Vec<usize> {
 
 /// Lays out items whose edges run from earlier ones to later ones, with `gap` between rows.
 pub fn arrange(items: &[Item], edges: &[(usize, usize)], gap: f64) -> Layout {
-    let (mut rows, mut widths) = (rows(items, edges), items.iter().map(|item| item.size.0).collect_vec());
+    let mut rows = rows(items, edges);
+    let mut widths = items.iter().map(|item| item.size.0).collect_vec();
     // The library keeps its waypoints to itself, so long edges get theirs here, shared by all from one item.
-    let (mut waypoints, mut links, mut chains) = (indexmap::IndexMap::new(), indexmap::IndexSet::new(), Vec::new());
+    let mut waypoints = indexmap::IndexMap::new();
+    let mut links = indexmap::IndexSet::new();
+    let mut chains = Vec::new();
     for &(from, to) in edges {
         let chain =
             (rows[from] + 1..rows[to]).map(|row| items.len() + waypoints.insert_full((from, row), ()).0).collect_vec();
@@ -65,7 +71,7 @@ pub fn arrange(items: &[Item], edges: &[(usize, usize)], gap: f64) -> Layout {
         chains.push(chain);
     }
     rows.extend(waypoints.keys().map(|&(_, row)| row));
-    widths.resize(rows.len(), 2.0);
+    widths.resize(rows.len(), EDGE_WIDTH);
 
     let centres = centres(&rows, &widths, &links.into_iter().collect_vec());
     let mut heights = vec![0.0f64; rows.iter().max().map_or(0, |last| last + 1)];
@@ -92,7 +98,8 @@ fn centres(rows: &[usize], widths: &[f64], links: &[(u32, u32)]) -> Vec<f64> {
     let vertices = (0..).zip(widths).map(|(index, &width)| (index, (width, 1.0))).collect_vec();
     let config = Config { vertex_spacing: SPACING, ..Config::default() };
     let parts = rust_sugiyama::from_vertices_and_edges(&vertices, links, &config).into_iter().map(|(part, ..)| part);
-    let (mut centres, mut free) = (vec![0.0; widths.len()], vec![0.0; rows.iter().max().map_or(0, |last| last + 1)]);
+    let mut centres = vec![0.0; widths.len()];
+    let mut free = vec![0.0; rows.iter().max().map_or(0, |last| last + 1)];
     for part in parts.sorted_by_key(|part| part.iter().map(|&(vertex, _)| vertex).min()) {
         let shift = part
             .iter()

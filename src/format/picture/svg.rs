@@ -11,7 +11,7 @@ use indexmap::{IndexMap, IndexSet};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::layout::{Item, Layout, Pin, Point, arrange};
+use super::layout::{EDGE_WIDTH, Item, Layout, Pin, Point, arrange};
 use super::{COLOURS, Scene, shorten};
 use crate::ir::{Graph, Value};
 
@@ -23,6 +23,24 @@ const BOX_HEIGHT: f64 = 22.0;
 const TYPE_HEIGHT: f64 = 14.0;
 const TITLE_HEIGHT: f64 = 22.0;
 const MARGIN: f64 = 10.0;
+
+/// The space between rows of groups, and between rows of nodes within one.
+const GROUP_GAP: f64 = 26.0;
+const NODE_GAP: f64 = 14.0;
+
+/// Font sizes, as in `picture.css`.
+const LABEL_FONT: f64 = 12.0;
+const TITLE_FONT: f64 = 11.0;
+const TYPE_FONT: f64 = 10.0;
+
+/// The space on each side of a label in its box.
+const PADDING: f64 = 8.0;
+
+/// An edge that shifts sideways by less than this is drawn straight.
+const STRAIGHT: f64 = 0.05;
+
+/// The first of the East Asian characters, which take two cells.
+const FIRST_WIDE: char = '\u{2e80}';
 
 /// A part of a picture, as SVG elements.
 pub struct Page {
@@ -36,10 +54,13 @@ pub fn style() -> String {
 }
 
 pub fn svg(graph: &Graph) -> String {
-    let (mut body, mut width, mut top) = (String::new(), 0.0f64, 0.0);
+    let mut body = String::new();
+    let mut width = 0.0f64;
+    let mut top = 0.0;
     for page in pages(&Scene::new(graph)) {
         body += &format!("<g transform=\"translate(0 {top:.0})\">\n{}</g>\n", page.body);
-        (width, top) = (width.max(page.size.0), top + page.size.1);
+        width = width.max(page.size.0);
+        top += page.size.1;
     }
     let background = "<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>";
     Page { size: (width, top), body: format!("<style>{}</style>\n{background}\n{body}", style()) }.element()
@@ -47,9 +68,9 @@ pub fn svg(graph: &Graph) -> String {
 
 impl Page {
     pub fn element(&self) -> String {
-        let (Self { size: (width, height), body }, namespace) = (self, "http://www.w3.org/2000/svg");
+        let Self { size: (width, height), body } = self;
         let size = format!("width=\"{width:.0}\" height=\"{height:.0}\" viewBox=\"0 0 {width:.0} {height:.0}\"");
-        format!("<svg xmlns=\"{namespace}\" class=\"unfuse\" {size}>\n{body}</svg>\n")
+        format!("<svg xmlns=\"http://www.w3.org/2000/svg\" class=\"unfuse\" {size}>\n{body}</svg>\n")
     }
 }
 
@@ -116,7 +137,7 @@ impl Painter<'_> {
         let items = drawings.iter().map(|drawing| Item { size: drawing.size, pin: Pin::Free }).collect_vec();
         let edges =
             links.iter().map(|(value, user)| (self.home[value] - groups.start, user - groups.start)).collect_vec();
-        let Layout { anchors, routes, size } = arrange(&items, &edges, 26.0);
+        let Layout { anchors, routes, size } = arrange(&items, &edges, GROUP_GAP);
 
         let mut body = format!("<g transform=\"translate({MARGIN} {MARGIN})\">\n");
         let port = |group: usize, part: Part| add(anchors[group], drawings[group].ports[&part]);
@@ -134,8 +155,9 @@ impl Painter<'_> {
     /// The parts of a group, in an order in which its edges run forward, and those edges.
     fn parts(&self, index: usize, exported: &FxHashSet<Value>) -> (IndexSet<Part>, Vec<(usize, usize)>) {
         let scene = self.scene;
-        let (members, mut parts, mut edges) =
-            (&scene.drawn[scene.groups[index].members.clone()], IndexSet::new(), Vec::new());
+        let members = &scene.drawn[scene.groups[index].members.clone()];
+        let mut parts = IndexSet::new();
+        let mut edges = Vec::new();
         for &value in members {
             let part = |operand: Value| match scene.producer(operand) {
                 source if self.is_near(source, index) => Part::Entry(source),
@@ -154,13 +176,14 @@ impl Painter<'_> {
     }
 
     fn group(&self, index: usize, exported: &FxHashSet<Value>) -> Drawing {
-        let (scene, group) = (self.scene, &self.scene.groups[index]);
+        let scene = self.scene;
+        let group = &self.scene.groups[index];
         let (parts, edges) = self.parts(index, exported);
         let items = parts.iter().map(|&part| self.item(part)).collect_vec();
-        let Layout { anchors, routes, size } = arrange(&items, &edges, 14.0);
+        let Layout { anchors, routes, size } = arrange(&items, &edges, NODE_GAP);
         let (title, inset) =
             if group.framed { (scene.title(group), (MARGIN, TITLE_HEIGHT)) } else { Default::default() };
-        let whole = (size.0.max(text_width(&title, 11.0)) + 2.0 * inset.0, size.1 + inset.1 + inset.0 / 2.0);
+        let whole = (size.0.max(text_width(&title, TITLE_FONT)) + 2.0 * inset.0, size.1 + inset.1 + inset.0 / 2.0);
         let place = |point: Point| add(point, ((whole.0 - size.0) / 2.0, inset.1));
 
         let direction = if group.origin.backward { "back" } else { "fore" };
@@ -174,7 +197,8 @@ impl Painter<'_> {
             writeln!(body, "<rect class=\"frame\" width=\"{:.1}\" height=\"{:.1}\" rx=\"8\"/>", whole.0, whole.1).ok();
         }
         for (&(from, to), route) in edges.iter().zip(routes) {
-            let ((x, top), end) = (place(anchors[from]), place(anchors[to]));
+            let (x, top) = place(anchors[from]);
+            let end = place(anchors[to]);
             let start = (x, if items[from].pin == Pin::Top { 0.0 } else { top + BOX_HEIGHT });
             let points = [start, (x, route.leaves + inset.1)]
                 .into_iter()
@@ -209,11 +233,11 @@ impl Painter<'_> {
 
     fn item(&self, part: Part) -> Item {
         match part {
-            Part::Entry(_) => Item { size: (2.0, 0.0), pin: Pin::Top },
-            Part::Exit(_) => Item { size: (2.0, 0.0), pin: Pin::Bottom },
+            Part::Entry(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Top },
+            Part::Exit(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Bottom },
             Part::Tag(value) | Part::Node(value) => {
                 let [label, ty] = self.labels(part, value);
-                let width = (text_width(&label, 12.0) + 16.0).max(text_width(&ty, 10.0));
+                let width = box_width(&label).max(text_width(&ty, TYPE_FONT));
                 Item { size: (width, BOX_HEIGHT + TYPE_HEIGHT), pin: Pin::Free }
             }
         }
@@ -227,7 +251,7 @@ impl Painter<'_> {
             Part::Node(_) if self.outputs.contains(&value) => " output",
             _ => "",
         };
-        let width = text_width(&label, 12.0) + 16.0;
+        let width = box_width(&label);
         format!(
             "<g class=\"{}{mark}\" transform=\"translate({x:.1} {y:.1})\"><title>{}</title>\
              <rect x=\"{:.1}\" width=\"{width:.1}\" height=\"{BOX_HEIGHT}\" rx=\"5\"/>\
@@ -245,15 +269,19 @@ fn add(a: Point, b: Point) -> Point {
     (a.0 + b.0, a.1 + b.1)
 }
 
-/// In a monospaced font, where East Asian scripts take two cells.
+fn box_width(label: &str) -> f64 {
+    text_width(label, LABEL_FONT) + 2.0 * PADDING
+}
+
+/// In a monospaced font.
 fn text_width(text: &str, font_size: f64) -> f64 {
-    text.chars().map(|c| if c >= '\u{2e80}' { 1.2 } else { 0.61 }).sum::<f64>() * font_size
+    text.chars().map(|c| if c >= FIRST_WIDE { 1.2 } else { 0.61 }).sum::<f64>() * font_size
 }
 
 /// A line that falls through these points, upright at each.
 fn path(points: impl Iterator<Item = Point>, arrow: bool) -> String {
     let points = points.dedup().collect_vec();
-    let curves = points.iter().tuple_windows().map(|(&(x0, y0), &(x1, y1))| match (x0 - x1).abs() < 0.05 {
+    let curves = points.iter().tuple_windows().map(|(&(x0, y0), &(x1, y1))| match (x0 - x1).abs() < STRAIGHT {
         true => format!("V{y1:.1}"),
         false => format!("C{x0:.1} {0:.1} {x1:.1} {0:.1} {x1:.1} {y1:.1}", (y0 + y1) / 2.0),
     });

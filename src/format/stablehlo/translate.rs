@@ -10,7 +10,7 @@ use super::function::{Function, Register};
 use super::primitives;
 use super::syntax::Quoted;
 use crate::error::{Result, error};
-use crate::format::portable::scope;
+use crate::format::origin::scope;
 use crate::ir::{Builder, Call, Graph, Op, Origin, Prim, Type, Value};
 use crate::target::xla::{Fitted, fit_to_xla};
 

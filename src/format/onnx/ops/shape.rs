@@ -8,8 +8,9 @@ use super::table::Table;
 use crate::decomp::gradient::{Invariant, StopGradient};
 use crate::decomp::image::shuffle::depth_to_space;
 use crate::decomp::indexing::diagonal::triangle;
-use crate::decomp::indexing::layout::{self, axes_of_size_one, reshape_to, slice_clamped};
 use crate::decomp::indexing::pad::{CenterCropPad, Extend, Extension, pad_constant};
+use crate::decomp::indexing::reshape::{self, axes_of_size_one, reshape_to};
+use crate::decomp::indexing::slice::{self, slice_clamped};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
@@ -109,12 +110,12 @@ pub fn slice<'g>(n: &Node<'_, '_, 'g>, since: i64) -> Result<Values<'g>> {
 fn tile<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let x = n.x()?;
     if n.version >= 6 {
-        return one(layout::tile(x, &n.sizes(1)?)?);
+        return one(reshape::tile(x, &n.sizes(1)?)?);
     }
     let [count] = n.floats(1)?[..] else { bail!("tiles must have one element") };
     let [axis] = n.floats(2)?[..] else { bail!("axis must have one element") };
     let repeats = x.shape().map(|_| Dim::ONE).with(resolve_axis(axis as i64, x.rank())?, count as i64);
-    one(layout::tile(x, &repeats)?)
+    one(reshape::tile(x, &repeats)?)
 }
 
 fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -129,7 +130,7 @@ fn split<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         (0..count).map(|position| if n.version < 18 { size / count } else { left(position) }).collect()
     });
     ensure!(sizes.len() == count, "it has {count} outputs for the parts {sizes}");
-    Ok(layout::split(x, axis, &sizes)?.into())
+    Ok(slice::split(x, axis, &sizes)?.into())
 }
 
 /// An amount for every axis, from those for some.

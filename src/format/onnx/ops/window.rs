@@ -4,7 +4,7 @@ use super::attributes::{Flag, Required, Spelling, Spelt, Whole, Words};
 use super::node::{Node, one};
 use super::standard::{KeptCall, Standard, Written};
 use super::table::Table;
-use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution, add_per_channel, fold_columns};
+use crate::decomp::image::conv::{CausalConv, ConvTranspose, Convolution, add_per_channel, sum_blocks};
 use crate::decomp::image::pool::{AdaptivePool, AvgPool, Indices, LpPool, MaxPool};
 use crate::decomp::image::sample::DeformConv;
 use crate::decomp::image::unpool::MaxUnpool;
@@ -216,7 +216,7 @@ fn col2im<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         padding: Padding::Explicit,
         ceil: false,
     };
-    one(fold_columns(n.x()?, &n.shape(1)?, &n.shape(2)?, &window)?)
+    one(sum_blocks(n.x()?, &n.shape(1)?, &n.shape(2)?, &window)?)
 }
 
 fn average_pool<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {

@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::model::Model;
 use super::net::Producer;
 use crate::error::{Result, ensure};
-use crate::format::portable::scope;
+use crate::format::origin::scope;
 
 /// Room for most names, which then need one allocation.
 const USUAL_LENGTH: usize = 64;

@@ -121,9 +121,11 @@ pub fn rule(name: &str) -> Option<Rule> {
     })
 }
 
-/// An axis of 9 stands for the first of size 3.
+/// The `axis` of `cross` that stands for the first of size 3.
+const FIRST_OF_THREE: i64 = 9;
+
 pub fn cross(op: &Site) -> Result<Cross> {
-    Ok(Cross { axis: Some(op.attr("axis")?).filter(|&axis| axis != 9) })
+    Ok(Cross { axis: Some(op.attr("axis")?).filter(|&axis| axis != FIRST_OF_THREE) })
 }
 
 /// A function of real numbers, which takes an integer as a float.

@@ -1,13 +1,10 @@
-//! Reshaping, slicing, tiling and splitting as the frameworks state them: with sizes to infer and bounds to clamp.
+//! New shapes as the frameworks state them, with sizes to infer, to copy, to drop and to repeat.
 
 use itertools::Itertools;
 
-use crate::error::{Error, Result, ensure};
+use crate::error::{Result, ensure};
 use crate::ir::Expr;
-use crate::shape::{Axes, Dim, Guard, MAX_SIZE, Shape, Symbol};
-
-/// A bound this far out stands for the end of a dynamic axis, as `i32::MAX` does in some exporters.
-const FAR: i64 = 1_000_000_000;
+use crate::shape::{Axes, Dim, Guard, Shape, Symbol};
 
 /// Reshapes to sizes of which one may be -1, for what is left. With `zero_copies`, a 0 is x's size at that axis.
 pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<Expr<'g>> {
@@ -49,36 +46,9 @@ pub fn axes_of_size_one(shape: Shape, known: impl Fn(Dim) -> Result<i64>) -> Res
 }
 
 /// A size that is computed from other sizes means itself. One that is read from an input may be a code.
-fn is_read_from_data(size: Dim) -> bool {
+pub fn is_read_from_data(size: Dim) -> bool {
     let unbounded = size.known().is_none() && !Dim::ZERO.surely_at_most(size);
     unbounded && size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..)))
-}
-
-/// Python's `x[start:end:step]` along one axis: a negative bound counts from the end, and bounds are clamped.
-pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) -> Result<Expr> {
-    ensure!(step != 0, "a slice's step must not be 0");
-    let size = x.dim(axis);
-    let modest = |bound: Dim| match bound.known().is_some() || is_read_from_data(bound) {
-        true => bound.maximum(-MAX_SIZE - 1).minimum(MAX_SIZE),
-        false => bound,
-    };
-    // Going backward is going forward over the reverse, where position `i` is `-1 - i`.
-    let (x, bounds) = match step < 0 {
-        true => (x.reverse(&[axis]), [start, end].map(|bound| -modest(bound) - 1)),
-        false => (x, [start, end].map(modest)),
-    };
-    let from_start = |bound: Dim| match bound.known() {
-        Some(far) if far.abs() >= FAR && size.known().is_none() => {
-            x.builder().require(Guard::AtMost(size, far.abs().min(MAX_SIZE).into()), String::new)?;
-            Ok::<_, Error>(if far < 0 { Dim::ZERO } else { size })
-        }
-        _ => Ok((bound + size * bound.less_than(0)).maximum(0)),
-    };
-    let start = from_start(bounds[0])?;
-    let end = from_start(bounds[1])?;
-    let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;
-    let count = (end.minimum(size) - start).div_ceil(step).maximum(0);
-    Ok(x.strided(axis, start.minimum(size), count, step))
 }
 
 /// Repeats the whole of each axis.
@@ -93,12 +63,4 @@ pub fn tile<'g>(x: Expr<'g>, repeats: &[Dim]) -> Result<Expr<'g>> {
     }
     let tiled: Shape = repeats.iter().zip(x.shape().dims()).map(|(&count, size)| count * size).collect();
     Ok(x.broadcast_in(copies.into(), &own).reshape(tiled))
-}
-
-/// Cuts an axis into parts of these sizes, which must fill it.
-pub fn split<'g>(x: Expr<'g>, axis: usize, sizes: &[Dim]) -> Result<Vec<Expr<'g>>> {
-    let fills = Guard::Equal(sizes.iter().copied().sum(), x.dim(axis));
-    x.builder().require(fills, || format!("the parts {sizes:?} do not fill axis {axis} of {}", x.ty()))?;
-    let starts = sizes.iter().scan(Dim::ZERO, |start, &size| Some(std::mem::replace(start, *start + size)));
-    Ok(starts.zip(sizes).map(|(start, &size)| x.narrow(axis, start, size)).collect_vec())
 }
