@@ -1,5 +1,6 @@
 """The open graph, the example back end, and the cases that must catch its bugs."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -49,6 +50,14 @@ def test_the_example_passes_every_case(primitive_cases):
 def test_the_example_runs_a_whole_model_with_its_gradients():
     command = [sys.executable, "-m", "unfuse.cases", ROOT / "tests/data/paddle/style", BACKEND]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "1 passed, 0 failed\n"
+
+
+def test_the_manual_runs(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    scope = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/backend.md").read_text(), re.DOTALL):
+        exec(example, scope)  # noqa: S102 - the manual's own examples
+    assert '"y" (log_softmax)' in scope["message"] and "= log(" in scope["message"]
 
 
 def in_dtype(dtype, op):
