@@ -43,7 +43,8 @@ fn main() -> Result<()> {
 fn median_ms(program: &Program) -> Result<f64> {
     let inputs: Vec<Tensor> = program.inputs().into_iter().map(|(_, ty)| sample(ty)).collect::<Result<_>>()?;
     program.call(&inputs, RunOptions::default())?;
-    let (mut times, start) = (Vec::new(), Instant::now());
+    let mut times = Vec::new();
+    let start = Instant::now();
     while times.len() < 15 || start.elapsed() < Duration::from_millis(300) {
         let call = Instant::now();
         program.call(&inputs, RunOptions::default())?;
@@ -55,7 +56,8 @@ fn median_ms(program: &Program) -> Result<f64> {
 
 /// Random elements that start at a cache line, as those of the frameworks do.
 fn sample(ty: Type) -> Result<Tensor> {
-    let (shape, mut rng) = (ty.shape.known().expect("the sizes are fixed"), fastrand::Rng::with_seed(0));
+    let shape = ty.shape.known().expect("the sizes are fixed");
+    let mut rng = fastrand::Rng::with_seed(0);
     let len = shape.iter().product::<usize>() * ty.dtype.size();
     let mut pages = memmap2::MmapMut::map_anon(len)?;
     match ty.dtype {

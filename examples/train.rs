@@ -49,7 +49,8 @@ fn train(steps: usize) -> Result<Vec<f32>> {
     for count in 0..=steps {
         let outputs = step.run(&inputs)?;
         for name in WEIGHTS {
-            let (weight, gradient) = (&inputs[name], outputs[&format!("grad_{name}")].as_slice::<f32>());
+            let weight = &inputs[name];
+            let gradient = outputs[&format!("grad_{name}")].as_slice::<f32>();
             let moved =
                 weight.as_slice::<f32>().iter().zip(gradient).map(|(weight, slope)| weight - LEARNING_RATE * slope);
             inputs[name] = Tensor::new(weight.shape(), moved.collect());

@@ -111,13 +111,15 @@ struct Owner {
 /// An array over the tensor's memory. It is `writeable` only if nothing else will read that memory.
 pub fn to_array(py: Python<'_>, tensor: Tensor, writeable: bool) -> PyResult<Bound<'_, PyAny>> {
     let mut sizes: Vec<npy_intp> = tensor.shape().iter().map(|&size| size as npy_intp).collect();
-    let (data, descriptor) = (tensor.bytes().as_ptr().cast_mut(), descriptor(py, tensor.dtype())?.clone());
+    let data = tensor.bytes().as_ptr().cast_mut();
+    let descriptor = descriptor(py, tensor.dtype())?.clone();
     let owner = Bound::new(py, Owner { _tensor: tensor })?;
     let flags = if writeable { NPY_ARRAY_WRITEABLE } else { 0 };
     // SAFETY: `data` holds the elements in row-major order for as long as the owner lives, which is the array's base.
     // Both calls take over the reference that they are given.
     unsafe {
-        let (class, rank) = (get_type_object(py, NpyTypes::PyArray_Type), sizes.len() as c_int);
+        let class = get_type_object(py, NpyTypes::PyArray_Type);
+        let rank = sizes.len() as c_int;
         let array = PY_ARRAY_API.PyArray_NewFromDescr(
             py,
             class,

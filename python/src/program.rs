@@ -176,7 +176,8 @@ impl Program {
         seed: Option<u64>,
         case: Option<PathBuf>,
     ) -> PyResult<usize> {
-        let (given, theirs) = (tensors(inputs, to_tensor)?, tensors(values, to_tensor)?);
+        let given = tensors(inputs, to_tensor)?;
+        let theirs = tensors(values, to_tensor)?;
         released(inputs.py(), || self.program.check_against(&given, &theirs, &AgainstOptions { seed, case }))
     }
 

@@ -38,9 +38,9 @@ pub enum Command {
     /// Run a model
     Run {
         #[command(flatten)]
-        model: Model,
+        model: ModelArgs,
         #[command(flatten)]
-        data: Data,
+        data: RunArgs,
         /// Run the original graph on the fused reference kernels
         #[arg(long)]
         fused: bool,
@@ -54,9 +54,9 @@ pub enum Command {
     /// Compare a lowered model with the fused kernels, on given or random inputs
     Check {
         #[command(flatten)]
-        model: Model,
+        model: ModelArgs,
         #[command(flatten)]
-        data: Data,
+        data: RunArgs,
         /// Name the first wrong value among those that your back end computed
         #[arg(long, value_name = "MINE.safetensors")]
         against: Option<PathBuf>,
@@ -67,9 +67,9 @@ pub enum Command {
     /// Time a model: from file to ready plan, and the median of warm calls
     Bench {
         #[command(flatten)]
-        model: Model,
+        model: ModelArgs,
         #[command(flatten)]
-        data: Data,
+        data: RunArgs,
         /// Time calls for this long
         #[arg(long, value_name = "S", default_value = "0.5", value_parser = seconds)]
         seconds: Duration,
@@ -90,14 +90,14 @@ pub enum Command {
         #[command(flatten, next_help_heading = "With --from")]
         passes: Passes,
         #[command(flatten)]
-        data: Data,
+        data: RunArgs,
     },
     /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args, Clone)]
-pub struct Model {
+pub struct ModelArgs {
     /// A .onnx file, Paddle's .json, or a .uf file
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
@@ -144,7 +144,7 @@ pub struct Passes {
 }
 
 #[derive(Args)]
-pub struct Data {
+pub struct RunArgs {
     /// Inputs: a .safetensors file, or NAME=FILE.npy; may be repeated
     #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub input: Vec<PathBuf>,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::args::{Data, Model};
+use super::args::{ModelArgs, RunArgs};
 use super::console::Console;
 use super::report;
 use crate::error::{Result, error};
@@ -11,7 +11,7 @@ use crate::format::tensors;
 use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
 
 /// Tries with the sizes that the user fixed. If an op must be unrolled, tries again with those of the inputs.
-pub fn unrolling<T>(model: &Model, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
+pub fn unrolling<T>(model: &ModelArgs, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
     match (attempt(model.sizes()), inputs) {
         (Err(error), Some(inputs)) if !error.needed_symbols().is_empty() => attempt(model.sizes().shapes_of(inputs)),
         (outcome, _) => outcome,
@@ -27,7 +27,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(model: &Model, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
+    pub fn new(model: &ModelArgs, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
         console.doing("reading");
         let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?;
         let mut program = source.clone();
@@ -51,17 +51,17 @@ impl Job {
     }
 
     /// The job, and all that it needs to run: the given inputs, and the weights that they do not replace.
-    pub fn with_inputs(model: &Model, given: Tensors, lowered: bool, console: &Console) -> Result<(Self, Tensors)> {
+    pub fn with_inputs(model: &ModelArgs, given: Tensors, lowered: bool, console: &Console) -> Result<(Self, Tensors)> {
         let job = unrolling(model, Some(&given), |sizes| Self::new(model, sizes, lowered, console))?;
         let inputs = job.weights.clone().into_iter().chain(given).collect();
         Ok((job, inputs))
     }
 
-    pub fn stage_weights(&self, model: &Model) -> Result<Option<Staged>> {
+    pub fn stage_weights(&self, model: &ModelArgs) -> Result<Option<Staged>> {
         model.passes.weights.as_ref().map(|path| tensors::stage(&self.weights, path)).transpose()
     }
 
-    pub fn report(&self, model: &Model, console: &Console) -> Result<()> {
+    pub fn report(&self, model: &ModelArgs, console: &Console) -> Result<()> {
         match (model.passes.stats, model.passes.json) {
             (false, _) => Ok(()),
             (true, true) => console.print(report::stats_json(&self.source, &self.program)),
@@ -70,7 +70,7 @@ impl Job {
     }
 }
 
-impl Model {
+impl ModelArgs {
     pub fn sizes(&self) -> Sizes {
         let shapes = self.passes.shape.iter().fold(Sizes::default(), |sizes, (name, shape)| sizes.shape(name, shape));
         self.passes.dim.iter().fold(shapes, |sizes, (name, size)| sizes.dim(name, *size))
@@ -81,7 +81,7 @@ impl Model {
     }
 }
 
-impl Data {
+impl RunArgs {
     pub fn load(&self) -> Result<Tensors> {
         let mut inputs = Tensors::new();
         for path in &self.input {

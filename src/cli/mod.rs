@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
-use self::args::{Cli, Command, Data, Model};
+use self::args::{Cli, Command, ModelArgs, RunArgs};
 use self::console::Console;
 use self::job::{Job, unrolling};
 use crate::error::Result;
@@ -60,7 +60,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
 fn dispatch(cli: Cli, console: &Console) -> Result<()> {
     let Some(command) = cli.command else {
         let Some(path) = cli.path else { return console.print(Cli::command().render_help()) };
-        return lower(&Model { path, passes: cli.passes }, cli.output.as_deref(), console);
+        return lower(&ModelArgs { path, passes: cli.passes }, cli.output.as_deref(), console);
     };
     match command {
         Command::Run { model, data, fused, all_values, output } => {
@@ -74,7 +74,7 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
         Command::Check { model, data, .. } => check(&model, &data, console),
         Command::Bench { model, data, seconds } => bench(&model, &data, seconds, console),
         Command::Ops { name, cases: Some(folder), from: Some(path), passes, data, .. } => {
-            let model = Model { path, passes };
+            let model = ModelArgs { path, passes };
             let (job, inputs) = Job::with_inputs(&model, data.load()?, !model.passes.no_decompose, console)?;
             let inputs = (!data.input.is_empty()).then_some(inputs);
             let options = CheckOptions { inputs, ..data.check_options() };
@@ -95,7 +95,7 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
     }
 }
 
-fn lower(model: &Model, output: Option<&Path>, console: &Console) -> Result<()> {
+fn lower(model: &ModelArgs, output: Option<&Path>, console: &Console) -> Result<()> {
     let job = Job::new(model, model.sizes(), !model.passes.no_decompose, console)?;
     console.doing("writing");
     let weights = job.stage_weights(model)?;
@@ -108,7 +108,7 @@ fn lower(model: &Model, output: Option<&Path>, console: &Console) -> Result<()> 
 }
 
 fn run(
-    model: &Model,
+    model: &ModelArgs,
     job: &Job,
     inputs: &Tensors,
     options: RunOptions,
@@ -125,7 +125,7 @@ fn run(
     job.report(model, console)
 }
 
-fn check(model: &Model, data: &Data, console: &Console) -> Result<()> {
+fn check(model: &ModelArgs, data: &RunArgs, console: &Console) -> Result<()> {
     let inputs = (!data.input.is_empty()).then(|| data.load()).transpose()?;
     let options = CheckOptions {
         inputs,
@@ -140,7 +140,7 @@ fn check(model: &Model, data: &Data, console: &Console) -> Result<()> {
     console.print(format_args!("{}\n", unrolling(model, options.inputs.as_ref(), checked)?))
 }
 
-fn against(model: &Model, data: &Data, file: &Path, case: Option<PathBuf>, console: &Console) -> Result<()> {
+fn against(model: &ModelArgs, data: &RunArgs, file: &Path, case: Option<PathBuf>, console: &Console) -> Result<()> {
     let values = tensors::load_tensors(file)?;
     let (job, mut inputs) = Job::with_inputs(model, data.load()?, !model.passes.no_decompose, console)?;
     // A file of all values holds the inputs too.
@@ -152,7 +152,7 @@ fn against(model: &Model, data: &Data, file: &Path, case: Option<PathBuf>, conso
     console.print(format_args!("ok: {compared} values of {} are right\n", file.display()))
 }
 
-fn bench(model: &Model, data: &Data, duration: Duration, console: &Console) -> Result<()> {
+fn bench(model: &ModelArgs, data: &RunArgs, duration: Duration, console: &Console) -> Result<()> {
     let given = data.load()?;
     let options = data.options();
     let start = Instant::now();

@@ -20,7 +20,8 @@ fn total_ms(program: &Program) -> f64 {
 pub fn stats(source: &Program, program: &Program) -> String {
     let passes =
         program.passes().iter().map(|pass| format!("{:<20}{:>9}{:>10.2}\n", pass.name, pass.nodes, ms(pass.time)));
-    let (before, after) = (source.op_counts(), program.op_counts());
+    let before = source.op_counts();
+    let after = program.op_counts();
     let ops = before.keys().chain(after.keys()).unique().map(|&op| {
         let [before, after] = [&before, &after].map(|counts| counts.get(op).copied().unwrap_or(0));
         format!("{:<20}{before:>9}{after:>10}\n", Name(op).to_string())
@@ -68,7 +69,7 @@ pub fn summary(outputs: &Tensors) -> String {
         let numbers = || tensor.scalars().map(|value| value.to_f64()).filter(|value| !value.is_nan());
         let (low, high) = numbers().minmax().into_option().unwrap_or((f64::NAN, f64::NAN));
         let count = numbers().count();
-        let mean = numbers().sum::<f64>() / numbers().count() as f64;
+        let mean = numbers().sum::<f64>() / count as f64;
         let nans = if count < tensor.numel() { format!(", {} NaN", tensor.numel() - count) } else { String::new() };
         format!("{head}, ...]\n  min {:?}, mean {:?}, max {:?}{nans}\n", low as f32, mean as f32, high as f32)
     };

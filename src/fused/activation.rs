@@ -122,7 +122,8 @@ pub fn complex_log_sigmoid(z: &Tensor) -> Tensor {
         let shift = z[0].min(0.0);
         let one = shift.exp();
         let size = (-z[0].max(0.0)).exp();
-        let (real, imaginary) = (one + size * z[1].cos(), -size * z[1].sin());
+        let real = one + size * z[1].cos();
+        let imaginary = -size * z[1].sin();
         [if z[0].is_nan() { z[0] } else { shift } - real.hypot(imaginary).ln(), -imaginary.atan2(real)]
     });
     Tensor::from_scalars(z.dtype(), z.shape(), values)

@@ -128,7 +128,8 @@ pub fn rotary_embedding(
             ensure!((0.0..rows as f64).contains(&position), "position {position} is out of range for {rows} rows");
             row = position as usize;
         }
-        let (cos, sin) = (cos.get(row * pairs + i).to_f64(), sin.get(row * pairs + i).to_f64());
+        let cos = cos.get(row * pairs + i).to_f64();
+        let sin = sin.get(row * pairs + i).to_f64();
         let [re, im] = if interleaved { [2 * i, 2 * i + 1] } else { [i, i + pairs] }.map(|feature| (b, h, t, feature));
         (y[re], y[im]) = (cos * y[re] - sin * y[im], sin * y[re] + cos * y[im]);
     }

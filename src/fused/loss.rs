@@ -9,14 +9,14 @@ use crate::error::{Result, ensure};
 use crate::tensor::{DType, Tensor};
 
 /// The loss at each position, and what their mean divides by.
-pub struct Terms {
+pub struct Losses {
     values: Vec<f64>,
     weight: f64,
     dtype: DType,
     shape: Vec<usize>,
 }
 
-impl Terms {
+impl Losses {
     /// `term(x, target)` at each position.
     pub fn pairwise(x: &Tensor, target: &Tensor, term: impl Fn(f64, f64) -> f64) -> Self {
         let values = x.scalars().zip(target.scalars()).map(|(x, target)| term(x.to_f64(), target.to_f64())).collect();
@@ -65,8 +65,8 @@ impl Predictions {
         labels: &Tensor,
         weights: Option<&Tensor>,
         ignored: Option<i64>,
-    ) -> Result<Terms> {
-        let mut terms = Terms { values: Vec::new(), weight: 0.0, dtype: x.dtype(), shape: labels.shape().to_vec() };
+    ) -> Result<Losses> {
+        let mut terms = Losses { values: Vec::new(), weight: 0.0, dtype: x.dtype(), shape: labels.shape().to_vec() };
         for (logs, label) in self.logs(&Rows::new(x, &[axis])).zip(labels.to_vec::<i64>()) {
             if Some(label) == ignored {
                 terms.values.push(0.0);

@@ -62,7 +62,8 @@ fn products<T: Element>(
     let lanes = |x: &Tensor, axis: usize| {
         x.to_array::<T>().lanes(Axis(axis)).into_iter().map(|lane| lane.to_vec()).collect_vec()
     };
-    let (left, right) = (lanes(a, axis), lanes(b, usize::from(rows)));
+    let left = lanes(a, axis);
+    let right = lanes(b, usize::from(rows));
     left.iter().cartesian_product(&right).map(|(row, column)| inner(row, column)).collect()
 }
 
@@ -97,13 +98,16 @@ pub fn det(x: &Tensor) -> Tensor {
     let of_matrix = |at: usize| {
         let mut m = elements[at * order * order..][..order * order].to_vec();
         for [column, row] in (0..order).array_combinations() {
-            let (top, below) = (m[column * order + column], m[row * order + column]);
+            let top = m[column * order + column];
+            let below = m[row * order + column];
             if below == 0.0 {
                 continue;
             }
-            let (cos, sin) = (top / top.hypot(below), below / top.hypot(below));
+            let cos = top / top.hypot(below);
+            let sin = below / top.hypot(below);
             for k in column..order {
-                let (a, b) = (m[column * order + k], m[row * order + k]);
+                let a = m[column * order + k];
+                let b = m[row * order + k];
                 m[column * order + k] = cos * a + sin * b;
                 m[row * order + k] = cos * b - sin * a;
             }

@@ -44,7 +44,7 @@ pub struct Request<'a> {
 }
 
 /// How one axis changes.
-struct Stretch {
+struct ResizedAxis {
     axis: usize,
     output: usize,
     /// A numerator and a denominator, kept apart so that a position halfway between two pixels is exactly that.
@@ -54,7 +54,7 @@ struct Stretch {
 }
 
 impl Request<'_> {
-    fn stretches(&self, shape: &[usize], is_cropped: bool) -> Vec<Stretch> {
+    fn stretches(&self, shape: &[usize], is_cropped: bool) -> Vec<ResizedAxis> {
         let rank = shape.len() as i64;
         let named = self.axes.iter().map(|axis| axis.rem_euclid(rank) as usize);
         let axes: Vec<_> = if self.axes.is_empty() { (0..shape.len()).collect() } else { named.collect() };
@@ -76,10 +76,10 @@ impl Request<'_> {
             };
             let crop =
                 self.crop.get(axes.len() + at).filter(|_| is_cropped).map_or([0.0, 1.0], |&end| [self.crop[at], end]);
-            Stretch { axis, output, scale, crop }
+            ResizedAxis { axis, output, scale, crop }
         };
         // An axis that stays as it is must not spread an infinity to its neighbours by a weight of 0.
-        let changes = |stretch: &Stretch| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
+        let changes = |stretch: &ResizedAxis| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
         axes.iter().enumerate().map(stretch).filter(changes).collect()
     }
 }
@@ -94,7 +94,7 @@ pub fn cubic_weight(distance: f64, a: f64) -> f64 {
 }
 
 impl Filter {
-    fn source(&self, stretch: &Stretch, input: usize, o: usize) -> f64 {
+    fn source(&self, stretch: &ResizedAxis, input: usize, o: usize) -> f64 {
         let [n, m, o] = [input, stretch.output, o].map(|number| number as f64);
         let [p, q] = stretch.scale;
         let [start, end] = stretch.crop;
@@ -111,7 +111,7 @@ impl Filter {
     }
 
     /// The pixels that make one output position, with their weights. `None` is the extrapolation value.
-    fn taps(&self, stretch: &Stretch, input: usize, o: usize) -> Option<Vec<(usize, f64)>> {
+    fn taps(&self, stretch: &ResizedAxis, input: usize, o: usize) -> Option<Vec<(usize, f64)>> {
         let source = self.source(stretch, input, o);
         let last = input as f64 - 1.0;
         if self.coordinates == Coordinates::CropAndResize && !(0.0..=last).contains(&source) {

@@ -113,7 +113,8 @@ pub fn roi_align(x: &Tensor, rois: &Tensor, images: &Tensor, bins: &Bins) -> Res
         let image = images[r];
         let roi = &rois[4 * r..];
         ensure!((0..batch as i64).contains(&image), "image {image} is out of range for a batch of {batch}");
-        let (rows, columns) = (bins.taps([roi[1], roi[3]], 0, i, height)?, bins.taps([roi[0], roi[2]], 1, j, width)?);
+        let rows = bins.taps([roi[1], roi[3]], 0, i, height)?;
+        let columns = bins.taps([roi[0], roi[2]], 1, j, width)?;
         let corners = rows.iter().flatten().cartesian_product(columns.iter().flatten());
         let terms = corners.map(|(row, column)| row.1 * column.1 * pixels[(image as usize, c, row.0, column.0)]);
         *y = match bins.max {
@@ -138,8 +139,8 @@ pub fn roi_pool(x: &Tensor, rois: &Tensor, counts: [usize; 2], scale: f64) -> Re
             let edge = |bin: usize| bin as f64 * (to - from + 1.0).max(1.0) / count as f64;
             (from + edge(bin).floor()) as usize..((from + edge(bin + 1).ceil()) as usize).min(size)
         };
-        let (rows, columns) =
-            (span(corner(2), corner(4), i, counts[0], height), span(corner(1), corner(3), j, counts[1], width));
+        let rows = span(corner(2), corner(4), i, counts[0], height);
+        let columns = span(corner(1), corner(3), j, counts[1], width);
         *y = largest(rows.cartesian_product(columns).map(|(row, column)| pixels[(image as usize, c, row, column)]));
     }
     Ok(Tensor::from_array(x.dtype(), &y))

@@ -41,7 +41,11 @@ pub(super) fn check_shape(shape: Shape, guards: &mut Vec<Guard>) -> Result<()> {
 }
 
 fn check_overflow(dim: Dim) -> Result<()> {
-    ensure!(!dim.overflowed(), "a size overflows, or is too long an expression of dynamic sizes (fix some with --dim)");
+    if dim.overflowed() {
+        return Err(error!("a size overflows, or is too long an expression of dynamic sizes")
+            .help("if it has dynamic sizes, fix some when you load or specialize it")
+            .command_help("if it has dynamic sizes, fix some with --dim"));
+    }
     Ok(())
 }
 

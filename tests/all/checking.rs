@@ -12,7 +12,8 @@ composite! {
 
 impl Composite for Faulty {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, n) = (args.get(0), args.get(0).dim(0));
+        let x = args.get(0);
+        let n = args.get(0).dim(0);
         Ok(values![match self.fault.as_str() {
             "value" => x.square() / n * 1.001,
             "size of one" => x.square() / n.maximum(2),
@@ -37,7 +38,8 @@ impl Composite for Faulty {
 
 impl Gradient for Faulty {
     fn pull_back<'g>(&self, call: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, factor) = (call.args.get(0), if self.fault == "gradient" { 2.02 } else { 2.0 });
+        let x = call.args.get(0);
+        let factor = if self.fault == "gradient" { 2.02 } else { 2.0 };
         vec![call.cotangents[0].map(|dy| dy * x * factor / x.dim(0))]
     }
 }

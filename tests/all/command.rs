@@ -218,8 +218,8 @@ fn a_write_that_fails_half_way_leaves_nothing() {
     let files = || std::fs::read_dir(workspace.path("")).unwrap().count();
     for name in ["out.uf", "out.onnx", "out.mlir", "out.html"] {
         workspace.write(name, "as it was");
-        let (before, script) =
-            (files(), format!("trap '' XFSZ; ulimit -f 8; exec \"$0\" model.onnx --dim batch=2 -o {name}"));
+        let before = files();
+        let script = format!("trap '' XFSZ; ulimit -f 8; exec \"$0\" model.onnx --dim batch=2 -o {name}");
         let output = Command::new("sh")
             .current_dir(workspace.path(""))
             .args(["-c", &script, env!("CARGO_BIN_EXE_lower")])

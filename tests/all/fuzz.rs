@@ -58,7 +58,8 @@ fn fuzz(files: &[&str], count: u64) {
     }
     let model = copy(files.iter().find(|file| !file.ends_with("pdiparams") && !file.ends_with("safetensors")).unwrap());
     exercise(&model).unwrap();
-    let (original, mut refused) = (std::fs::read(files[0]).unwrap(), 0);
+    let original = std::fs::read(files[0]).unwrap();
+    let mut refused = 0;
     for seed in seeds(count) {
         std::fs::write(copy(files[0]), damage(&original, &mut Rng::with_seed(seed))).unwrap();
         let outcome =
@@ -99,8 +100,10 @@ fn text() {
 
 /// One step that keeps small integers exact, and has rewrites that could change the sign of a zero.
 fn signed_step<'g>(random: &mut Rng, a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
-    let (shape, axis) = (a.shape(), random.usize(..2));
-    let (front, back) = (a.narrow(axis, 0, 1), b.narrow(axis, 1, 1));
+    let shape = a.shape();
+    let axis = random.usize(..2);
+    let front = a.narrow(axis, 0, 1);
+    let back = b.narrow(axis, 1, 1);
     match random.u8(..14) {
         0 | 1 => -a,
         2 => a + b,

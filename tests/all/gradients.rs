@@ -80,7 +80,8 @@ fn every_primitive_matches_central_differences_to_second_order() {
 
 #[test]
 fn products_have_the_right_gradient_at_zeros() {
-    let (product, running) = (of_x("y = reduce(x, op=prod, axes=[0])"), of_x("y = scan(x, op=prod, axis=0)"));
+    let product = of_x("y = reduce(x, op=prod, axes=[0])");
+    let running = of_x("y = scan(x, op=prod, axis=0)");
     assert_close(&slopes(&product, &[2.0, 0.0, 3.0]), &[0.0, 6.0, 0.0], 0.0);
     assert_close(&slopes(&product, &[0.0, 0.0, 3.0]), &[0.0; 3], 0.0);
     assert_close(&slopes(&running, &[2.0, 0.0, 3.0]), &[1.0, 8.0, 0.0], 0.0);
@@ -157,7 +158,8 @@ fn bad_names_are_refused() {
 fn a_saved_gradient_differentiates_again() {
     let first = reloaded(&of_x("y = sigmoid(x)").grad(&GradOptions::default()).unwrap().lower().unwrap(), "first.onnx");
     let second = first.grad(&options(&["x"], &["grad_x"])).unwrap();
-    let (x, ones) = ([-3.0, 0.0, 0.5, 200.0], floats(&[1.0; 4]));
+    let x = [-3.0, 0.0, 0.5, 200.0];
+    let ones = floats(&[1.0; 4]);
     let found = second.run(&tensors([("x", floats(&x)), ("grad_y", ones.clone()), ("grad_grad_x", ones)])).unwrap();
     let expected = x.map(|x| 1.0 / (1.0 + f64::from(-x).exp())).map(|s| s * (1.0 - s) * (1.0 - 2.0 * s));
     assert_close(&found["grad_x_2"], &expected, 1e-5);

@@ -25,7 +25,8 @@ fn dot_groups_primitives_by_their_source() {
 
 #[test]
 fn svg_has_a_box_for_each_node_in_the_colour_of_its_direction() {
-    let (program, svg) = (classifier(), saved(&classifier(), "graph.svg"));
+    let program = classifier();
+    let svg = saved(&classifier(), "graph.svg");
     let boxes = |class: &str| {
         ["", " output"].map(|mark| svg.matches(&format!("<g class=\"{class}{mark}\"")).count()).iter().sum::<usize>()
     };

@@ -11,7 +11,9 @@ const SIZES: [[usize; 2]; 4] = [[3, 5], [1, 4], [2, 1], [0, 3]];
 /// A smooth program of moves, arithmetic, reductions and dots, with dynamic sizes n and m.
 fn program(seed: u64) -> Program {
     let built = Program::build(|graph| {
-        let (n, m, random) = (Dim::named("n"), Dim::named("m"), &mut Rng::with_seed(seed));
+        let n = Dim::named("n");
+        let m = Dim::named("m");
+        let random = &mut Rng::with_seed(seed);
         let shapes = [Shape::from([n, m, 4.into()]), Shape::from([m, n]), Shape::from([2, 1, 3])];
         let mut values: Vec<_> = ["a", "b", "c"]
             .iter()
@@ -36,11 +38,13 @@ fn step<'g>(graph: &'g Builder, random: &mut Rng, x: Expr<'g>, values: &[Expr<'g
     if x.rank() == 0 {
         return x.broadcast_to([2, 3]);
     }
-    let (axis, shape) = (random.usize(..x.rank()), x.shape());
+    let axis = random.usize(..x.rank());
+    let shape = x.shape();
     let alike = random
         .choice(values.iter().filter(|other| other.shape() == shape).collect::<Vec<_>>())
         .map_or(x, |other| *other);
-    let (size, half) = (shape[axis], shape[axis] / 2);
+    let size = shape[axis];
+    let half = shape[axis] / 2;
     match random.u8(..24) {
         0..=3 => {
             let mut order = x.axes();
@@ -92,10 +96,12 @@ fn inputs(program: &Program, sizes: [usize; 2], special: bool, random: &mut Rng)
 /// changed one runs there too if `fused`, and else on the executor.
 fn keeps_results_on(fused: bool, count: u64, change: impl Fn(&Program, [usize; 2]) -> Program) {
     for seed in seeds(count) {
-        let (forward, random) = (program(seed), &mut Rng::with_seed(seed));
+        let forward = program(seed);
+        let random = &mut Rng::with_seed(seed);
         for source in [forward.grad(&GradOptions::default()).unwrap(), forward] {
             for sizes in SIZES {
-                let (changed, inputs) = (change(&source, sizes), inputs(&source, sizes, seed % 2 == 0, random));
+                let changed = change(&source, sizes);
+                let inputs = inputs(&source, sizes, seed % 2 == 0, random);
                 let run =
                     |program: &Program, fused| program.run_with(&inputs, RunOptions { fused, ..RunOptions::default() });
                 let expected = run(&source, true).unwrap();

@@ -62,7 +62,9 @@ fn operands_of_other_types_give_an_error_or_a_graph() {
             let mut changed = Vec::new();
             for (open, _) in operands.match_indices('[') {
                 let close = open + operands[open..].find(']').unwrap();
-                let (before, sizes, after) = (&sample[..=open], &sample[open + 1..close], &sample[close..]);
+                let before = &sample[..=open];
+                let sizes = &sample[open + 1..close];
+                let after = &sample[close..];
                 let (first, rest) = sizes.split_once(", ").unwrap_or((sizes, ""));
                 let other_sizes = [
                     "".into(),
@@ -134,7 +136,8 @@ fn text_parses_back_to_the_same_graph() {
 /// A rule may call other composites. Lowering ends because none of them leads back to it.
 #[test]
 fn rules_depend_on_each_other_without_a_cycle() {
-    let (all, mut calls) = (composites(), DiGraph::<(), (), usize>::default());
+    let all = composites();
+    let mut calls = DiGraph::<(), (), usize>::default();
     for (caller, op) in all.iter().enumerate() {
         let others: Vec<_> = all.iter().map(|other| other.name()).filter(|name| *name != op.name()).collect();
         for sample in op.samples() {
@@ -155,7 +158,8 @@ fn lowered_graphs() {
         for program in
             [false, true].into_iter().filter_map(|dynamic| programs.iter().find(|p| is_dynamic(p) == dynamic))
         {
-            let (decomposed, simplified) = (program.decompose(&[] as &[&str]).unwrap(), program.lower().unwrap());
+            let decomposed = program.decompose(&[] as &[&str]).unwrap();
+            let simplified = program.lower().unwrap();
             text += &format!("# source\n{program}\n# decomposed\n{decomposed}\n");
             if simplified.to_string() != decomposed.to_string() {
                 text += &format!("# simplified\n{simplified}\n");

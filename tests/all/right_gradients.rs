@@ -30,7 +30,8 @@ fn curvature(program: &Program, x: Tensor, direction: &[f32]) -> Tensor {
 
 #[test]
 fn a_guarded_softmax_gives_a_masked_row_the_gradient_zero() {
-    let (x, dy) = (floats(&[-INF, -INF, 0.0, 0.0]).reshape(&[2, 2]), floats(&[1.0, 2.0, 1.0, 3.0]).reshape(&[2, 2]));
+    let x = floats(&[-INF, -INF, 0.0, 0.0]).reshape(&[2, 2]);
+    let dy = floats(&[1.0, 2.0, 1.0, 3.0]).reshape(&[2, 2]);
     for guard in [
         "c = compare(p, p, op=ne) y = select(c, 0.0, p)",
         "c = compare(p, p, op=eq) y = select(c, p, 7.0)",
@@ -121,7 +122,8 @@ fn has_its_slope(program: &Program, inputs: &Tensors, random: &mut Rng) -> Optio
         let mut draw = |x: &Tensor| Tensor::new(x.shape(), (0..x.numel()).map(|_| random.f64() - 0.5).collect());
         tensors.iter().filter(|(_, x)| x.dtype().is_float()).map(|(name, x)| (name.clone(), draw(x))).collect()
     };
-    let (direction, cotangents) = (like_floats(inputs), like_floats(&program.run_with(inputs, options).unwrap()));
+    let direction = like_floats(inputs);
+    let cotangents = like_floats(&program.run_with(inputs, options).unwrap());
     let inner =
         |a: &Tensor, b: &Tensor| a.to_vec::<f64>().iter().zip(b.to_vec::<f64>()).map(|(a, b)| a * b).sum::<f64>();
     let [below, at, above] = [-STEP, 0.0, STEP].map(|step| {
@@ -136,14 +138,16 @@ fn has_its_slope(program: &Program, inputs: &Tensors, random: &mut Rng) -> Optio
     let given: Vec<_> = inputs.values().chain(cotangents.values()).cloned().collect();
     let gradients = gradient.call(&given, options).unwrap().split_off(program.outputs().len());
     let derived: f64 = gradients.iter().zip(direction.values()).map(|(dx, v)| inner(dx, v)).sum();
-    let (left, right) = ((at - below) / STEP, (above - at) / STEP);
+    let left = (at - below) / STEP;
+    let right = (above - at) / STEP;
     let close = |a: f64, b: f64, share: f64| (a - b).abs() < share * (1.0 + b.abs());
     (close(left, right, 1e-4) && right.abs() < 1e4).then(|| close(derived, right, 1e-3))
 }
 
 #[test]
 fn every_composite_keeps_two_derivatives_where_it_is_smooth_at_zeros() {
-    let (mut random, mut measured) = (Rng::with_seed(0), 0);
+    let mut random = Rng::with_seed(0);
+    let mut measured = 0;
     for op in composites().iter().filter(|op| !["stop_gradient", "invariant"].contains(&op.name())) {
         let in_f64 = |sample: &&str| sample.replace("bf16", "f64").replace("f16", "f64").replace("f32", "f64");
         for sample in op.samples().iter().map(in_f64) {
@@ -187,7 +191,8 @@ fn quantised(between: &str) -> Program {
 
 #[test]
 fn gradients_pass_straight_through_quantised_integers() {
-    let (x, dy) = (floats(&[0.3, -1.1, 62.2, 62.3]), floats(&[1.0, 2.0, 3.0, 4.0]));
+    let x = floats(&[0.3, -1.1, 62.2, 62.3]);
+    let dy = floats(&[1.0, 2.0, 3.0, 4.0]);
     for (between, expected) in [
         ("q = reshape(p, shape=[4])", [1.0, 2.0, 3.0, 0.0]),
         ("q = reverse(p, axes=[0])", [4.0, 3.0, 2.0, 0.0]),

@@ -235,7 +235,8 @@ fn the_gradient_of_a_half_quotient_overflows_no_sooner_than_its_value() {
 
 #[test]
 fn a_high_power_in_a_pool_neither_overflows_nor_vanishes() {
-    let (x, pool) = (signal(&[0.0, 2e5, 2e-6, 0.0, 0.0, 0.0]), "y = lp_pool(x, kernel=[2], strides=[2], p=8)");
+    let x = signal(&[0.0, 2e5, 2e-6, 0.0, 0.0, 0.0]);
+    let pool = "y = lp_pool(x, kernel=[2], strides=[2], p=8)";
     assert_close(&value(x.clone(), pool), &[2e5, 2e-6, 0.0], 1e-6);
     assert_close(&slope(x, pool), &[0.0, 1.0, 1.0, 0.0, 0.0, 0.0], 1e-6);
 }

@@ -149,7 +149,8 @@ fn bad_inputs_name_their_cause() {
     let program = parse(
         "fn main(x: f32[n], b: f32[n], i: i64[]) { require 2 <= n  s = add(x, b) y = gather(s, i, axis=0) return y }",
     );
-    let (two, index) = (floats(&[1.0, 2.0]), Tensor::scalar(0i64));
+    let two = floats(&[1.0, 2.0]);
+    let index = Tensor::scalar(0i64);
     let attempts = [
         tensors([("x", two.clone()), ("bb", two.clone())]),
         tensors([("x", two.cast(DType::F64)), ("b", two.clone()), ("i", index.clone())]),
@@ -167,7 +168,8 @@ fn bad_inputs_name_their_cause() {
 #[test]
 fn weights_outside_the_folder_are_not_read() {
     let folder = tempfile::tempdir().unwrap();
-    let (inside, secret) = (folder.path().join("model"), folder.path().join("secret.safetensors"));
+    let inside = folder.path().join("model");
+    let secret = folder.path().join("secret.safetensors");
     std::fs::create_dir(&inside).unwrap();
     unfuse::save_tensors(&tensors([("w", floats(&[1.0]))]), &secret).unwrap();
     #[cfg(unix)]

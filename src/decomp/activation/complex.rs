@@ -15,10 +15,11 @@ composite! {
 
 impl Composite for ComplexLogSigmoid {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let z = args.float(0)?.widened();
+        let z = args.float("z")?.widened();
         ensure!(z.shape().last().is_some_and(|&size| size == 2), "z must have a last axis of 2, but it is {}", z.ty());
         let last = z.rank() - 1;
-        let (a, b) = (z.at(last, 0), z.at(last, 1));
+        let a = z.at(last, 0);
+        let b = z.at(last, 1);
 
         // With e = exp(-|a|), 1 + exp(-z) is 1 + e (cos b - i sin b) for a > 0, else exp(-a) (e + cos b - i sin b).
         let positive = a.gt(0.0);
@@ -33,7 +34,7 @@ impl Composite for ComplexLogSigmoid {
         let near_pole = excess.lt(-0.5);
         let log_square =
             select(near_pole, (gap.square() + e * turn * 2.0).log(), select(near_pole, 0.0, excess).log1p());
-        Ok(values![stack(&[select(positive, 0.0, a) - log_square * 0.5, angle], last).cast_like(args.get(0))])
+        Ok(values![stack(&[select(positive, 0.0, a) - log_square * 0.5, angle], last).cast_like(args.get("z"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

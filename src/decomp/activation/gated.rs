@@ -17,8 +17,8 @@ composite! {
 }
 
 fn gated<'g>(args: Args<'_, 'g>, activation: impl Composite) -> Result<Values<'g>> {
-    let gate = args.float(0)?;
-    let x = args.float(1)?.assume_shape(gate.shape());
+    let gate = args.float("gate")?;
+    let x = args.float("x")?.assume_shape(gate.shape());
     Ok(values![(gate.widened().call(activation) * x.widened()).cast_like(gate)])
 }
 

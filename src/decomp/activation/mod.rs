@@ -22,9 +22,10 @@ macro_rules! activations {
 
         impl $crate::ir::Composite for $Op {
             fn decompose<'g>(&self, args: $crate::ir::Args<'_, 'g>) -> $crate::Result<$crate::ir::Values<'g>> {
-                let (&Self { $($field),* }, $x) = (self, args.float(0)?.widened());
+                let &Self { $($field),* } = self;
+                let $x = args.float("x")?.widened();
                 $($check;)?
-                Ok($crate::values![$value.cast_like(args.get(0))])
+                Ok($crate::values![$value.cast_like(args.get("x"))])
             }
 
             fn fused(&self, args: &[Option<$crate::Tensor>], _seed: u64) -> $crate::decomp::Fused {
@@ -52,7 +53,8 @@ macro_rules! activations {
     (@gradient $Op:ident $fields:tt $x:ident $slope:expr) => {
         impl $crate::ir::Gradient for $Op {
             fn pull_back<'g>(&self, call: $crate::ir::Pullback<'_, 'g>) -> Vec<Option<$crate::ir::Expr<'g>>> {
-                let (&Self $fields, $x) = (self, call.args.get(0).widened());
+                let &Self $fields = self;
+                let $x = call.args.get("x").widened();
                 vec![call.cotangents[0].map(|g| (g.widened() * $slope).cast_like(g))]
             }
         }

@@ -1,6 +1,6 @@
 //! The activations made of straight pieces. Their derived gradients are already the ones to write.
 
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure, error};
 use crate::fused::activation as kernel;
 use crate::ir::{Args, Composite, Expr, Values, select};
@@ -93,7 +93,7 @@ fn onto<'g>(x: Expr<'g>, name: &str, other: Expr<'g>) -> Result<Expr<'g>> {
 
 impl Composite for Relu {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = number(args.get(0))?;
+        let x = number(args.get("x"))?;
         Ok(values![select(x.le(0), 0, x)])
     }
 
@@ -147,7 +147,8 @@ impl Composite for Clip {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        Some(Ok(vec![kernel::clip(args[0].as_ref()?, given(args, 1), given(args, 2))]))
+        let arg = by_name(self, args);
+        Some(Ok(vec![kernel::clip(arg("x")?, arg("low"), arg("high"))]))
     }
 
     fn samples(&self) -> &[&str] {

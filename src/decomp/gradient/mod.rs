@@ -18,7 +18,7 @@ macro_rules! identities {
     ($($Op:ident overrides: $overrides:literal),*) => {$(
         impl Composite for $Op {
             fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-                Ok(values![args.get(0)])
+                Ok(values![args.get("x")])
             }
 
             fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Option<Result<Vec<Tensor>>> {

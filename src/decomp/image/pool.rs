@@ -137,7 +137,7 @@ impl MaxPool {
 
 impl Composite for MaxPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let mut y = args.get(0);
+        let mut y = args.get("x");
         let builder = args.builder();
         let slides = self.slides(y.shape())?;
         let mut indices = (self.indices != Indices::None).then(|| self.numbered(y));
@@ -185,11 +185,12 @@ impl Composite for MaxPool {
 
 impl Composite for AvgPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         let slides = self.slides(x.shape())?;
         let sums = window_sums(x.widened(), &slides, self.ceil);
         let count = |(axis, slide): (usize, &Slide)| {
-            let (start, end) = (slide.low, slide.low + slide.input);
+            let start = slide.low;
+            let end = slide.low + slide.input;
             let (start, end) = if self.count_padding { (Dim::ZERO, end + slide.high) } else { (start, end) };
             if start == 0 && ((slide.output - 1) * slide.stride + slide.extent()).surely_at_most(end) {
                 return args.builder().size(slide.kernel).cast_like(sums);
@@ -222,7 +223,7 @@ impl Composite for AvgPool {
 
 impl Composite for LpPool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         ensure!(self.p > 0.0 && self.p.is_finite(), "p must be positive and finite, but it is {}", self.p);
         let slides = self.slides(x.shape())?;
         if self.p > 2.0 {
@@ -273,7 +274,8 @@ impl AdaptivePool {
             });
         }
         let window = builder.iota(output).unsqueeze(&[1]);
-        let (start, end) = (window * input / output, ((window + 1) * input + (output - 1)) / output);
+        let start = window * input / output;
+        let end = ((window + 1) * input + (output - 1)) / output;
         let taps = start + builder.iota(input.div_ceil(output) + 1);
         if self.max {
             return Ok(x.take_along(winners(x, axis, taps.minimum(end - 1)), axis));
@@ -286,7 +288,7 @@ impl AdaptivePool {
 
 impl Composite for AdaptivePool {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         let sizes = self.sizes(x.shape())?;
         if sizes.iter().all(|&size| size == 1) {
             let pooled = self.along(x.widened().merge_axes(2..x.rank()), 2, Dim::ONE)?;

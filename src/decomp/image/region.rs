@@ -2,8 +2,8 @@
 
 use super::pool::first_largest;
 use super::sample::{GridSample, Outside, Tap, corners, require_pixels, taps, total};
-use crate::decomp::Fused;
 use crate::decomp::math::elementary::ceil;
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::sample as kernel;
 use crate::ir::{Args, Composite, Expr, Reduce, Values, einsum, select, stack};
@@ -86,7 +86,8 @@ impl RoiAlign {
 
     /// Every bin as a product of the image with its shares of the rows and of the columns.
     fn averaged<'g>(&self, x: Expr<'g>, rois: Expr<'g>, images: Expr<'g>) -> Expr<'g> {
-        let (rows, columns) = (self.shares(rois, 0, x.dim(2)), self.shares(rois, 1, x.dim(3)));
+        let rows = self.shares(rois, 0, x.dim(2));
+        let columns = self.shares(rois, 1, x.dim(3));
         // r is a box, i and j its bins, n an image, c a channel, and h and w a pixel.
         let pooled = |pixels: Expr<'g>| {
             let by_row = einsum("rih,nchw->rincw", [rows, pixels]).gather(images, 2, 1);
@@ -123,7 +124,8 @@ impl Composite for RoiAlign {
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let Self { height, width, samples, scale, half_pixel, max } = *self;
         let bins = kernel::Bins { counts: [height, width], samples, scale, half_pixel, max };
-        Some(kernel::roi_align(args[0].as_ref()?, args[1].as_ref()?, args[2].as_ref()?, &bins).map(|y| vec![y]))
+        let arg = by_name(self, args);
+        Some(kernel::roi_align(arg("x")?, arg("rois")?, arg("images")?, &bins).map(|y| vec![y]))
     }
 
     fn samples(&self) -> &[&str] {
@@ -179,10 +181,8 @@ impl Composite for RoiPool {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        Some(
-            kernel::roi_pool(args[0].as_ref()?, args[1].as_ref()?, [self.height, self.width], self.scale)
-                .map(|y| vec![y]),
-        )
+        let arg = by_name(self, args);
+        Some(kernel::roi_pool(arg("x")?, arg("rois")?, [self.height, self.width], self.scale).map(|y| vec![y]))
     }
 
     fn samples(&self) -> &[&str] {

@@ -83,7 +83,7 @@ struct Stretch {
 }
 
 /// Where each output position lies in the input: at `pixel + fraction`.
-struct Position<'g> {
+struct SamplePoint<'g> {
     pixel: Expr<'g>,
     fraction: Expr<'g>,
 }
@@ -170,15 +170,15 @@ impl Resize {
         (start + (end - start) * way) * (stretch.input - 1)
     }
 
-    fn position<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Position<'g> {
+    fn position<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> SamplePoint<'g> {
         if self.coordinates == Coordinates::CropAndResize {
             let at = Self::cropped(x, stretch);
-            return Position { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
+            return SamplePoint { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
         }
         let [a, b, c] = self.affine_map(stretch);
         // Shifted up by one pixel, where division that rounds toward zero rounds down.
         let shifted = x.builder().iota(stretch.output) * a + (b + c);
-        Position { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
+        SamplePoint { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
     }
 
     fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
@@ -217,7 +217,7 @@ impl Resize {
     fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
         let Stretch { axis, input, scale: Ratio(p, q), .. } = *stretch;
         let builder = x.builder();
-        let Position { pixel, fraction } = self.position(x, stretch);
+        let SamplePoint { pixel, fraction } = self.position(x, stretch);
         let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
         let widened = self.antialias && !q.surely_at_most(p);
         let cubic = self.mode == Interpolation::Cubic;
@@ -256,7 +256,7 @@ impl Resize {
 
 impl Composite for Resize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.get(0);
+        let x = args.get("x");
         let builder = args.builder();
         let stretches = self.stretches(x.shape())?;
         let only_copies = self.mode == Interpolation::Nearest;

@@ -63,7 +63,8 @@ impl Window<'_> {
             let stride = strides[axis];
             let extent = (kernel - 1) * dilations[axis] + 1;
             let (low, high, output) = if self.padding == Padding::Explicit {
-                let (low, high) = (Dim::from(pads[axis]), Dim::from(pads[count + axis]));
+                let low = Dim::from(pads[axis]);
+                let high = Dim::from(pads[count + axis]);
                 let room = input + low + high - extent;
                 let overhanging = || (room.div_ceil(stride) + 1).minimum((input + low).div_ceil(stride));
                 (low, high, if self.ceil { overhanging() } else { room / stride + 1 })

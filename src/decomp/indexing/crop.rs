@@ -25,7 +25,7 @@ impl Crop {
 
 impl Composite for Crop {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.get(0);
+        let x = args.get("x");
         ensure!((1..=6).contains(&x.rank()), "x must have rank 1 to 6, but it is {}", x.ty());
         ensure!(!x.dtype().is_half(), "x must not be a half tensor, but it is {}", x.ty());
         let [offsets, shape] = self.window(x.rank());

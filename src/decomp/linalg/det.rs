@@ -45,7 +45,8 @@ fn pivots(mut rest: Expr, order: i64) -> Expr {
         let largest = rest.abs().flatten_around(1).argmax(1);
         let (swapped, odd_rows) = bring_first(rest, largest / size, 1);
         let (swapped, odd_columns) = bring_first(swapped, largest % size, 2);
-        let (top, below) = (swapped.narrow(1, 0, 1), swapped.narrow(1, 1, size - 1));
+        let top = swapped.narrow(1, 0, 1);
+        let below = swapped.narrow(1, 1, size - 1);
         let pivot = top.narrow(2, 0, 1);
         pivots.push(select(odd_rows ^ odd_columns, -pivot.flatten(), pivot.flatten()));
         let factors = below.narrow(2, 0, 1) / select(pivot.eq(0.0), 1.0, pivot);
@@ -90,7 +91,7 @@ fn times_two_to<'g>(x: Expr<'g>, exponent: Expr<'g>) -> Expr<'g> {
 
 impl Composite for Det {
     fn infer(&self, args: Args) -> Result<Vec<Type>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         let (batch, [rows, columns]) =
             x.shape().dims().split_last_chunk().ok_or_else(|| error!("x must hold matrices, but it is {}", x.ty()))?;
         args.builder().require(Guard::Equal(*rows, *columns), || format!("{} is not square", x.ty()))?;
@@ -98,7 +99,7 @@ impl Composite for Det {
     }
 
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.get(0);
+        let x = args.get("x");
         let result = self.infer(args)?[0];
         let order = x.dim(x.rank() - 1).require_known("the order of a matrix")?;
         ensure!(order <= MAX_ORDER, "a matrix of order {order} is over the limit of {MAX_ORDER}");

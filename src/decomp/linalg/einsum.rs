@@ -20,7 +20,7 @@ composite! {
 
 /// An axis of the equation. Those of an ellipsis count from its end, and sort before the letters.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Label {
+enum AxisLabel {
     Ellipsis(isize),
     Letter(char),
 }
@@ -28,25 +28,25 @@ enum Label {
 /// A tensor with a label for each axis.
 struct Labelled<'g> {
     value: Expr<'g>,
-    labels: Vec<Label>,
+    labels: Vec<AxisLabel>,
 }
 
 /// The labels of one term. `ellipsis` is given the number of letters, and says how many axes `...` stands for.
-fn labels(text: &str, ellipsis: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
+fn labels(text: &str, ellipsis: impl FnOnce(usize) -> usize) -> Result<Vec<AxisLabel>> {
     let (before, after) = text.split_once("...").map_or((text, None), |(before, after)| (before, Some(after)));
     let letters = [before, after.unwrap_or("")];
     ensure!(letters.concat().chars().all(|c| c.is_ascii_alphabetic()), "{text:?} is not letters with at most one ...");
     let hidden = after.map_or(0, |after| ellipsis(before.len() + after.len())) as isize;
-    let [before, after] = letters.map(|letters| letters.chars().map(Label::Letter));
-    Ok(before.chain((-hidden..0).map(Label::Ellipsis)).chain(after).collect())
+    let [before, after] = letters.map(|letters| letters.chars().map(AxisLabel::Letter));
+    Ok(before.chain((-hidden..0).map(AxisLabel::Ellipsis)).chain(after).collect())
 }
 
 impl<'g> Labelled<'g> {
-    fn axis(&self, label: Label) -> Option<usize> {
+    fn axis(&self, label: AxisLabel) -> Option<usize> {
         self.labels.iter().position(|&own| own == label)
     }
 
-    fn axes(&self, labels: &[Label]) -> Axes {
+    fn axes(&self, labels: &[AxisLabel]) -> Axes {
         labels.iter().filter_map(|&label| self.axis(label)).collect()
     }
 
@@ -67,13 +67,13 @@ impl<'g> Labelled<'g> {
     }
 
     /// Sums over every axis that is not needed.
-    fn keeping(self, needed: impl Fn(Label) -> bool) -> Self {
+    fn keeping(self, needed: impl Fn(AxisLabel) -> bool) -> Self {
         let (labels, summed): (Vec<_>, Vec<_>) = self.labels.iter().partition(|&&label| needed(label));
         Self { value: self.value.sum(&self.axes(&summed)), labels }
     }
 
     /// The product, summed over the shared axes that are not needed later.
-    fn contract(self, other: Self, later: &[Label]) -> Result<Self> {
+    fn contract(self, other: Self, later: &[AxisLabel]) -> Result<Self> {
         let left = self.keeping(|label| later.contains(&label) || other.labels.contains(&label));
         let right = other.keeping(|label| later.contains(&label) || left.labels.contains(&label));
         let shared = left.labels.iter().copied().filter(|label| right.labels.contains(label)).collect_vec();
@@ -117,7 +117,7 @@ impl Composite for Einsum {
         let terms: Vec<Labelled> = texts.iter().zip(&operands).map(term).collect::<Result<_>>()?;
 
         let counts = terms.iter().flat_map(|term| term.labels.iter().copied()).counts();
-        let hidden = |label: &Label| matches!(label, Label::Ellipsis(_));
+        let hidden = |label: &AxisLabel| matches!(label, AxisLabel::Ellipsis(_));
         let output = match output {
             Some(text) => labels(text, |_| counts.keys().filter(|label| hidden(label)).count())?,
             None => counts.keys().copied().filter(|label| hidden(label) || counts[label] == 1).sorted().collect(),

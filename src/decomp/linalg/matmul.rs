@@ -10,7 +10,8 @@ use crate::{composite, values};
 
 /// NumPy's `matmul`: a vector has no row or column axis, and the axes before the last two broadcast.
 pub fn matmul<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
-    let (left, right) = (a.shape(), b.shape());
+    let left = a.shape();
+    let right = b.shape();
     ensure!(!left.is_empty() && !right.is_empty(), "{} and {} must each have an axis to multiply", a.ty(), b.ty());
     let columns = left.rank() - 1;
     let rows = right.rank().saturating_sub(2);
@@ -45,7 +46,8 @@ composite! {
 
 impl Composite for Gemm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (a, b) = (args.get("a"), args.get("b"));
+        let a = args.get("a");
+        let b = args.get("b");
         ensure!(a.rank() >= 1 && b.rank() == 2, "a needs an axis and b two, but they are {} and {}", a.ty(), b.ty());
         ensure!(a.dtype() == b.dtype(), "a and b must have one dtype, but they are {} and {}", a.ty(), b.ty());
         let inner = a.rank().saturating_sub(1 + usize::from(self.transpose_a));

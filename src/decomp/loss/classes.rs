@@ -2,7 +2,7 @@
 
 use super::Reduction;
 use crate::decomp::reduction::softmax::{Exponentials, LogSoftmax, Softmax, softmax_gradient};
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::loss::Predictions;
 use crate::fused::softmax as softmax_kernel;
@@ -37,14 +37,14 @@ composite! {
 }
 
 /// Class numbers, in the shape of the scores without their class axis.
-struct Labels<'g> {
+struct ClassLabels<'g> {
     axis: usize,
     /// As i64, with 0 in place of an ignored one.
     classes: Expr<'g>,
     ignored: Option<Expr<'g>>,
 }
 
-impl<'g> Labels<'g> {
+impl<'g> ClassLabels<'g> {
     fn new(labels: Expr<'g>, scores: Expr<'g>, axis: usize, ignore_index: Option<i64>) -> Result<Self> {
         ensure!(labels.dtype().is_integer(), "the labels must be integers, but they are {}", labels.ty());
         let labels = labels.assume_shape(scores.shape().without(&[axis])).cast(DType::I64);
@@ -83,17 +83,17 @@ impl<'g> Labels<'g> {
 }
 
 /// Scores `[N, C, ..]`, widened, and their labels.
-fn scored<'g>(args: Args<'_, 'g>, ignore_index: Option<i64>) -> Result<(Expr<'g>, Labels<'g>)> {
+fn scored<'g>(args: Args<'_, 'g>, ignore_index: Option<i64>) -> Result<(Expr<'g>, ClassLabels<'g>)> {
     let x = args.float(0)?;
     ensure!(x.rank() >= 2, "the scores must be [N, C, ..], but they are {}", x.ty());
-    Ok((x.widened(), Labels::new(args.get("labels"), x, 1, ignore_index)?))
+    Ok((x.widened(), ClassLabels::new(args.get("labels"), x, 1, ignore_index)?))
 }
 
 impl CrossEntropyWithSoftmax {
-    fn labels<'g>(&self, args: Args<'_, 'g>) -> Result<Labels<'g>> {
+    fn labels<'g>(&self, args: Args<'_, 'g>) -> Result<ClassLabels<'g>> {
         let x = args.get("logits");
         let axis = resolve_axis(self.axis, args.get("logits").rank())?;
-        Labels::new(
+        ClassLabels::new(
             args.get("label").assume_shape(x.shape().with(axis, 1)).squeeze(&[axis]),
             x,
             axis,
@@ -101,7 +101,7 @@ impl CrossEntropyWithSoftmax {
         )
     }
 
-    fn hard_loss<'g>(&self, x: Expr<'g>, labels: &Labels<'g>) -> Expr<'g> {
+    fn hard_loss<'g>(&self, x: Expr<'g>, labels: &ClassLabels<'g>) -> Expr<'g> {
         if !self.use_softmax {
             return -labels.mask(labels.pick(x), 1.0).log();
         }
@@ -138,8 +138,9 @@ impl Composite for CrossEntropyWithSoftmax {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        let labels = args[1].as_ref()?;
+        let arg = by_name(self, args);
+        let x = arg("logits")?;
+        let labels = arg("label")?;
         let axis = resolve_axis(self.axis, x.shape().len()).ok()?;
         let (scores, p) = match self.use_softmax {
             true => (Predictions::Logits, softmax_kernel::softmax(x, &[axis])),
@@ -205,8 +206,9 @@ impl Composite for CrossEntropy {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        let terms = Predictions::Logits.hard_loss(x, 1, args[1].as_ref()?, given(args, 2), self.ignore_index);
+        let arg = by_name(self, args);
+        let x = arg("scores")?;
+        let terms = Predictions::Logits.hard_loss(x, 1, arg("labels")?, arg("weights"), self.ignore_index);
         Some(terms.map(|terms| vec![self.reduction.fused(terms), softmax_kernel::log_softmax(x, &[1])]))
     }
 
@@ -226,9 +228,9 @@ impl Composite for NllLoss {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        let labels = args[1].as_ref()?;
-        let terms = Predictions::LogProbabilities.hard_loss(x, 1, labels, given(args, 2), self.ignore_index);
+        let arg = by_name(self, args);
+        let terms =
+            Predictions::LogProbabilities.hard_loss(arg("x")?, 1, arg("labels")?, arg("weights"), self.ignore_index);
         Some(terms.map(|terms| vec![self.reduction.fused(terms)]))
     }
 

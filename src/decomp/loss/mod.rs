@@ -8,7 +8,7 @@ pub use classes::{CrossEntropy, CrossEntropyWithSoftmax, NllLoss};
 pub use pointwise::{BceLoss, HuberLoss, KlDivLoss, LogLoss, SigmoidCrossEntropy};
 pub use smoothing::LabelSmooth;
 
-use crate::fused::loss::Terms;
+use crate::fused::loss::Losses;
 use crate::ir::{Expr, keywords};
 use crate::tensor::Tensor;
 
@@ -26,7 +26,7 @@ impl Reduction {
         }
     }
 
-    fn fused(self, terms: Terms) -> Tensor {
+    fn fused(self, terms: Losses) -> Tensor {
         match self {
             Self::None => terms.each(),
             Self::Sum => terms.sum(),

@@ -2,9 +2,9 @@
 
 use super::Reduction;
 use crate::decomp::activation::{LogSigmoid, Softplus};
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::Result;
-use crate::fused::loss::{self as kernel, Terms};
+use crate::fused::loss::{self as kernel, Losses};
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, select};
 use crate::tensor::Tensor;
 use crate::{composite, values};
@@ -30,14 +30,14 @@ composite! {
     }
 }
 
-/// The first two operands, widened and of one shape.
+/// The prediction and the label, widened and of one shape.
 fn pair<'g>(args: Args<'_, 'g>) -> Result<(Expr<'g>, Expr<'g>)> {
     let x = args.float(0)?.widened();
-    Ok((x, args.float(1)?.assume_shape(x.shape()).cast_like(x)))
+    Ok((x, args.float("label")?.assume_shape(x.shape()).cast_like(x)))
 }
 
 fn fused_pairs(args: &[Option<Tensor>], reduction: Reduction, term: impl Fn(f64, f64) -> f64) -> Fused {
-    Some(Ok(vec![reduction.fused(Terms::pairwise(args[0].as_ref()?, args[1].as_ref()?, term))]))
+    Some(Ok(vec![reduction.fused(Losses::pairwise(args[0].as_ref()?, args[1].as_ref()?, term))]))
 }
 
 const PROBABILITIES: &[&str] = &["f32[2, 3] in 0.1..0.9, f32[2, 3] in 0..1", "f16[n] in 0.1..0.9, f16[n] in 0..1"];
@@ -48,7 +48,8 @@ const LEAST_VARIANCE: f64 = 1e-12;
 
 /// `log(p)` and `log(1 - p)`, each at least [`LEAST_LOG`].
 fn floored_logs(p: Expr) -> [Expr; 2] {
-    let (never, always) = (p.eq(0.0), p.eq(1.0));
+    let never = p.eq(0.0);
+    let always = p.eq(1.0);
     [
         select(never, LEAST_LOG, select(never, 1.0, p).log().maximum(LEAST_LOG)),
         select(always, LEAST_LOG, select(always, 0.0, -p).log1p()),
@@ -178,9 +179,9 @@ impl Composite for SigmoidCrossEntropy {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        let labels = args[1].as_ref()?;
-        Some(Ok(vec![kernel::sigmoid_cross_entropy(x, labels, given(args, 2), self.ignore_index, self.normalize)]))
+        let arg = by_name(self, args);
+        let Self { ignore_index, normalize } = *self;
+        Some(Ok(vec![kernel::sigmoid_cross_entropy(arg("x")?, arg("label")?, arg("weight"), ignore_index, normalize)]))
     }
 
     fn samples(&self) -> &[&str] {

@@ -18,7 +18,8 @@ macro_rules! functions {
 
         impl Composite for $Op {
             fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-                let (x, rule): (_, fn(Expr) -> Expr) = (args.float(0)?, $rule);
+                let x = args.float("x")?;
+                let rule: fn(Expr) -> Expr = $rule;
                 Ok(values![rule(x.widened()).cast_like(x)])
             }
 

@@ -1,7 +1,7 @@
 //! Batch normalisation: one mean and one variance for each channel, stored or taken from the batch.
 
 use super::{Standardized, affine, fused_affine, moments, per_channel, scale_and_bias, typed_like};
-use crate::decomp::Fused;
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::norm as kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};
@@ -64,10 +64,11 @@ impl Composite for BatchNorm {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let given = args[0].as_ref()?;
-        let stored = [args[3].as_ref()?, args[4].as_ref()?];
+        let arg = by_name(self, args);
+        let given = arg("x")?;
+        let stored = [arg("mean")?, arg("variance")?];
         let x = if let &[length] = given.shape() { given.reshape(&[length, 1]) } else { given.clone() };
-        let affine = fused_affine(args);
+        let affine = fused_affine(self, args);
         let channel = self.channel_axis(x.shape().len());
         let mut results = match self.training {
             true => kernel::batch_norm_training(&x, affine, stored, channel, self.epsilon, self.momentum),

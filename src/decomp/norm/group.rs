@@ -72,7 +72,7 @@ impl Composite for GroupNorm {
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
         let channel = self.channel_axis(x.shape().len());
-        Some(Ok(kernel::group_norm(x, fused_affine(args), channel, self.groups as usize, self.epsilon)))
+        Some(Ok(kernel::group_norm(x, fused_affine(self, args), channel, self.groups as usize, self.epsilon)))
     }
 
     fn gradient(&self) -> Option<&dyn Gradient> {

@@ -36,7 +36,7 @@ impl Composite for InstanceNorm {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        Some(Ok(kernel::instance_norm(args[0].as_ref()?, fused_affine(args), self.epsilon)))
+        Some(Ok(kernel::instance_norm(args[0].as_ref()?, fused_affine(self, args), self.epsilon)))
     }
 
     fn gradient(&self) -> Option<&dyn Gradient> {

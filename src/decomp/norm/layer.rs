@@ -1,7 +1,7 @@
 //! The normalisations over axes that an attribute names.
 
 use super::{Standardized, affine, fused_affine, moments, to_variance, typed_like, weight};
-use crate::decomp::{Fused, given, sorted_axes};
+use crate::decomp::{Fused, by_name, sorted_axes};
 use crate::error::Result;
 use crate::fused::norm as kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};
@@ -26,21 +26,29 @@ fn trailing(axis: i64, rank: usize) -> Result<Axes> {
     Ok((if axis == rank as i64 { rank } else { resolve_axis(axis, rank)? }..rank).collect())
 }
 
-/// x widened, the axes to reduce, and the scale and the bias in the shape of x.
-fn operands<'g>(args: Args<'_, 'g>, axis: i64) -> Result<(Expr<'g>, Axes, [Option<Expr<'g>>; 2])> {
-    let x = args.float(0)?.widened();
-    let weights = [weight(args, 1)?, weight(args, 2)?].map(|weight| Some(weight?.broadcast_to(x.shape())));
+/// x widened, the axes to reduce, and the named weights in the shape of x.
+fn operands<'g, const N: usize>(
+    args: Args<'_, 'g>,
+    axis: i64,
+    names: [&str; N],
+) -> Result<(Expr<'g>, Axes, [Option<Expr<'g>>; N])> {
+    let x = args.float("x")?.widened();
+    let mut weights = [None; N];
+    for (slot, name) in weights.iter_mut().zip(names) {
+        *slot = weight(args, name)?;
+    }
+    let weights = weights.map(|weight| Some(weight?.broadcast_to(x.shape())));
     Ok((x, trailing(axis, x.rank())?, weights))
 }
 
-/// The gradient of the weight at `position`, from its term at each element.
-fn summed<'g>(args: Args<'_, 'g>, position: usize, terms: Option<Expr<'g>>) -> Option<Expr<'g>> {
-    Some(terms?.sum_to(args.optional(position)?.shape()))
+/// The gradient of a weight, from its term at each element.
+fn summed<'g>(args: Args<'_, 'g>, name: &str, terms: Option<Expr<'g>>) -> Option<Expr<'g>> {
+    Some(terms?.sum_to(args.optional(name)?.shape()))
 }
 
 impl Composite for LayerNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, axes, [scale, bias]) = operands(args, self.axis)?;
+        let (x, axes, [scale, bias]) = operands(args, self.axis, ["scale", "bias"])?;
         let (mean, variance) = moments(x, &axes);
         let inv_std = (variance + self.epsilon).rsqrt();
         let y = affine(Standardized::new(x, &axes, mean, inv_std).normal, scale, bias);
@@ -49,10 +57,8 @@ impl Composite for LayerNorm {
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
         let x = args[0].as_ref()?;
-        Some(
-            trailing(self.axis, x.shape().len())
-                .map(|axes| kernel::layer_norm(x, fused_affine(args), &axes, self.epsilon)),
-        )
+        let axes = trailing(self.axis, x.shape().len());
+        Some(axes.map(|axes| kernel::layer_norm(x, fused_affine(self, args), &axes, self.epsilon)))
     }
 
     fn gradient(&self) -> Option<&dyn Gradient> {
@@ -75,7 +81,7 @@ impl Composite for LayerNorm {
 
 impl Gradient for LayerNorm {
     fn pull_back<'g>(&self, Pullback { args, results, cotangents }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, axes, [scale, _]) = operands(args, self.axis).expect("the call was checked");
+        let (x, axes, [scale]) = operands(args, self.axis, ["scale"]).expect("the call was checked");
         let standard = Standardized::saved(x, &axes, results[1], results[2]);
         let g = cotangents[0].map(Expr::widened);
         let dx = g.map(|g| {
@@ -83,7 +89,7 @@ impl Gradient for LayerNorm {
             standard.gradient(h, [h, h * standard.normal].map(|terms| terms.mean(&axes)), standard.inv_std)
         });
         let dx = standard.through_moments(dx, cotangents[1], to_variance(cotangents[2], results[2]));
-        typed_like(args, &[Some(dx), summed(args, 1, g.map(|g| g * standard.normal)), summed(args, 2, g)])
+        typed_like(args, &[Some(dx), summed(args, "scale", g.map(|g| g * standard.normal)), summed(args, "bias", g)])
     }
 }
 
@@ -96,16 +102,15 @@ impl RmsNorm {
 
 impl Composite for RmsNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let (x, axes, [scale, _]) = operands(args, self.axis)?;
+        let (x, axes, [scale]) = operands(args, self.axis, ["scale"])?;
         Ok(values![affine(x * self.factor(x, &axes), scale, None).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        Some(
-            trailing(self.axis, x.shape().len())
-                .map(|axes| vec![kernel::rms_norm(x, given(args, 1), &axes, self.epsilon)]),
-        )
+        let arg = by_name(self, args);
+        let x = arg("x")?;
+        let axes = trailing(self.axis, x.shape().len());
+        Some(axes.map(|axes| vec![kernel::rms_norm(x, arg("scale"), &axes, self.epsilon)]))
     }
 
     fn gradient(&self) -> Option<&dyn Gradient> {
@@ -123,24 +128,24 @@ impl Composite for RmsNorm {
 
 impl Gradient for RmsNorm {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let (x, axes, [scale, _]) = operands(args, self.axis).expect("the call was checked");
+        let (x, axes, [scale]) = operands(args, self.axis, ["scale"]).expect("the call was checked");
         let g = cotangents[0].map(Expr::widened);
         let factor = self.factor(x, &axes);
         let normal = x * factor;
         let h = g.map(|g| affine(g, scale, None));
         let dx = h.map(|h| factor * (h - normal * (h * normal).mean(&axes).spread(x.shape(), &axes)));
-        typed_like(args, &[dx, summed(args, 1, g.map(|g| g * normal))])
+        typed_like(args, &[dx, summed(args, "scale", g.map(|g| g * normal))])
     }
 }
 
 impl Composite for MeanVarianceNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?.widened();
+        let x = args.float("x")?.widened();
         let axes = sorted_axes(&self.axes, x.rank())?;
         let (mean, variance) = moments(x, &axes);
         let [mean, divisor] =
             [mean, super::lp::power(variance, 0.5) + self.epsilon].map(|row| row.spread(x.shape(), &axes));
-        Ok(values![((x - mean) / divisor).cast_like(args.get(0))])
+        Ok(values![((x - mean) / divisor).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

@@ -54,7 +54,7 @@ fn norm<'g>(x: Expr<'g>, p: f64, axes: &[usize]) -> Result<Expr<'g>> {
 
 impl Composite for LpNorm {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         let axes = sorted_axes(&self.axes, x.rank())?;
         let y = norm(x.widened(), self.p, &axes)?.cast_like(x);
         Ok(values![if self.keep_dims { y.unsqueeze(&axes) } else { y }])
@@ -88,10 +88,10 @@ impl Composite for LpNorm {
 
 impl Composite for LpNormalize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?.widened();
+        let x = args.float("x")?.widened();
         let axes = [resolve_axis(self.axis, x.rank())?];
         let norm = norm(x, self.p, &axes)?;
-        Ok(values![(x / select(norm.eq(0.0), 1.0, norm).spread(x.shape(), &axes)).cast_like(args.get(0))])
+        Ok(values![(x / select(norm.eq(0.0), 1.0, norm).spread(x.shape(), &axes)).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

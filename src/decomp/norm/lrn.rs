@@ -17,14 +17,14 @@ composite! {
 
 impl Composite for Lrn {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?.widened();
+        let x = args.float("x")?.widened();
         let size = self.size;
         ensure!(x.rank() >= 2, "x must have a batch and a channel axis, but it is {}", x.ty());
         ensure!((1..=MAX_WINDOW).contains(&size), "size must be 1 to {MAX_WINDOW}, but it is {size}");
         let squares = x.square().pad_axis(1, (size - 1) / 2, size / 2, 0.0);
         let term = |offset| squares.narrow(1, offset, x.dim(1));
         let sum = (1..size).map(term).fold(term(0), |sum, term| sum + term);
-        Ok(values![(x * (sum * (self.alpha / size as f64) + self.bias).pow(-self.beta)).cast_like(args.get(0))])
+        Ok(values![(x * (sum * (self.alpha / size as f64) + self.bias).pow(-self.beta)).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {

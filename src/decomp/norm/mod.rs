@@ -17,10 +17,10 @@ pub use layer::{LayerNorm, MeanVarianceNorm, RmsNorm};
 pub use lp::{LpNorm, LpNormalize, magnitude_to, power};
 pub use lrn::Lrn;
 
-use super::given;
+use super::by_name;
 use crate::error::{Result, ensure};
 use crate::fused::norm::Affine;
-use crate::ir::{Args, Expr, OperandKey};
+use crate::ir::{Args, Declaration, Expr};
 use crate::shape::{Axes, Dim, Guard};
 use crate::tensor::Tensor;
 
@@ -91,15 +91,15 @@ fn affine<'g>(x: Expr<'g>, scale: Option<Expr<'g>>, bias: Option<Expr<'g>>) -> E
 }
 
 /// An optional float operand, in the dtype that x is computed in.
-fn weight<'g>(args: Args<'_, 'g>, operand: impl OperandKey) -> Result<Option<Expr<'g>>> {
-    let dtype = args.get(0).dtype().widened();
-    args.optional(operand).map(|_| Ok(args.float(operand)?.cast(dtype))).transpose()
+fn weight<'g>(args: Args<'_, 'g>, name: &str) -> Result<Option<Expr<'g>>> {
+    let dtype = args.get("x").dtype().widened();
+    args.optional(name).map(|_| Ok(args.float(name)?.cast(dtype))).transpose()
 }
 
 /// An optional operand with one element for each channel.
 fn per_channel<'g>(args: Args<'_, 'g>, name: &str, channels: Dim) -> Result<Option<Expr<'g>>> {
     let Some(vector) = weight(args, name)? else { return Ok(None) };
-    let x = args.get(0).ty();
+    let x = args.get("x").ty();
     let given = args.get(name).ty();
     let cause =
         || format!("{name} must have one element for each of the {channels} channels of {x}, but it is {given}");
@@ -112,8 +112,9 @@ fn scale_and_bias<'g>(args: Args<'_, 'g>, channels: Dim) -> Result<[Option<Expr<
     Ok([per_channel(args, "scale", channels)?, per_channel(args, "bias", channels)?])
 }
 
-fn fused_affine(args: &[Option<Tensor>]) -> Affine<'_> {
-    Affine { scale: given(args, 1), bias: given(args, 2) }
+fn fused_affine<'a>(op: &'a dyn Declaration, args: &'a [Option<Tensor>]) -> Affine<'a> {
+    let arg = by_name(op, args);
+    Affine { scale: arg("scale"), bias: arg("bias") }
 }
 
 /// Gives each gradient the type of its operand, and drops those of absent operands.

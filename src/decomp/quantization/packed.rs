@@ -1,7 +1,7 @@
 //! Small codes packed into words, lowest bit first.
 
 use crate::error::{Result, bail};
-use crate::ir::Expr;
+use crate::ir::{Expr, einsum};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
 
@@ -33,7 +33,7 @@ impl Packing {
         let last = codes.rank() - 1;
         let groups =
             in_runs(codes.cast(DType::I64), last, codes.dim(last).div_ceil(self.places.len()), self.places.len());
-        let numbers = groups.dot(self.places(codes), [&[], &[]], [&[last + 1], &[0]]);
+        let numbers = einsum("...k,k->...", [groups, self.places(codes)]);
         let words = (codes.dim(last).div_ceil(self.places.len()) * self.width).div_ceil(8 * word.size());
         regrouped(numbers, last, self.width, words, 8 * word.size()).cast(word)
     }
@@ -63,5 +63,5 @@ fn regrouped(numbers: Expr, last: usize, from: usize, count: Dim, to: usize) -> 
     let flat = bits.reshape(
         numbers.shape().iter().enumerate().map(|(axis, &n)| if axis == last { n * from } else { n }).collect::<Shape>(),
     );
-    in_runs(flat, last, count, to).dot(builder.size(1) << builder.iota(to), [&[], &[]], [&[last + 1], &[0]])
+    einsum("...k,k->...", [in_runs(flat, last, count, to), builder.size(1) << builder.iota(to)])
 }

@@ -1,6 +1,6 @@
 //! Rounding to integers with a straight-through gradient. Every quantised integer is made here.
 
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::quantize as kernel;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values, select};
@@ -43,7 +43,8 @@ impl Composite for RoundToGrid {
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
-        Some(Ok(vec![kernel::round_to_grid(args[0].as_ref()?, given(args, 1), self.dtype)]))
+        let arg = by_name(self, args);
+        Some(Ok(vec![kernel::round_to_grid(arg("x")?, arg("zero"), self.dtype)]))
     }
 
     fn gradient(&self) -> Option<&dyn Gradient> {

@@ -5,7 +5,7 @@
 use std::f64::consts::TAU;
 
 use crate::decomp::reduction::softmax::softmax;
-use crate::decomp::{Fused, given};
+use crate::decomp::{Fused, by_name};
 use crate::error::{Result, bail, ensure};
 use crate::fused::random::Draws;
 use crate::ir::{Args, Composite, Expr, Prim, Scan, Type, Values, select};
@@ -101,7 +101,7 @@ impl Composite for Normal {
 
 impl Composite for Bernoulli {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let p = args.float(0)?.widened();
+        let p = args.float("p")?.widened();
         Ok(values![draw(args, p.ty(), self.stream, self.seed)?.lt(p).cast(self.dtype)])
     }
 
@@ -130,9 +130,10 @@ impl Composite for Dropout {
     }
 
     fn fused(&self, args: &[Option<Tensor>], seed: u64) -> Fused {
-        let x = args[0].as_ref()?;
-        let training = given(args, 2).is_none_or(|training| training.as_slice::<bool>()[0]);
-        let ratio = if training { args[1].as_ref()?.get(0).to_f64() } else { 0.0 };
+        let arg = by_name(self, args);
+        let x = arg("x")?;
+        let training = arg("training").is_none_or(|training| training.as_slice::<bool>()[0]);
+        let ratio = if training { arg("ratio")?.get(0).to_f64() } else { 0.0 };
         Some(Ok(Draws::new(self.seed.unwrap_or(seed), self.stream, x.dtype()).dropout(x, ratio)))
     }
 
@@ -147,9 +148,9 @@ impl Composite for Dropout {
 
 impl Composite for Multinomial {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let logits = args.float(0)?.cast(DType::F64);
+        let logits = args.float("logits")?.cast(DType::F64);
         let [rows, classes] = logits.shape()[..] else {
-            bail!("the logits must be [N, C], but they are {}", args.get(0).ty())
+            bail!("the logits must be [N, C], but they are {}", args.get("logits").ty())
         };
         args.builder().require(Guard::AtMost(Dim::ONE, classes), || "there is no class to draw".to_owned())?;
         let unit = draw(args, Type::new(DType::F64, [rows, self.samples.into()]), self.stream, self.seed)?;

@@ -16,7 +16,7 @@ composite! {
 
 impl Composite for TopK {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.get(0);
+        let x = args.get("x");
         let axis = resolve_axis(self.axis, x.rank())?;
         let k = self.k;
         let size = x.dim(axis);

@@ -74,7 +74,7 @@ fn row_axes(axis: i64, rank: usize) -> Result<Axes> {
 }
 
 fn rows<'g>(args: Args<'_, 'g>, axis: i64) -> Result<Exponentials<'g>> {
-    let x = args.float(0)?.widened();
+    let x = args.float("x")?.widened();
     Ok(Exponentials::of(x, &row_axes(axis, x.rank())?))
 }
 
@@ -87,7 +87,7 @@ const SAMPLES: &[&str] = &["f32[2, 5]", "f32[n, c, 3] in -60..60; axis=1", "f16[
 
 impl Composite for Softmax {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        Ok(values![rows(args, self.axis)?.softmax().cast_like(args.get(0))])
+        Ok(values![rows(args, self.axis)?.softmax().cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -109,7 +109,7 @@ impl Composite for Softmax {
 
 impl Gradient for Softmax {
     fn pull_back<'g>(&self, call: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
-        let x = call.args.get(0);
+        let x = call.args.get("x");
         let y = call.results[0];
         let axes = row_axes(self.axis, x.rank()).expect("the call was checked");
         // Near 1, a half result has too few digits left for the difference.
@@ -121,7 +121,7 @@ impl Gradient for Softmax {
 impl Composite for LogSoftmax {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let rows = rows(args, self.axis)?;
-        Ok(values![(rows.shifted - rows.spread(rows.total.log())).cast_like(args.get(0))])
+        Ok(values![(rows.shifted - rows.spread(rows.total.log())).cast_like(args.get("x"))])
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -150,7 +150,7 @@ impl Gradient for LogSoftmax {
 
 impl Composite for Hardmax {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-        let x = args.float(0)?;
+        let x = args.float("x")?;
         let [axis] = row_axes(self.axis, x.rank())?[..] else { return Ok(values![x.full_like(1.0)]) };
         // An empty row has no largest element, so it is padded to a length of 1.
         let filled = x.pad_axis(axis, 0, (Dim::ONE - x.dim(axis)).maximum(0), 0.0);
@@ -174,7 +174,7 @@ impl Composite for Hardmax {
 impl LogSumExp {
     /// The rows, and which of them sum to 0. Those are given the total 1, so that their gradient is 0 and not NaN.
     fn rows<'g>(&self, args: Args<'_, 'g>) -> Result<(Exponentials<'g>, Expr<'g>)> {
-        let x = args.float(0)?.widened();
+        let x = args.float("x")?.widened();
         let axes = sorted_axes(&self.axes, x.rank())?;
         let top = x.max(&axes);
         let rows = Exponentials::shifted_by(x, select(top.abs().lt(f64::INFINITY), top, 0.0), &axes);
@@ -186,7 +186,7 @@ impl LogSumExp {
 impl Composite for LogSumExp {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let (rows, empty) = self.rows(args)?;
-        let y = select(empty, f64::NEG_INFINITY, rows.total.log() + rows.shift).cast_like(args.get(0));
+        let y = select(empty, f64::NEG_INFINITY, rows.total.log() + rows.shift).cast_like(args.get("x"));
         Ok(values![if self.keep_dims { y.unsqueeze(&rows.axes) } else { y }])
     }
 

@@ -12,7 +12,7 @@ use crate::format::file;
 use crate::tensor::{DType, Tensor};
 
 #[derive(Message)]
-struct Description {
+struct TensorDescription {
     #[prost(int32, tag = 1)]
     code: i32,
     #[prost(int64, repeated, packed = "false", tag = 2)]
@@ -48,7 +48,8 @@ fn record(rest: &mut Bytes, op: &Operation) -> Result<Tensor> {
     // A version, the number of levels of detail, and another version.
     ensure!(take(rest, 16)?.iter().all(|&byte| byte == 0), "its record is not a plain tensor");
     let length = take(rest, 4)?.get_u32_le() as usize;
-    let Description { code, sizes } = Description::decode(take(rest, length)?).map_err(|cause| error!("{cause}"))?;
+    let TensorDescription { code, sizes } =
+        TensorDescription::decode(take(rest, length)?).map_err(|cause| error!("{cause}"))?;
     let (dtype, is_complex) = match code {
         0 => (DType::Bool, false),
         1 => (DType::I16, false),

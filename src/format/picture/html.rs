@@ -12,7 +12,8 @@ use crate::ir::{Graph, Op, Prim};
 use crate::tensor::DType;
 
 pub fn html(title: &str, source: &Graph, lowered: &Graph) -> String {
-    let (before, after) = (Scene::new(source), Scene::new(lowered));
+    let before = Scene::new(source);
+    let after = Scene::new(lowered);
     // With its size given, the browser can skip a page that is out of sight.
     let sized = |page: &Page| {
         format!("<div style=\"width:{:.0}px;height:{:.0}px\">{}</div>", page.size.0, page.size.1, page.element())

@@ -24,7 +24,7 @@ pub struct Item {
     pub pin: Pin,
 }
 
-pub struct Layout {
+pub struct Arrangement {
     /// The middle of each item's top side.
     pub anchors: Vec<Point>,
     /// For each edge, the points that take it past the rows between its ends, and to the foot of its first row.
@@ -57,7 +57,7 @@ fn rows(items: &[Item], edges: &[(usize, usize)]) -> Vec<usize> {
 }
 
 /// Lays out items whose edges run from earlier ones to later ones, with `gap` between rows.
-pub fn arrange(items: &[Item], edges: &[(usize, usize)], gap: f64) -> Layout {
+pub fn arrange(items: &[Item], edges: &[(usize, usize)], gap: f64) -> Arrangement {
     let mut rows = rows(items, edges);
     let mut widths = items.iter().map(|item| item.size.0).collect_vec();
     // The library keeps its waypoints to itself, so long edges get theirs here, shared by all from one item.
@@ -83,7 +83,7 @@ pub fn arrange(items: &[Item], edges: &[(usize, usize)], gap: f64) -> Layout {
         leaves: foot(rows[from]),
         through: chain.iter().flat_map(|&at| [(centres[at], tops[rows[at]]), (centres[at], foot(rows[at]))]).collect(),
     };
-    Layout {
+    Arrangement {
         anchors: (0..items.len()).map(|index| (centres[index], tops[rows[index]])).collect(),
         routes: chains.iter().zip(edges).map(route).collect(),
         size: (

@@ -28,11 +28,11 @@ struct Scene<'a> {
     listing: Listing<'a>,
     /// The values that get a box, in an order in which edges run forward.
     drawn: Vec<Value>,
-    groups: Vec<Group>,
+    groups: Vec<NodeGroup>,
 }
 
 /// Neighbours in [`Scene::drawn`] that came from one source node, or one input alone.
-struct Group {
+struct NodeGroup {
     members: Range<usize>,
     origin: Origin,
     framed: bool,
@@ -62,7 +62,7 @@ impl<'a> Scene<'a> {
 
     fn add(&mut self, values: &[Value], framed: bool) {
         let members = self.drawn.len()..self.drawn.len() + values.len();
-        self.groups.push(Group { members, origin: self.graph[values[0]].origin, framed });
+        self.groups.push(NodeGroup { members, origin: self.graph[values[0]].origin, framed });
         self.drawn.extend(values);
     }
 
@@ -106,7 +106,7 @@ impl<'a> Scene<'a> {
         printable(&self.listing.statement(value).map_or_else(declaration, |statement| statement.to_string()))
     }
 
-    fn title(&self, group: &Group) -> String {
+    fn title(&self, group: &NodeGroup) -> String {
         let gradient = if group.origin.backward { "∇ " } else { "" };
         self.graph
             .source(group.origin)

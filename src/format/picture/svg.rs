@@ -11,7 +11,7 @@ use indexmap::{IndexMap, IndexSet};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::layout::{EDGE_WIDTH, Item, Layout, Pin, Point, arrange};
+use super::layout::{Arrangement, EDGE_WIDTH, Item, Pin, Point, arrange};
 use super::{COLOURS, Scene, shorten};
 use crate::ir::{Graph, Value};
 
@@ -97,7 +97,7 @@ struct Painter<'a> {
 
 /// A thing within a group.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Part {
+enum GroupPart {
     /// Where an edge from another group comes in.
     Entry(Value),
     /// A weight, a constant, or the name of a value that is far away.
@@ -111,7 +111,7 @@ struct Drawing {
     size: Point,
     body: String,
     /// Where edges cross its border, from the middle of its top side.
-    ports: IndexMap<Part, Point>,
+    ports: IndexMap<GroupPart, Point>,
 }
 
 impl Painter<'_> {
@@ -137,12 +137,13 @@ impl Painter<'_> {
         let items = drawings.iter().map(|drawing| Item { size: drawing.size, pin: Pin::Free }).collect_vec();
         let edges =
             links.iter().map(|(value, user)| (self.home[value] - groups.start, user - groups.start)).collect_vec();
-        let Layout { anchors, routes, size } = arrange(&items, &edges, GROUP_GAP);
+        let Arrangement { anchors, routes, size } = arrange(&items, &edges, GROUP_GAP);
 
         let mut body = format!("<g transform=\"translate({MARGIN} {MARGIN})\">\n");
-        let port = |group: usize, part: Part| add(anchors[group], drawings[group].ports[&part]);
+        let port = |group: usize, part: GroupPart| add(anchors[group], drawings[group].ports[&part]);
         for ((&(value, _), &(from, to)), route) in links.iter().zip(&edges).zip(routes) {
-            let (start, end) = (port(from, Part::Exit(value)), port(to, Part::Entry(value)));
+            let start = port(from, GroupPart::Exit(value));
+            let end = port(to, GroupPart::Entry(value));
             body += &path([start, (start.0, route.leaves)].into_iter().chain(route.through).chain([end]), false);
         }
         for (drawing, (x, y)) in drawings.iter().zip(anchors) {
@@ -153,23 +154,23 @@ impl Painter<'_> {
     }
 
     /// The parts of a group, in an order in which its edges run forward, and those edges.
-    fn parts(&self, index: usize, exported: &FxHashSet<Value>) -> (IndexSet<Part>, Vec<(usize, usize)>) {
+    fn parts(&self, index: usize, exported: &FxHashSet<Value>) -> (IndexSet<GroupPart>, Vec<(usize, usize)>) {
         let scene = self.scene;
         let members = &scene.drawn[scene.groups[index].members.clone()];
         let mut parts = IndexSet::new();
         let mut edges = Vec::new();
         for &value in members {
             let part = |operand: Value| match scene.producer(operand) {
-                source if self.is_near(source, index) => Part::Entry(source),
-                source if self.home.get(&source) == Some(&index) => Part::Node(source),
-                _ => Part::Tag(operand),
+                source if self.is_near(source, index) => GroupPart::Entry(source),
+                source if self.home.get(&source) == Some(&index) => GroupPart::Node(source),
+                _ => GroupPart::Tag(operand),
             };
             let sources =
                 scene.operands(value).map(|operand| parts.insert_full(part(operand)).0).unique().collect_vec();
-            let node = parts.insert_full(Part::Node(value)).0;
+            let node = parts.insert_full(GroupPart::Node(value)).0;
             edges.extend(sources.into_iter().map(|source| (source, node)));
             if exported.contains(&value) {
-                edges.push((node, parts.insert_full(Part::Exit(value)).0));
+                edges.push((node, parts.insert_full(GroupPart::Exit(value)).0));
             }
         }
         (parts, edges)
@@ -180,7 +181,7 @@ impl Painter<'_> {
         let group = &self.scene.groups[index];
         let (parts, edges) = self.parts(index, exported);
         let items = parts.iter().map(|&part| self.item(part)).collect_vec();
-        let Layout { anchors, routes, size } = arrange(&items, &edges, NODE_GAP);
+        let Arrangement { anchors, routes, size } = arrange(&items, &edges, NODE_GAP);
         let (title, inset) =
             if group.framed { (scene.title(group), (MARGIN, TITLE_HEIGHT)) } else { Default::default() };
         let whole = (size.0.max(text_width(&title, TITLE_FONT)) + 2.0 * inset.0, size.1 + inset.1 + inset.0 / 2.0);
@@ -210,9 +211,9 @@ impl Painter<'_> {
         let mut ports = IndexMap::new();
         for (&part, (x, y)) in parts.iter().zip(anchors.into_iter().map(place)) {
             match part {
-                Part::Entry(_) => ports.extend([(part, (x - whole.0 / 2.0, 0.0))]),
-                Part::Exit(_) => ports.extend([(part, (x - whole.0 / 2.0, whole.1))]),
-                Part::Tag(value) | Part::Node(value) => body += &self.node(part, value, (x, y)),
+                GroupPart::Entry(_) => ports.extend([(part, (x - whole.0 / 2.0, 0.0))]),
+                GroupPart::Exit(_) => ports.extend([(part, (x - whole.0 / 2.0, whole.1))]),
+                GroupPart::Tag(value) | GroupPart::Node(value) => body += &self.node(part, value, (x, y)),
             }
         }
         if group.framed {
@@ -222,20 +223,20 @@ impl Painter<'_> {
     }
 
     /// The text in a box, and the type on the edge that leaves it.
-    fn labels(&self, part: Part, value: Value) -> [String; 2] {
+    fn labels(&self, part: GroupPart, value: Value) -> [String; 2] {
         let scene = self.scene;
         let named = || shorten(scene.listing.name(value).unwrap_or_default());
         [
-            if part == Part::Tag(value) { named() } else { scene.label(value) },
+            if part == GroupPart::Tag(value) { named() } else { scene.label(value) },
             shorten(&scene.graph[value].ty.to_string()),
         ]
     }
 
-    fn item(&self, part: Part) -> Item {
+    fn item(&self, part: GroupPart) -> Item {
         match part {
-            Part::Entry(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Top },
-            Part::Exit(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Bottom },
-            Part::Tag(value) | Part::Node(value) => {
+            GroupPart::Entry(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Top },
+            GroupPart::Exit(_) => Item { size: (EDGE_WIDTH, 0.0), pin: Pin::Bottom },
+            GroupPart::Tag(value) | GroupPart::Node(value) => {
                 let [label, ty] = self.labels(part, value);
                 let width = box_width(&label).max(text_width(&ty, TYPE_FONT));
                 Item { size: (width, BOX_HEIGHT + TYPE_HEIGHT), pin: Pin::Free }
@@ -243,12 +244,12 @@ impl Painter<'_> {
         }
     }
 
-    fn node(&self, part: Part, value: Value, (x, y): Point) -> String {
+    fn node(&self, part: GroupPart, value: Value, (x, y): Point) -> String {
         let scene = self.scene;
         let [label, ty] = self.labels(part, value);
         let mark = match part {
-            Part::Tag(_) if !scene.is_data(value) => " far",
-            Part::Node(_) if self.outputs.contains(&value) => " output",
+            GroupPart::Tag(_) if !scene.is_data(value) => " far",
+            GroupPart::Node(_) if self.outputs.contains(&value) => " output",
             _ => "",
         };
         let width = box_width(&label);
