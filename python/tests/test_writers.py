@@ -207,6 +207,22 @@ def test_a_long_dot(runtime: Runtime) -> None:
     np.testing.assert_allclose(found["y"], 0.01 * count * np.outer(rows, columns), 2e-4)
 
 
+@pytest.mark.parametrize("count", [0, 5, 2**24])
+def test_a_dot_over_a_dynamic_count(runtime: Runtime, count: int) -> None:
+    program = unfuse.parse("fn main(a: f32[2, n], b: f32[n, 2]) { y = dot(a, b, contract=[[0, 1], [1, 0]]) return y }")
+    found = runtime(program, {"a": tenths(2, count), "b": tenths(count, 2)})
+    np.testing.assert_allclose(found["y"], 0.02 * count, 2e-4)
+
+
+@pytest.mark.parametrize(("groups", "filters", "taps"), [(1, 1, 1), (1, 2, 1), (2, 2, 2)])
+def test_a_filters_gradient_over_many_pixels(runtime: Runtime, groups: int, filters: int, taps: int) -> None:
+    text = f"fn main(x: f32[n, 2, l], w: f32[{filters}, {2 // groups}, {taps}]) {{"
+    program = unfuse.parse(f"{text} y = convolution(x, w, groups={groups}) return y }}").grad(wrt=["w"])
+    inputs = {"x": tenths(64, 2, 2**16 + taps - 1), "w": tenths(filters, 2 // groups, taps)}
+    found = runtime(program, inputs | {"grad_y": tenths(64, filters, 2**16)})
+    np.testing.assert_allclose(found["grad_w"], 0.01 * 2**22, 2e-4)
+
+
 def test_a_bool_constant(runtime: Runtime) -> None:
     values = "[true, false, false, true, true, false, false, false, true]"
     head = f"fn main(x: bool[3, 3]) {{ c: bool[3, 3] = const(values={values})"
@@ -273,6 +289,23 @@ def test_an_index_out_of_range_gives_no_number(tmp_path: Path, body: str) -> Non
         with pytest.raises(RUN_FAILURES):
             session.run(None, inputs)
         assert np.isnan(on_xla(program, inputs)["y"]).all()
+
+
+@pytest.mark.parametrize("width", ["m", "0"])
+@pytest.mark.parametrize(
+    "call", ["gather(x, i, axis=1)", "gather(x, i, axis=1, batch=1)", "scatter(x, i, x, axis=1, batch=1, op=sum)"]
+)
+def test_onnx_checks_indices_that_pick_no_elements(tmp_path: Path, width: str, call: str) -> None:
+    program = unfuse.parse(f"fn main(x: f32[1, 2, {width}], i: i64[1, 2]) {{ e = {call} y = exp(e) return y }}")
+    session = session_of(program.lower(), tmp_path)
+    inputs: Arrays = {"x": tenths(1, 2, 0), "i": np.array([[1, 0]], np.int64)}
+    assert session.run(None, inputs)[0].shape == program.run(inputs)["y"].shape
+    for index in (-1, 2):
+        inputs["i"][0, 1] = index
+        with pytest.raises(unfuse.Error):
+            program.run(inputs)
+        with pytest.raises(RUN_FAILURES):
+            session.run(None, inputs)
 
 
 def test_an_offset_out_of_range_gives_no_number(tmp_path: Path) -> None:

@@ -88,6 +88,6 @@ pub const PRIMITIVES: [Entry; 50] = entries! {
     "conv" "a, b; role=output, size, strides=1, dilations=1, pads=0, groups=1":
         "Relates `x[N, C, i]`, `w[M, C / groups, k]` and `y[N, M, o]` at `i = o * strides + k * dilations - pads`, and sums \
          the products of two of them into the third, whose spatial sizes are `size`. `pads` is the padding before each \
-         axis, and may be negative; that after it follows from the sizes. Positions outside a tensor add \
-         nothing, or count as zeros, which differs only beside an infinity or NaN. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
+         axis, and may be negative; that after it follows from the sizes. Positions outside a tensor add nothing, even beside \
+         an infinity. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
 };

@@ -27,6 +27,19 @@ pub fn refuse_negative(graph: &Graph, ranges: &Ranges, node: &Node, operands: &m
     operands[1] = unwrapped.unwrap_or_else(|| select(indices.lt(0), size, indices));
 }
 
+/// For a runtime that is given an index for each element of a scatter or a batched gather, and so none if another axis
+/// is empty. Such indices are first looked up in `0, 1, ..`, which checks them.
+pub fn look_up_if_unused(graph: &Graph, ranges: &Ranges, node: &Node, operands: &mut [Expr]) {
+    let Some(&(Prim::Gather { axis, batch: batch @ 1.. } | Prim::Scatter { axis, batch, .. })) = node.prim() else {
+        return;
+    };
+    let Some((_, size)) = ranges.unproved(graph, node) else { return };
+    let x = operands[0];
+    if (batch..x.rank()).any(|other| other != axis && !Dim::ONE.surely_at_most(x.dim(other))) {
+        operands[1] = x.builder().iota(size).gather(operands[1], 0, 0);
+    }
+}
+
 /// Whether indices are `select(i < 0, i + size, i)`.
 fn counts_from_end(graph: &Graph, ranges: &Ranges, indices: Value, size: Dim) -> bool {
     let operands = |value: Value, prim| if graph[value].prim() == Some(&prim) { &graph[value].args[..] } else { &[] };
@@ -48,7 +61,7 @@ fn otherwise(selected: Expr) -> Option<Expr> {
 /// every output is [`poison`].
 pub fn poison_refused_runs(graph: &Graph) -> Result<Cow<'_, Graph>> {
     let ranges = Ranges::new(graph);
-    let unproved = |node: &Node| indexing(graph, node).filter(|&(indices, size)| !ranges.of(indices).is_within(size));
+    let unproved = |node: &Node| ranges.unproved(graph, node);
     if graph.guards().next().is_none() && !graph.nodes().iter().any(|node| unproved(node).is_some()) {
         return Ok(Cow::Borrowed(graph));
     }

@@ -1,7 +1,7 @@
 //! ONNX, as ONNX Runtime runs it.
 
 use super::fit::fit_with;
-use super::indices::refuse_negative;
+use super::indices::{look_up_if_unused, refuse_negative};
 use super::ranges::Ranges;
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
@@ -27,7 +27,10 @@ pub(super) const RULES: &[Rule] = &rules![
     dtypes::saturating_cast,
     dtypes::cast_through_f32,
     // The precision of floats. The formulas that follow are then computed in f32 or f64 throughout.
+    sums::filter_of_one_tap,
+    sums::single_filter,
     sums::long_dot,
+    sums::dot_with_vector,
     sums::long_reduction,
     sums::long_scan,
     sums::long_scatter,
@@ -61,7 +64,14 @@ const BESIDE_FRESH_DRAWS: &[Rule] = &rules![scans::product];
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
 pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
     let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { seed: None, .. })));
-    let rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
+    let mut rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
     let ranges = Ranges::new(graph);
-    fit_with(graph, &rules, |node, operands| refuse_negative(graph, &ranges, node, operands))
+    // A constant in place of an empty result would take the check of its indices with it.
+    if graph.nodes().iter().any(|node| node.ty.shape.numel() == 0 && ranges.unproved(graph, node).is_some()) {
+        rules.retain(|rule| rule.name != "empty::result");
+    }
+    fit_with(graph, &rules, |node, operands| {
+        refuse_negative(graph, &ranges, node, operands);
+        look_up_if_unused(graph, &ranges, node, operands);
+    })
 }

@@ -47,6 +47,13 @@ impl Ranges {
         self.0[value.index()]
     }
 
+    /// The [`indexing`] of a node that may have an index out of range.
+    pub fn unproved(&self, graph: &Graph, node: &Node) -> Option<(Value, Dim)> {
+        let may_fail =
+            |&(indices, size): &(Value, Dim)| graph[indices].ty.shape.numel() != 0 && !self.of(indices).is_within(size);
+        indexing(graph, node).filter(may_fail)
+    }
+
     fn derive(&self, graph: &Graph, node: &Node) -> Option<Interval> {
         let dtype = node.ty.dtype;
         if dtype != DType::I64 {

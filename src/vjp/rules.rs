@@ -188,13 +188,15 @@ impl<'g> Indexing<'g> {
             (Some(Reduce::Sum), _) => self.take(dy),
             (Some(Reduce::Prod), 0) => dy * self.put(base.full_like(1.0), updates, combine),
             (Some(Reduce::Prod), _) => {
-                // The other factors of a zero: those that are not zero, times the other zeros. As a sum, two
-                // zeros keep their slope; three or more have none.
+                // The other factors of a zero: those that are not zero, times the other zeros. Of k other
+                // zeros, one keeps every derivative. More are `0^(k - 1/2)`, whose derivatives are 0 below order k,
+                // as theirs are, and then not finite.
                 let zero = updates.eq(0.0);
                 let (factors, zeros) = (select(zero, 1.0, updates), select(zero, updates, 0.0));
                 let total = |updates: Expr<'g>| self.take(self.put(base.full_like(0.0), updates, Some(Reduce::Sum)));
                 let count = total(zero.cast_like(base));
-                let other_zeros = select(count.eq(1.0), 1.0, select(count.eq(2.0), total(zeros) - zeros, 0.0));
+                let many = select(zero & count.gt(2.0), total(zeros), 1.0).pow(count - 1.5);
+                let other_zeros = select(count.eq(2.0), total(zeros) - zeros, many);
                 let others =
                     select(zero, self.take(self.put(base, factors, combine)) * other_zeros, self.take(y) / factors);
                 self.take(dy) * others

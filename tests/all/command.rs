@@ -231,6 +231,22 @@ fn a_write_that_fails_half_way_leaves_nothing() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_sort_without_memory_is_an_error() {
+    let workspace = Workspace::new();
+    let body = "a = iota(len=12000000) b = neg(a) y = argsort(b, axis=0)";
+    workspace.write("sort.uf", format!("fn main() {{ {body} return y }}"));
+    // The operand and the result fit in 340 MB, and the keys do not fit beside them.
+    let output = Command::new("sh")
+        .current_dir(workspace.path(""))
+        .args(["-c", "ulimit -v 340000; exec \"$0\" run sort.uf --threads 1", env!("CARGO_BIN_EXE_lower")])
+        .output()
+        .unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && error.contains("not enough memory"), "{error}");
+}
+
+#[test]
 fn a_reader_that_stops_early_is_no_error() {
     let workspace = Workspace::new();
     let steps: String = (0..5000).map(|i| format!("v{} = sin(v{i})\n", i + 1)).collect();

@@ -114,6 +114,39 @@ fn second_derivatives_hold_at_zeros() {
     assert_close(&curvature(&det(4), diagonal(&[0.0, 2.0, 3.0, 0.0]), &direction), &expected, 1e-6);
 }
 
+/// The derivative of this order of the sum of `y`: for each element of `x`, and otherwise along one direction.
+fn derivative(program: &Program, order: usize, x: Tensor, direction: Tensor) -> Tensor {
+    let mut program = program.clone();
+    for _ in 0..order {
+        let last = program.outputs().last().unwrap().0.to_owned();
+        program = program.grad(&wrt("x", &last)).unwrap();
+    }
+    let shape = program.inputs()[1].1.shape.known().unwrap();
+    let mut inputs = vec![x, Tensor::new(&shape, vec![1f32; shape.iter().product()])];
+    inputs.resize(order + 1, direction);
+    program.call(&inputs, RunOptions::default()).unwrap().pop().unwrap()
+}
+
+#[test]
+fn high_derivatives_of_a_singular_determinant_are_right_or_nan() {
+    let at = |order, values: [f32; 4]| derivative(&det(4), order, diagonal(&values), diagonal(&[1.0; 4]));
+    assert_close(&at(3, [0.0; 4]), &[0.0; 16], 0.0);
+    assert_close(&at(4, [0.0; 4]), &[f64::NAN; 16], 0.0);
+    assert_close(&at(4, [2.0, 0.0, 0.0, 0.0]), &diagonal(&[6.0; 4]).to_vec::<f64>(), 1e-6);
+}
+
+#[test]
+fn high_derivatives_of_a_scattered_product_are_right_or_not_finite() {
+    let program = parse(
+        "fn main(x: f32[3]) { one: f32[1] = const(values=[1]) i: i64[3] = const(values=[0, 0, 0])
+           y = scatter(one, i, x, axis=0, op=prod) return y }",
+    );
+    let at = |order, x: [f32; 3]| derivative(&program, order, floats(&x), floats(&[1.0; 3]));
+    assert_close(&at(2, [0.0; 3]), &[0.0; 3], 0.0);
+    assert!(at(3, [0.0; 3]).to_vec::<f64>().iter().all(|value| !value.is_finite()));
+    assert_close(&at(3, [0.0, 0.0, 2.0]), &[2.0; 3], 1e-6);
+}
+
 /// Whether a program's gradient matches its slope along a random direction. `None` at a kink, where it has no slope.
 fn has_its_slope(program: &Program, inputs: &Tensors, random: &mut Rng) -> Option<bool> {
     const STEP: f64 = 1e-6;

@@ -18,7 +18,8 @@ const MAX_ORDER: i64 = 1024;
 const EXPANDED_ORDER: i64 = 3;
 
 composite! {
-    /// The determinant of each matrix in the last two axes, whose size must be known when it is lowered.
+    /// The determinant of each matrix in the last two axes, whose size must be known when it is lowered. Where the rank
+    /// falls short by 4 or more, derivatives of that order and above are NaN.
     pub struct Det: "det"("x") {}
 }
 
@@ -69,6 +70,16 @@ fn by_cofactors(m: Expr) -> Expr {
     }
 }
 
+/// A zero to add to each determinant. If elimination stalls before the last block, with the rank short by `r`, the
+/// derivatives below order `r` are rightly 0 but the others are lost. Those of `0^(r - 1/2)` make them NaN.
+fn unknown_derivatives<'g>(matrices: Expr<'g>, early_pivots: Expr<'g>) -> Expr<'g> {
+    let stalls = early_pivots.eq(0.0).cast_like(matrices).sum(&[1]);
+    let is_lost = stalls.gt(0.0);
+    // It depends on every element, so the NaN reaches them all.
+    let zero = (matrices * 0.0).sum(&[1, 2]);
+    select(is_lost, select(is_lost, zero, 1.0).pow(stalls + (EXPANDED_ORDER as f64 - 0.5)), -0.0)
+}
+
 /// The product of each row. Powers of two are taken out first, so that it overflows only if the result does.
 fn product_in_range(factors: Expr) -> Expr {
     let magnitudes = factors.abs();
@@ -107,7 +118,11 @@ impl Composite for Det {
         let det = match order {
             0 => args.builder().full(Type::new(matrices.dtype(), result.shape), 1.0),
             1 => matrices,
-            _ => product_in_range(pivots(matrices, order)),
+            2..=EXPANDED_ORDER => product_in_range(pivots(matrices, order)),
+            _ => {
+                let pivots = pivots(matrices, order);
+                product_in_range(pivots) + unknown_derivatives(matrices, pivots.narrow(1, 0, order - EXPANDED_ORDER))
+            }
         };
         Ok(values![det.reshape(result.shape).cast_like(x)])
     }

@@ -31,7 +31,8 @@ impl Gather {
         let Self { step, len, .. } = *self;
         let mut reader = self.indices.reader(context, self.slabs.count());
         if self.indices.picks == 1 && len == 1 {
-            let (source, result) = (context.elements::<T>(self.source), context.elements::<T>(self.result));
+            let source = context.elements::<T>(self.source);
+            let result = context.elements::<T>(self.result);
             for slab in range {
                 let source = source.offset(self.slabs.at(slab));
                 // SAFETY: the index is within the axis, and each slab has its own element of the result.

@@ -98,13 +98,13 @@ pub fn fixed_pads(conv: &Conv, operand: Shape, filter: Shape) -> Option<Vec<usiz
 }
 
 /// How far along each spatial axis of x the windows reach, when there are `outputs` of them.
-fn reach(conv: &Conv, outputs: &[Dim], filter: Shape) -> Shape {
+pub fn reach(conv: &Conv, outputs: &[Dim], filter: Shape) -> Shape {
     let axes = izip!(outputs, &conv.strides, &filter[2..], &conv.dilations);
     axes.map(|(&outputs, &stride, &kernel, &dilation)| (outputs - 1) * stride + (kernel - 1) * dilation + 1).collect()
 }
 
 /// Moves an image by `offsets`, of either sign, within zeros of the spatial sizes `sizes`.
-fn placed(x: Expr, offsets: Shape, sizes: Shape) -> Expr {
+pub fn placed(x: Expr, offsets: Shape, sizes: Shape) -> Expr {
     let offsets = offsets.splice(0..0, &[Dim::ZERO; 2]);
     let shape = sizes.splice(0..0, &x.shape()[..2]);
     let gaps = izip!(x.shape().dims(), &*offsets, &*shape).map(|(&from, &offset, &to)| (to - offset - from).maximum(0));

@@ -1,7 +1,7 @@
 //! Float sums that keep their digits, for runtimes that add one term after another in f32.
 
-use super::contraction::grouped;
-use crate::ir::{Expr, Prim, Reduce, Scan, select};
+use super::contraction::{grouped, placed, reach};
+use crate::ir::{Conv, ConvRole, Expr, Prim, Reduce, Scan, select};
 use crate::shape::{Dim, Shape};
 use crate::target::rule::Operation;
 use crate::tensor::DType;
@@ -69,6 +69,55 @@ pub fn long_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     };
     let partial_sums = in_blocks(0, a).dot(in_blocks(1, b), [&[0, 1], &[0, 1]], [&[2], &[2]]);
     Some(partial_sums.sum(&[1]).reshape(op.ty.shape).cast(op.ty.dtype))
+}
+
+/// For a runtime that adds a product of matrices in blocks, but one with a vector term after term. Over a dynamic count
+/// of products, such a dot is in f64 in those runs where they are many.
+pub fn dot_with_vector<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
+    let terms = a.shape().pick(&dot.contract[0]).numel();
+    let is_matrix_if_long = |(side, x): (usize, &Expr)| {
+        let lines = x.shape().pick(&dot.free(side, x.rank())).numel();
+        Dim::Known(2).surely_at_most(lines) || terms.surely_at_most(lines)
+    };
+    if !may_be_long(op, terms) || op.args.iter().enumerate().all(is_matrix_if_long) {
+        return None;
+    }
+    let dynamic = dot.contract[0].iter().position(|&axis| a.dim(axis).known().is_none())?;
+    let length = Dim::Known(PRODUCTS).less_than(terms) * a.dim(dot.contract[0][dynamic]);
+    if length.overflowed() {
+        return Some(op.computed_in(DType::F64));
+    }
+    // In a short run these slices are empty.
+    let if_long = |side: usize, x: Expr<'g>| x.narrow(dot.contract[side][dynamic], 0, length).cast(DType::F64);
+    let accurate = op.on(&[if_long(0, a), if_long(1, b)]).cast(DType::F32);
+    Some(select(op.builder.size(terms).gt(PRODUCTS), accurate, op.map_data(Expr::widened)).cast_like(a))
+}
+
+/// For the same runtime, to which a filter of one tap is a vector. Its gradient is a dot, for the rules above.
+pub fn filter_of_one_tap<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (conv, x, y) = long_filter_gradient(op).filter(|(conv, ..)| conv.size.numel() == 1)?;
+    let reached = placed(x, conv.pads, reach(conv, &y.shape()[2..], op.ty.shape));
+    let x = (2..).zip(&conv.strides).fold(reached, |x, (axis, &stride)| x.strided(axis, 0, y.dim(axis), stride));
+    // Each as [image, group, channel, pixel].
+    let [x, y] = [x, y].map(|x| x.merge_axes(2..x.rank()).split_axis(1, &[conv.groups.into(), x.dim(1) / conv.groups]));
+    Some(y.dot(x, [&[1], &[1]], [&[0, 3], &[0, 3]]).reshape(op.ty.shape))
+}
+
+/// For the same runtime, to which a group's only filter is a vector. Its gradient is computed twice over.
+pub fn single_filter<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (conv, x, y) = long_filter_gradient(op).filter(|(conv, _, y)| y.dim(1) == Dim::from(conv.groups))?;
+    let twice = y.spread(y.shape().splice(2..2, &[Dim::Known(2)]), &[2]).merge_axes(1..3);
+    Some(op.on(&[x, twice]).strided(0, 0, conv.groups, 2))
+}
+
+fn long_filter_gradient<'a, 'g>(op: &Operation<'a, 'g>) -> Option<(&'a Conv, Expr<'g>, Expr<'g>)> {
+    let (Prim::Conv(conv), &[x, y]) = (op.prim, op.args) else { return None };
+    (conv.role == ConvRole::Filter && may_be_long(op, y.shape().with(1, Dim::ONE).numel())).then_some((conv, x, y))
+}
+
+fn may_be_long(op: &Operation, products: Dim) -> bool {
+    is_narrow_float(op.dtype()) && !products.surely_at_most(PRODUCTS)
 }
 
 /// For a runtime with no mean.
