@@ -48,9 +48,8 @@ pub use vjp::GradOptions;
 pub mod build {
     pub use crate::decomp::{composites, register};
     pub use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Declaration, Expr, Gradient, Operand, Pullback};
-    pub use crate::ir::{Conv, ConvRole, Reduce, Scan, Values, concat, select, stack};
-    pub use crate::ir::{OperandKey, einsum};
-    pub use crate::shape::{Axes, Dim, Guard, Poly, Shape};
+    pub use crate::ir::{Conv, ConvRole, OperandKey, Reduce, Scan, Values, concat, einsum, select, stack};
+    pub use crate::shape::{Axes, Dim, Guard, Poly, Shape, resolve_axes, resolve_axis};
 }
 
 /// Reading a program's graph: its nodes, their primitives, and the terms of its sizes.

@@ -1,5 +1,6 @@
 """The open graph, the example back end, and the cases that must catch its bugs."""
 
+import json
 import re
 import runpy
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 import unfuse
@@ -45,6 +47,23 @@ def test_the_example_is_short_and_has_every_primitive(primitive_cases):
 
 def test_the_example_passes_every_case(primitive_cases):
     assert {case.name: fault for case in primitive_cases if (fault := cases.fault(case, KERNELS))} == {}
+
+
+def test_onnx_runtime_passes_every_case_that_it_has_kernels_for(primitive_cases):
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    for case in primitive_cases:
+        if "bf16" in case.name or re.fullmatch("(atan2|conv|erf)-.*f64", case.name):
+            continue
+        inputs, outputs = (unfuse.load_tensors(case / f"{name}.safetensors") for name in ("inputs", "outputs"))
+        (found,) = ort.InferenceSession(case / "model.onnx", options).run(None, inputs)
+        right = outputs["y"]
+        assert (found.dtype, found.shape) == (right.dtype, right.shape), case.name
+        if right.dtype.kind == "f":
+            tolerance = json.loads((case / "case.json").read_text())
+            np.testing.assert_allclose(found.astype(float), right.astype(float), **tolerance, err_msg=case.name)
+        else:
+            np.testing.assert_array_equal(found, right, err_msg=case.name)
 
 
 def test_the_example_runs_a_whole_model_with_its_gradients():

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::check::cases;
 use crate::decomp::{composites, find_any};
 use crate::error::{Result, error};
-use crate::format::onnx;
+use crate::format::{find_composite, onnx};
 use crate::ir::{Composite, Entry, PRIMITIVES};
 use crate::{DType, GradOptions, Program};
 
@@ -81,7 +81,7 @@ pub fn describe(name: &str) -> Result<String> {
     if let Some(entry) = PRIMITIVES.iter().find(|entry| entry.name == name) {
         return Ok(format!("{name}({}): a primitive on {}\n\n{}\n", entry.signature, dtypes(entry), entry.meaning));
     }
-    let op = find_any(name).ok_or_else(|| {
+    let op = find_composite(name).or_else(|| find_any(name)).ok_or_else(|| {
         let all = composites();
         let known = PRIMITIVES.iter().map(|entry| entry.name).chain(all.iter().map(|op| op.name()));
         error!("there is no op named {name:?}").suggest(name, known)

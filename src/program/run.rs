@@ -19,7 +19,8 @@ pub struct RunOptions {
     pub seed: Option<u64>,
     /// How many threads to use; by default, one for each core. Results do not depend on it.
     pub threads: Option<usize>,
-    /// Run composites on their slow and exact reference kernels, and do not lower them.
+    /// Run composites on their slow and exact reference kernels, and do not lower them. One of your own without a
+    /// kernel runs as its decomposition.
     pub fused: bool,
 }
 

@@ -258,6 +258,13 @@ fn a_reader_that_stops_early_is_no_error() {
 }
 
 #[test]
+fn ops_describes_a_composite_by_any_of_its_names() {
+    let workspace = Workspace::new();
+    assert_eq!(workspace.stdout("ops Celu"), workspace.stdout("ops celu"));
+    assert!(workspace.stdout("ops onnx_op").starts_with("onnx_op(operands?..."));
+}
+
+#[test]
 fn completions_name_the_options() {
     assert!(Workspace::new().stdout("completions bash").contains("--no-simplify"));
 }

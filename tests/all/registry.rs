@@ -3,10 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use petgraph::graph::DiGraph;
+use serde_json::json;
 use unfuse::build::composites;
-use unfuse::{CheckOptions, Error, GradOptions, Program, Result};
+use unfuse::{CheckOptions, Error, GradOptions, Program, ReadOptions, Result};
 
 use crate::common::{snapshot, without_headings};
+use crate::onnx_models::graph;
+use crate::paddle;
 
 /// Runs a test on each sample, and reports all that fail. `OP=celu` narrows it to one composite.
 fn for_each_sample(test: impl Fn(&Program, CheckOptions) -> Result<()>) {
@@ -42,6 +45,30 @@ fn every_composite_is_documented_and_has_samples() {
     for op in composites() {
         assert!(!op.doc().trim().is_empty() && !op.samples().is_empty(), "{}", op.name());
     }
+}
+
+/// The operator reference and `--keep` take a composite's word for the ops that are read as it.
+#[test]
+fn every_source_op_has_a_reader() {
+    let is_unknown = |source: &str| match source.split_once(':') {
+        Some(("onnx", name)) => {
+            let read = |opset| {
+                let model = graph(&["x: f32[2]"], &["y"]).op(&format!("y = {name}(x)")).model(opset);
+                model.read_with(&ReadOptions::default()).err().map(|error| error.to_string())
+            };
+            // The experimental ops end with opset 9.
+            [9, 29].map(read).iter().all(|error| error.as_ref().is_some_and(|error| error.contains("we do not know")))
+        }
+        Some(("paddle", name)) => {
+            let read = paddle::load(vec![paddle::input("x", &[2]), paddle::op(name, &[1], json!({}), &[2])]);
+            read.is_err_and(|error| error.to_string().contains("ops that are not supported"))
+        }
+        _ => true,
+    };
+    assert!(["onnx:Fancy", "paddle:fancy", "Relu"].into_iter().all(is_unknown));
+    let all = composites();
+    let unread: Vec<_> = all.iter().flat_map(|op| op.sources()).filter(|source| is_unknown(source)).collect();
+    assert!(unread.is_empty(), "no reader knows {unread:?}");
 }
 
 #[test]
