@@ -25,6 +25,7 @@ struct Report {
     /// The help in the words of the command, where those differ.
     command_help: Option<String>,
     needed_symbols: Vec<String>,
+    is_of_sizes: bool,
 }
 
 /// A place in a text, and the characters around it.
@@ -104,6 +105,25 @@ impl Error {
         }
         self.0.needed_symbols = symbols;
         self
+    }
+
+    /// Says that no value given beforehand would cure this error.
+    pub(crate) fn needing_nothing(mut self) -> Self {
+        self.0.needed_symbols.clear();
+        self.0.help = None;
+        self.0.command_help = None;
+        self
+    }
+
+    /// Marks the cause as sizes that do not fit, which a branch may hold as long as no run takes it.
+    pub(crate) fn of_sizes(mut self) -> Self {
+        self.0.is_of_sizes = true;
+        self
+    }
+
+    /// A fault in a text is the writer's to see, wherever it stands.
+    pub(crate) fn is_of_sizes(&self) -> bool {
+        self.0.is_of_sizes && self.0.position.is_none()
     }
 
     pub(crate) fn needed_symbols(&self) -> &[String] {

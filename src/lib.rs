@@ -48,7 +48,9 @@ pub use vjp::GradOptions;
 pub mod build {
     pub use crate::decomp::{composites, register};
     pub use crate::ir::{Args, Attr, AttrValue, Builder, Composite, Declaration, Expr, Gradient, Operand, Pullback};
-    pub use crate::ir::{Conv, ConvRole, OperandKey, Reduce, Scan, Values, concat, einsum, select, stack};
+    pub use crate::ir::{
+        Conv, ConvRole, OperandKey, Reduce, Repeat, Scan, Step, Values, concat, einsum, select, stack,
+    };
     pub use crate::shape::{Axes, Dim, Guard, Poly, Shape, resolve_axes, resolve_axis};
 }
 
@@ -58,7 +60,9 @@ pub mod build {
 /// makes a new program from it.
 pub mod graph {
     pub use crate::ir::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
-    pub use crate::ir::{BoundNode, Call, Graph, Metadata, Node, Op, Origin, Role, Source, Value, Weight};
+    pub use crate::ir::{
+        BoundNode, Call, Graph, If, Loop, Metadata, Node, Op, Origin, Readable, Role, Source, Value, Weight,
+    };
     pub use crate::shape::{Atom, Dim, Guard, Shape, Symbol, Term};
 }
 

@@ -12,7 +12,7 @@ use super::Reference;
 use super::cases::{Case, Tolerance};
 use crate::error::{Error, Result, ensure, error};
 use crate::format::text::{Listing, spell_number};
-use crate::ir::{Attr, BoundNode, Graph, Op, Prim, Run, Type, Value};
+use crate::ir::{Attr, BoundNode, Graph, Op, Prim, Readable, Run, Type, Value};
 use crate::tensor::{Tensor, Tensors};
 
 /// How to check a back end's values.
@@ -32,6 +32,12 @@ struct Known {
     is_theirs: bool,
 }
 
+impl Readable for Known {
+    fn to_tensor(&self) -> Result<Tensor> {
+        Ok(self.tensor.clone())
+    }
+}
+
 /// How many values were compared, or the first that is wrong.
 pub fn against(
     graph: &Graph,
@@ -49,10 +55,11 @@ pub fn against(
         let right = reference.compute(graph, node, &operands)?;
         let tolerance = Tolerance::of(&node.op, &operands, &right);
         let is_local = known.iter().all(|known| known.is_theirs);
-        let is_unknowable = options.seed.is_none() && draws_afresh(&graph[node.value].op);
+        let is_unknowable =
+            options.seed.is_none() && node.value.is_some_and(|value| draws_afresh(&graph[graph.producer(value)].op));
         let mut results = Vec::new();
-        for (value, right) in graph.results(node.value).zip(&right) {
-            let Some(&(name, found)) = theirs.get(&value) else {
+        for (position, right) in (0..).zip(&right) {
+            let Some(&(name, found)) = node.value.and_then(|first| theirs.get(&Value(first.0 + position))) else {
                 results.push(Known { tensor: right.clone(), is_theirs: is_local && tolerance.is_exact() });
                 continue;
             };
@@ -87,6 +94,7 @@ const SAME_PROGRAM: &str = "names are those of the text form, for the same model
 
 fn draws_afresh(op: &Op) -> bool {
     op.attributes().contains(&("seed", Attr::None))
+        || op.regions().iter().flat_map(Graph::nodes).any(|node| draws_afresh(&node.op))
 }
 
 /// What is wrong with a value. Without a tolerance, only its type can be.
@@ -112,13 +120,16 @@ fn explained(
     operands: &[Tensor],
     options: &AgainstOptions,
 ) -> Error {
-    let statement = Listing::new(graph).statement(node.value).map(|statement| format!("\n  {statement}"));
+    let value = graph.producer(node.value.expect("a value with a name has a place"));
+    let statement = Listing::new(graph).statement(value).map(|statement| format!("\n  {statement}"));
     let error = cause.context(format_args!(
         "{name:?} is the first wrong value{}\n  {}",
         statement.unwrap_or_default(),
-        node.op.name()
+        if graph[value].op.is_flow() { graph[value].op.name() } else { node.op.name() }
     ));
-    let Some(folder) = options.case.as_ref().filter(|_| !matches!(node.op, Op::Prim(Prim::Const(_)))) else {
+    let Some(folder) =
+        options.case.as_ref().filter(|_| !matches!(node.op, Op::Prim(Prim::Const(_))) && !graph[value].op.is_flow())
+    else {
         return error;
     };
     match Case::of_node(node, operands).and_then(|case| case.save(folder)) {

@@ -4,11 +4,13 @@
 
 use std::cell::LazyCell;
 
+use rustc_hash::FxHashMap;
+
 use super::difference::{NOISE_MARGIN, coarsest, noise};
 use super::inputs::draw;
+use super::reference::Stopped;
 use super::straight_through::linearised;
 use super::{CheckOptions, Lowered, Precision, Reference};
-use crate::decomp::gradient::blocks_gradient;
 use crate::error::{Error, Result, ensure};
 use crate::ir::{Graph, Op, Run, Type, Value};
 use crate::tensor::{DType, Tensor};
@@ -55,12 +57,11 @@ impl<'a> GradientCheck<'a> {
     fn compare(&self, inputs: &[Tensor]) -> Result<Option<f64>> {
         let Self { smooth: graph, selection: Selection { wrt, of }, lowered, .. } = self;
         let seed = lowered.options.seed;
-        let bindings = graph.bind(inputs)?;
+        let values: Vec<_> = of.iter().chain(wrt).map(|target| target.value).collect();
+        let shapes: FxHashMap<_, _> = values.iter().copied().zip(shapes(graph, inputs, &values, seed)?).collect();
         let mut random = fastrand::Rng::with_seed(!seed);
-        let mut like =
-            |value: Value, dtype| Ok(draw(&mut random, dtype, &bindings.sizes(graph[value].ty.shape)?, -1.0..1.0));
-        let cotangents: Vec<_> =
-            of.iter().map(|output| like(output.value, graph[output.value].ty.dtype)).collect::<Result<_>>()?;
+        let mut like = |value: Value, dtype| draw(&mut random, dtype, &shapes[&value], -1.0..1.0);
+        let cotangents: Vec<_> = of.iter().map(|output| like(output.value, graph[output.value].ty.dtype)).collect();
         let given = [inputs, &cotangents].concat();
         let gradients = lowered.run(&given)?.split_off(graph.outputs().len());
         let noise = LazyCell::new(|| noise(&lowered.graph, &given, seed).split_off(graph.outputs().len()));
@@ -68,7 +69,7 @@ impl<'a> GradientCheck<'a> {
         let mut measure = Measure::new(graph, &self.selection, inputs, &cotangents, seed)?;
         let mut largest = 0.0f64;
         for (at, (leaf, gradient)) in wrt.iter().zip(&gradients).enumerate() {
-            let direction = like(leaf.value, DType::F64)?;
+            let direction = like(leaf.value, DType::F64);
             let Slope { value: expected, rounding } = measure.slope(leaf.value, &direction, STEP)?;
             if !expected.is_finite() {
                 return Ok(None);
@@ -106,12 +107,21 @@ impl<'a> GradientCheck<'a> {
                 let alone = node.alone(&operands.iter().map(Type::of).collect::<Vec<_>>())?;
                 let check = GradientCheck::new(&alone, &GradOptions::default(), options).ok();
                 let error = check.and_then(|check| check.compare(operands).err());
-                wrong = error.map(|error| graph.blame(graph[node.value].origin, error));
+                wrong = error.map(|error| graph.blame(node.origin, error));
             }
             reference.compute(graph, node, operands)
         });
         walked.ok().and(wrong)
     }
+}
+
+/// The shapes of these values in a run. Only where sizes depend on data does that take the run.
+fn shapes(graph: &Graph, inputs: &[Tensor], values: &[Value], seed: u64) -> Result<Vec<Vec<usize>>> {
+    let bindings = graph.bind(inputs)?;
+    values.iter().map(|&value| bindings.sizes(graph[value].ty.shape)).collect::<Result<_>>().or_else(|_| {
+        let computed = Reference { seed, ..Reference::default() }.values(graph, inputs, values)?;
+        Ok(computed.iter().map(|tensor| tensor.shape().to_vec()).collect())
+    })
 }
 
 /// Central differences of `L` around one set of inputs.
@@ -120,8 +130,10 @@ struct Measure<'a> {
     inputs: &'a [Tensor],
     outputs: Vec<Value>,
     cotangents: &'a [Tensor],
-    /// Holds the leaves, and the values that block a gradient, where they are at these inputs.
+    /// Holds the leaves where they are at these inputs.
     reference: Reference,
+    /// The values that block a gradient, at these inputs.
+    stopped: Vec<Tensor>,
 }
 
 struct Slope {
@@ -139,11 +151,12 @@ impl<'a> Measure<'a> {
         seed: u64,
     ) -> Result<Self> {
         let mut reference = Reference { seed, precision: Precision::F64, ..Reference::default() };
-        let stops = graph.iter().filter(|(_, node)| matches!(&node.op, Op::Call(call) if blocks_gradient(&*call.op)));
-        let held: Vec<_> = stops.map(|(value, _)| value).chain(selection.wrt.iter().map(|leaf| leaf.value)).collect();
-        reference.fixed = held.iter().copied().zip(reference.values(graph, inputs, &held)?).collect();
+        reference.stopped = Stopped::Noted(Vec::new());
+        let leaves: Vec<_> = selection.wrt.iter().map(|leaf| leaf.value).collect();
+        reference.fixed = leaves.iter().copied().zip(reference.values(graph, inputs, &leaves)?).collect();
+        let Stopped::Noted(stopped) = std::mem::take(&mut reference.stopped) else { unreachable!("they were noted") };
         let outputs = selection.of.iter().map(|output| output.value).collect();
-        Ok(Self { graph, inputs, outputs, cotangents, reference })
+        Ok(Self { graph, inputs, outputs, cotangents, reference, stopped })
     }
 
     fn slope(&mut self, leaf: Value, direction: &Tensor, step: f64) -> Result<Slope> {
@@ -151,6 +164,7 @@ impl<'a> Measure<'a> {
         let mut terms_at = |step: f64| -> Result<Vec<f64>> {
             let moved = floats(&base).zip(floats(direction)).map(|(x, v)| x + step * v);
             self.reference.fixed.insert(leaf, Tensor::new(base.shape(), moved.collect()));
+            self.reference.stopped = Stopped::Held(self.stopped.clone().into_iter());
             let results = self.reference.values(self.graph, self.inputs, &self.outputs)?;
             let pairs = results.iter().flat_map(floats).zip(self.cotangents.iter().flat_map(floats));
             Ok(pairs.map(|(y, dy)| y * dy).collect())

@@ -22,6 +22,9 @@ const MAX_TRIED: i64 = 4096;
 /// The most elements of an input that is drawn.
 const MAX_DRAWN: usize = 1 << 26;
 
+/// The most steps that loops may take on inputs that are drawn, since those may never meet a loop's condition.
+const MAX_STEPS: usize = 20_000;
+
 /// Sizes to try where small ones leave a tensor empty.
 const IMAGE_SIZES: [i64; 2] = [32, 224];
 
@@ -32,6 +35,16 @@ pub fn draw(random: &mut Rng, dtype: DType, shape: &[usize], range: Range<f64>) 
     let value = |_| range.start + random.f64() * (range.end - range.start);
     let values = (0..shape.iter().product::<usize>()).map(value);
     Tensor::from_scalars(dtype, shape, values.map(|value| if dtype.is_float() { value } else { value.floor() }))
+}
+
+/// Counts the steps of a run's loops, and fails past the limit for drawn inputs.
+pub fn step_limit() -> impl Fn() -> Result<()> {
+    let taken = Cell::new(0);
+    move || {
+        taken.update(|taken| taken + 1);
+        ensure!(taken.get() <= MAX_STEPS, "on random inputs it has not ended after {MAX_STEPS} steps");
+        Ok(())
+    }
 }
 
 /// Sets of inputs: one for a static graph; for a dynamic one, sizes of 1, unequal ones, equal ones, and a mix.
@@ -46,7 +59,7 @@ pub fn trials(
     let assign = |start: &dyn Fn(usize) -> i64| {
         let value = |(at, &symbol): (usize, &&'static Symbol)| match symbol {
             Symbol::Size(_) => (symbol, start(at)),
-            Symbol::Element(..) => (symbol, start(at) / 2),
+            Symbol::Signed(_) | Symbol::Element(..) => (symbol, start(at) / 2),
         };
         repair(graph, symbols.iter().enumerate().map(value).collect()).map(|assignment| bind(&assignment))
     };
@@ -109,7 +122,7 @@ fn holds(guard: Guard, assignment: &Assignment) -> bool {
 
 /// Mends one broken guard after another, each by the smallest change of one symbol that keeps the earlier ones.
 fn repair(graph: &Graph, mut assignment: Assignment) -> Option<Assignment> {
-    let guards: Vec<_> = graph.guards().map(|(guard, _)| guard).collect();
+    let guards: Vec<_> = graph.entry_guards().map(|(guard, _)| guard).collect();
     let attempts = Cell::new(MAX_ATTEMPTS);
     loop {
         let Some(broken) = guards.iter().position(|&guard| !holds(guard, &assignment)) else { return Some(assignment) };

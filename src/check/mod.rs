@@ -77,7 +77,9 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
     let gradients = options.grad.as_ref().map(|grad| gradient::GradientCheck::new(graph, grad, options)).transpose()?;
     let trials = match &options.inputs {
         Some(given) => vec![graph.arrange(given)?],
-        None => inputs::trials(graph, options, |inputs| Reference::default().run(graph, inputs).map(drop))?,
+        None => inputs::trials(graph, options, |inputs| {
+            Reference::default().run_until(graph, inputs, &inputs::step_limit()).map(drop)
+        })?,
     };
     let mut report = CheckReport::default();
     for inputs in trials {
@@ -95,8 +97,10 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
             .help("give other inputs")
             .command_help("give other inputs with -i"));
     }
-    let calls = graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
-    report.compared = calls.filter(|node| !report.without_kernel.contains(&reference::describe(graph, node))).count();
+    let calls = graph.all_nodes().filter(|node| matches!(node.op, Op::Call(_)));
+    report.compared = calls
+        .filter(|node| !report.without_kernel.contains(&reference::describe(graph, &node.op, node.origin)))
+        .count();
     Ok(report)
 }
 

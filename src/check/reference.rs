@@ -5,9 +5,10 @@ use rustc_hash::FxHashMap;
 
 use super::allowance::Allowance;
 use super::difference::PERTURBATION;
-use crate::decomp;
+use crate::decomp::{self, gradient::blocks_gradient};
 use crate::error::{Result, ensure};
-use crate::ir::{BoundNode, Call, Graph, Node, Op, Prim, Run, Type, Value, eval};
+use crate::ir::{BoundNode, Call, Graph, Op, Origin, Prim, Run, Type, Value, eval};
+use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
 /// One way to run a graph slowly and exactly.
@@ -17,8 +18,20 @@ pub struct Reference {
     pub precision: Precision,
     /// Values that are given, and not computed.
     pub fixed: FxHashMap<Value, Tensor>,
+    pub stopped: Stopped,
     /// The calls met so far that have no fused kernel, and ran as their decomposition.
     pub without_kernel: IndexSet<String>,
+}
+
+/// What becomes of the values that block a gradient.
+#[derive(Default)]
+pub enum Stopped {
+    #[default]
+    Computed,
+    /// They are noted in the order in which they are computed.
+    Noted(Vec<Tensor>),
+    /// Each is replaced by the next of these.
+    Held(std::vec::IntoIter<Tensor>),
 }
 
 /// What becomes of each float that a node gives.
@@ -33,13 +46,26 @@ pub enum Precision {
     Perturbed(fastrand::Rng),
 }
 
-pub fn describe(graph: &Graph, node: &Node) -> String {
-    graph.source(node.origin).map_or_else(|| node.op_name().to_owned(), ToString::to_string)
+pub fn describe(graph: &Graph, op: &Op, origin: Origin) -> String {
+    graph.source(origin).map_or_else(|| op.name().to_owned(), ToString::to_string)
 }
 
 impl Reference {
     pub fn run(&mut self, graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.values(graph, inputs, &graph.outputs().values().copied().collect::<Vec<_>>())
+        self.run_until(graph, inputs, &|| Ok(()))
+    }
+
+    /// The same, with a function that may end the run before each step of a loop.
+    pub fn run_until(
+        &mut self,
+        graph: &Graph,
+        inputs: &[Tensor],
+        before_step: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Tensor>> {
+        let mut run = Run::new(graph, inputs, self.seed)?;
+        run.before_step = before_step;
+        let outputs: Vec<_> = graph.outputs().values().copied().collect();
+        graph.walk(&run, &outputs, |node, operands| self.compute(graph, node, operands))
     }
 
     /// Runs the whole graph, and returns these of its values.
@@ -49,24 +75,25 @@ impl Reference {
 
     /// The results of one node of a graph.
     pub fn compute(&mut self, graph: &Graph, node: &BoundNode, operands: &[Tensor]) -> Result<Vec<Tensor>> {
-        let typed = || graph[node.value].args.iter().zip(operands).map(|(&arg, x)| x.cast(graph[arg].ty.dtype));
+        let typed = || node.operand_dtypes.iter().zip(operands).map(|(&dtype, x)| x.cast(dtype));
         let ty = Type { dtype: self.stored(node.types[0].dtype), ..node.types[0] };
         let results = match &node.op {
             Op::Prim(Prim::Cast(_)) => vec![operands[0].cast(ty.dtype)],
             Op::Prim(prim @ Prim::Bitcast(_)) => vec![eval(prim, &typed().collect::<Vec<_>>(), ty)?],
             Op::Prim(prim) => vec![eval(prim, operands, ty)?],
+            Op::Call(call) if blocks_gradient(&*call.op) => vec![self.stopped.pass(&operands[0])],
             Op::Call(call) => match self.fused(node, call, operands)? {
                 Some(results) => results,
                 None => {
-                    self.without_kernel.insert(describe(graph, &graph[node.value]));
+                    self.without_kernel.insert(describe(graph, &node.op, node.origin));
                     self.decomposed(node, &typed().collect::<Vec<_>>(), operands)?
                 }
             },
-            Op::Input | Op::Weight(_) | Op::Result(_) => unreachable!("a bound node is a primitive or a call"),
+            _ => unreachable!("a bound node is a primitive or a call"),
         };
-        let kept = graph.results(node.value).zip(results).map(|(value, result)| {
-            let result = self.fixed.get(&value).unwrap_or(&result);
-            self.rounded(result.cast(self.stored(result.dtype())), graph[value].ty.dtype)
+        let kept = results.iter().zip(&node.types).zip(0..).map(|((result, ty), position)| {
+            let result = node.value.and_then(|first| self.fixed.get(&Value(first.0 + position))).unwrap_or(result);
+            self.rounded(result.cast(self.stored(result.dtype())), ty.dtype)
         });
         Ok(kept.collect())
     }
@@ -93,7 +120,10 @@ impl Reference {
         let count = node.types.len();
         ensure!(results.len() == count, "the fused kernel gives {} results of {count}", results.len());
         for (found, ty) in results.iter().map(Type::of).zip(&node.types) {
-            let fits = found.shape == ty.shape && self.stored(found.dtype) == self.stored(ty.dtype);
+            let size_fits = |(found, due): (&Dim, &Dim)| found == due || due.known().is_none();
+            let shape_fits =
+                found.shape.rank() == ty.shape.rank() && found.shape.iter().zip(ty.shape.dims()).all(size_fits);
+            let fits = shape_fits && self.stored(found.dtype) == self.stored(ty.dtype);
             ensure!(fits, "the fused kernel gives {found}, and the decomposition {ty}");
         }
         Ok(Some(results))
@@ -104,5 +134,19 @@ impl Reference {
         let primitives = decomp::decompose(&node.alone(&typed.iter().map(Type::of).collect::<Vec<_>>())?, &[])?;
         let fixed = primitives.inputs().values().copied().zip(stored.iter().cloned()).collect();
         Self { seed: self.seed, precision: self.precision.clone(), fixed, ..Self::default() }.run(&primitives, typed)
+    }
+}
+
+impl Stopped {
+    fn pass(&mut self, x: &Tensor) -> Tensor {
+        match self {
+            Self::Computed => {}
+            Self::Noted(noted) => noted.push(x.clone()),
+            // A run that has taken another path has no slope to measure anyway.
+            Self::Held(held) => {
+                return held.next().filter(|held| Type::of(held) == Type::of(x)).unwrap_or_else(|| x.clone());
+            }
+        }
+        x.clone()
     }
 }

@@ -26,8 +26,11 @@ pub struct ValueCheck<'a> {
 
 impl<'a> ValueCheck<'a> {
     pub fn new(graph: &'a Graph, options: &'a CheckOptions) -> Result<Self> {
-        let mut is_result: Vec<_> =
-            graph.nodes().iter().map(|node| matches!(node.op, Op::Call(_) | Op::Result(_))).collect();
+        let mut is_result: Vec<_> = graph
+            .nodes()
+            .iter()
+            .map(|node| matches!(node.op, Op::Call(_) | Op::If(_) | Op::Loop(_) | Op::Result(_)))
+            .collect();
         for node in graph.nodes() {
             let foreign =
                 node.args.iter().filter(|&&arg| graph[arg].origin != node.origin && !graph[arg].args.is_empty());
@@ -53,6 +56,11 @@ impl<'a> ValueCheck<'a> {
 
         let mut largest = 0.0f64;
         for (at, &value) in values.iter().enumerate() {
+            if lowered[at].shape() != fused[at].shape() {
+                let cause =
+                    error!("lowered has the shape {:?}, and fused {:?}", lowered[at].shape(), fused[at].shape());
+                return Err(self.graph.blame(self.graph[value].origin, cause));
+            }
             let error = largest_distance(&lowered[at], &fused[at]);
             let tolerance = self.tolerances[value.index()];
             let mut allowed = tolerance * scale(&fused[at]);

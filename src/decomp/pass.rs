@@ -22,7 +22,7 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
                 builder.set_keep(keeps.clone());
                 builder.call_shared(call.op.clone(), args.all()).map(Some)
             }
-            Op::Input | Op::Weight(_) | Op::Prim(_) | Op::Call(_) | Op::Result(_) => Ok(None),
+            _ => Ok(None),
         }
     })
 }
@@ -36,7 +36,7 @@ fn names_of<'a>(graph: &'a Graph, node: &'a Node) -> [&'a str; 2] {
 
 /// The name itself if the graph calls it, else our name for it. A misspelt one would keep nothing, silently.
 fn resolve(graph: &Graph, name: &str) -> Result<String> {
-    let calls = || graph.nodes().iter().filter(|node| matches!(node.op, Op::Call(_)));
+    let calls = || graph.all_nodes().filter(|node| matches!(node.op, Op::Call(_)));
     let called = || calls().flat_map(|node| names_of(graph, node));
     if called().any(|known| known == name) {
         return Ok(name.into());

@@ -14,6 +14,8 @@ pub type ShouldStop<'a> = &'a (dyn Fn() -> bool + Sync);
 #[derive(Clone, Copy)]
 pub struct Settings<'a> {
     pub seed: u64,
+    /// What the loops around this step add to the seed of every draw.
+    pub salt: u64,
     /// From 1 to the number of cores.
     pub threads: usize,
     pub should_stop: ShouldStop<'a>,
@@ -21,7 +23,7 @@ pub struct Settings<'a> {
 
 impl Settings<'_> {
     pub fn on_threads(threads: usize) -> Self {
-        Self { seed: 0, threads, should_stop: &|| false }
+        Self { seed: 0, salt: 0, threads, should_stop: &|| false }
     }
 }
 

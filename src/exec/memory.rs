@@ -39,9 +39,15 @@ impl Block {
     }
 
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
+        self.as_mut().as_mut_ptr()
+    }
+}
+
+impl AsMut<[u8]> for Block {
+    fn as_mut(&mut self) -> &mut [u8] {
         match &mut self.storage {
-            Storage::Heap(bytes) => bytes[self.start..].as_mut_ptr(),
-            Storage::Pages(pages) => pages[self.start..].as_mut_ptr(),
+            Storage::Heap(bytes) => &mut bytes[self.start..][..self.len],
+            Storage::Pages(pages) => &mut pages[self.start..][..self.len],
         }
     }
 }

@@ -113,6 +113,12 @@ impl AsRef<[u8]> for PooledBlock {
     }
 }
 
+impl AsMut<[u8]> for PooledBlock {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.block.as_mut().map_or(&mut [], Block::as_mut)
+    }
+}
+
 impl Drop for PooledBlock {
     fn drop(&mut self) {
         if let Some((pool, block)) = self.pool.upgrade().zip(self.block.take()) {

@@ -1,4 +1,5 @@
-//! Runs, while planning, the steps that depend on constants and weights alone.
+//! Takes out of a plan the steps that need not run each time: those that depend on constants and weights alone, and in a
+//! loop's body those that are the same at every step.
 
 use std::sync::Arc;
 
@@ -14,21 +15,49 @@ use crate::ir::Graph;
 /// The most that one plan precomputes, since every plan keeps its own.
 const MAX_BYTES: usize = 64 << 20;
 
-/// Takes those steps out, and makes constants of the buffers that the others read from them.
+/// Runs the steps on constants now, and makes constants of the buffers that the others read from them.
 pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend, threads: usize) -> Result<()> {
+    let Some(fixed) = split_off(translation, usize::MAX, MAX_BYTES) else { return Ok(()) };
+    let ids: Vec<_> = fixed.outputs.iter().map(|output| output.buffer).collect();
+    let tensors = Plan::new(fixed, backend)?.run(graph, &[], Settings::on_threads(threads), &Arc::default())?;
+    ids.into_iter().zip(tensors).for_each(|(id, tensor)| translation.buffers[id].home = Home::Constant(tensor));
+    Ok(())
+}
+
+/// The plan of the steps that read none of the first `changing` inputs. Its outputs become inputs after all `inputs`.
+pub fn prelude(
+    translation: &mut Translation,
+    changing: usize,
+    inputs: usize,
+    backend: Backend,
+) -> Result<Option<Plan>> {
+    let Some(fixed) = split_off(translation, changing, usize::MAX / 2) else { return Ok(None) };
+    for (output, position) in fixed.outputs.iter().zip(inputs..) {
+        translation.buffers[output.buffer].home = Home::Input(position);
+    }
+    Plan::new(fixed, backend).map(Some)
+}
+
+/// Takes out the steps that depend on none of the first `changing` inputs. Their outputs are what the others read.
+fn split_off(translation: &mut Translation, changing: usize, max_bytes: usize) -> Option<Translation> {
     let Translation { buffers, steps, .. } = translation;
-    let mut varies: Vec<bool> = buffers.iter().map(|b| matches!(b.home, Home::Input(_) | Home::Output)).collect();
+    let changes = |buffer: &Buffer| match buffer.home {
+        Home::Input(position) => position < changing,
+        Home::Output => true,
+        Home::Constant(_) | Home::Packed(_) | Home::Temporary => false,
+    };
+    let mut varies: Vec<bool> = buffers.iter().map(changes).collect();
     let mut bytes = 0;
     for step in &*steps {
         let result = step.result();
         let size = buffers[step.result()].bytes();
         let repeats = matches!(step, Step::Routine(call) if call.routine.repeats());
-        varies[result] = repeats || bytes + size > MAX_BYTES || step.buffers().into_iter().any(|buffer| varies[buffer]);
+        varies[result] = repeats || bytes + size > max_bytes || step.buffers().into_iter().any(|buffer| varies[buffer]);
         bytes += if varies[result] { 0 } else { size };
     }
     let fixed: Vec<Step> = steps.extract_if(.., |step| !varies[step.result()]).collect();
     if fixed.is_empty() {
-        return Ok(());
+        return None;
     }
     let mut own_buffers: Vec<Buffer> = buffers
         .iter()
@@ -46,10 +75,5 @@ pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend
             outputs.push(Output { buffer: id, dtype, shape: [len][..].into() });
         }
     }
-    let ids: Vec<_> = outputs.iter().map(|output| output.buffer).collect();
-    let plan = Plan::new(Translation { buffers: own_buffers, steps: fixed, outputs }, backend)?;
-    for (id, tensor) in ids.into_iter().zip(plan.run(graph, &[], Settings::on_threads(threads), &Arc::default())?) {
-        buffers[id].home = Home::Constant(tensor);
-    }
-    Ok(())
+    Some(Translation { buffers: own_buffers, steps: fixed, outputs })
 }

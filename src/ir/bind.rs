@@ -2,8 +2,8 @@
 
 use indexmap::IndexMap;
 
-use super::{Graph, Origin, Type};
-use crate::error::{Result, ensure, error};
+use super::{Graph, Origin, Type, Value};
+use crate::error::{Error, Result, ensure, error};
 use crate::shape::{Atom, Bindings, Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::tensor::{Element, Tensor, Tensors};
 
@@ -82,7 +82,7 @@ impl Graph {
                 .help("split_weights makes the weights inputs")
                 .command_help("--weights makes the weights inputs"));
         }
-        let find = |(name, &input): (&String, &super::Value)| {
+        let find = |(name, &input): (&String, &Value)| {
             let missing = || error!("the input {name:?}, {}, is not given", self[input].ty).suggest(name, extra());
             tensors.get(name).cloned().ok_or_else(missing)
         };
@@ -114,7 +114,7 @@ impl Graph {
             }
         }
         inputs().try_for_each(|((name, ty), tensor)| check_axes(name, ty.shape, tensor.shape(), &bindings))?;
-        self.check_guards(self.guards(), &bindings)?;
+        self.check_guards(self.entry_guards(), &bindings)?;
         Ok(bindings)
     }
 
@@ -126,11 +126,64 @@ impl Graph {
     ) -> Result<()> {
         for (guard, origin) in guards {
             if guard.map(|dim| bindings.apply(dim)).holds() != Some(true) {
-                let cause = error!("the inputs' sizes must satisfy {guard}, but they give {bindings}");
-                return Err(self.blame(origin, cause));
+                return Err(self.blame(origin, self.broken(guard, bindings)));
             }
         }
         Ok(())
+    }
+
+    fn broken(&self, guard: Guard, bindings: &Bindings) -> Error {
+        if guard == Guard::NEVER {
+            return error!("the sizes do not fit in the branch that this run takes");
+        }
+        if !self.is_region && !self.later_guards.values().flatten().any(|&(later, _)| later == guard) {
+            return error!("the inputs' sizes must satisfy {guard}, but they give {bindings}");
+        }
+        error!("the sizes must satisfy {guard}, but this run gives {}", bindings.restricted(guard.symbols()))
+    }
+
+    /// The bindings in a region that is given inputs of these shapes. Checks its entry guards.
+    pub(crate) fn bind_region<S: AsRef<[usize]>>(
+        &self,
+        around: &Bindings,
+        shapes: impl Iterator<Item = S>,
+    ) -> Result<Bindings> {
+        let mut bindings = around.clone();
+        if !self.varying.is_empty() {
+            (self.inputs.values().zip(shapes))
+                .for_each(|(&input, sizes)| bind_axes(self[input].ty.shape, sizes.as_ref(), &mut bindings));
+        }
+        self.check_guards(self.entry_guards(), &bindings).map(|()| bindings)
+    }
+
+    /// Binds the sizes that a node has computed, from the shapes of its results, and checks the guards on them.
+    pub(crate) fn bind_results<S: AsRef<[usize]>>(
+        &self,
+        node: Value,
+        shapes: impl Iterator<Item = S>,
+        bindings: &mut Bindings,
+    ) -> Result<()> {
+        self.results(node)
+            .zip(shapes)
+            .for_each(|(result, sizes)| bind_axes(self[result].ty.shape, sizes.as_ref(), bindings));
+        self.check_guards(self.guards_after(node), bindings)
+    }
+
+    /// The same for a `size` node, from its operand.
+    pub(crate) fn bind_size(&self, node: Value, number: &Tensor, bindings: &mut Bindings) -> Result<()> {
+        let (symbol, number) = (self[node].op.sizes()[0], i64::from_scalar(number.get(0)));
+        let is_valid = matches!(symbol, Symbol::Signed(_)) || (0..=MAX_SIZE).contains(&number);
+        ensure!(is_valid, "a size must be 0 to 2^40, but this run gives {symbol} = {number}");
+        bindings.bind(symbol, number);
+        self.check_guards(self.guards_after(node), bindings)
+    }
+
+    /// The shape of a stacked result of a loop that has taken no step.
+    pub(crate) fn empty_stack(&self, result: Value, bindings: &Bindings) -> Result<Vec<usize>> {
+        let undecided = self[self.producer(result)].op.sizes();
+        let size =
+            |dim: Dim| if dim.symbol().is_some_and(|symbol| undecided.contains(&symbol)) { Dim::ZERO } else { dim };
+        bindings.sizes(self[result].ty.shape.map(size).with(0, 0))
     }
 
     /// The elements of integer inputs that sizes are read from.

@@ -4,23 +4,26 @@
 //! rank that was due. So a rule runs to its end without asking, and whoever called it gets the error.
 
 use std::cell::{Ref, RefCell};
+use std::collections::VecDeque;
 use std::hash::{Hash, Hasher};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
-use rustc_hash::{FxHashMap, FxHasher};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
 use super::graph::LOST_GRADIENT;
 use super::infer::{check_shape, infer};
 use super::placeholder::stand_in_type;
+use super::region::Scope;
 use super::sizes::Depends;
 use super::trace::Traces;
 use super::{Args, Call, Composite, Expr, Graph, Node, Op, Origin, Prim, Role, Source, Type, Value};
 use super::{Values, Weight};
 use crate::error::{Error, Result, ensure, error};
-use crate::shape::{Dim, Guard, Shape};
+use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The most nodes of a graph.
@@ -48,9 +51,20 @@ pub(super) struct State {
     /// The small values that were asked for as constants.
     pub(super) known_constants: FxHashMap<Value, Tensor>,
     pub(super) known_sizes: FxHashMap<Value, Option<Shape>>,
+    /// The same for values that needed a `size` node. Those of a region go when it ends.
+    pub(super) computed_sizes: IndexMap<Value, Shape, FxBuildHasher>,
+    /// Every named size so far, and whether a node computes it.
+    pub(super) symbols: IndexMap<&'static Symbol, bool, FxBuildHasher>,
+    pub(super) suggested_names: VecDeque<String>,
+    /// The regions that are open, from the outermost.
+    pub(super) scopes: Vec<Scope>,
+    /// How often a loop of the present nest has been built again.
+    pub(super) retries: usize,
+    pub(super) keeps_history: bool,
     pub(super) traces: Traces,
-    origin: Origin,
-    error: Option<Error>,
+    pub(super) is_tracing: bool,
+    pub(super) origin: Origin,
+    pub(super) error: Option<Error>,
     pub(super) streams: u32,
     /// `None` keeps all.
     keep: Option<Keep>,
@@ -68,6 +82,10 @@ impl Builder {
         if let Err(cause) = check_shape(ty.shape, &mut Vec::new()) {
             self.fail(error!("input {name:?}: {}", cause.cause()));
         }
+        if let Some(symbol) = ty.shape.iter().filter_map(|dim| dim.symbol()).find(|symbol| self.is_computed(symbol)) {
+            self.fail(error!("input {name:?} cannot have the size {symbol}, which a node computes"));
+        }
+        self.reserve_names(ty);
         let input = self.push(Op::Input, &[], ty);
         let taken = self.state.borrow_mut().graph.inputs.insert(name.clone(), input.value()).is_some();
         if taken {
@@ -169,12 +187,14 @@ impl Builder {
             let results = op.decompose(args);
             return self.status().and(results);
         }
+        let earlier_symbols = self.state.borrow().symbols.len();
         let types = op.infer(args)?;
+        let sizes = self.state.borrow().symbols[earlier_symbols..].keys().copied().collect();
         ensure!(!types.is_empty(), "{} has no result", op.name());
         let given = operands.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         let absent = (0..given).filter(|&position| operands[position].is_none()).collect();
         let present: Values = operands.iter().flatten().copied().collect();
-        Ok(self.push_call(Arc::new(Call { op, absent, results: types.len() }), &present, &types))
+        Ok(self.push_call(Arc::new(Call { op, absent, results: types.len(), sizes }), &present, &types))
     }
 
     /// Records that an op's own gradient is gone, so that the graph is not differentiated without it.
@@ -187,7 +207,13 @@ impl Builder {
     }
 
     pub(crate) fn push_call<'g>(&'g self, call: Arc<Call>, present: &[Expr<'g>], types: &[Type]) -> Values<'g> {
-        let first = self.push(Op::Call(call), present, types[0]);
+        self.push_results(Op::Call(call), present, types)
+    }
+
+    /// Adds a node as it is, and its further results. With no result there is no node.
+    pub(crate) fn push_results<'g>(&'g self, op: Op, operands: &[Expr<'g>], types: &[Type]) -> Values<'g> {
+        let Some(&ty) = types.first() else { return Values::new() };
+        let first = self.push(op, operands, ty);
         let rest = (1..types.len()).map(|position| self.push(Op::Result(position), &[first], types[position]));
         std::iter::once(first).chain(rest).collect()
     }
@@ -208,10 +234,12 @@ impl Builder {
         Ok(())
     }
 
-    pub(super) fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
+    pub(crate) fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
         for guard in guards {
-            let State { graph, origin, .. } = &mut *self.state.borrow_mut();
-            graph.guards.entry(guard).or_insert(*origin);
+            let State { graph, origin, scopes, .. } = &mut *self.state.borrow_mut();
+            if !scopes.iter().any(|scope| scope.guards.contains_key(&guard)) {
+                graph.guards.entry(guard).or_insert(*origin);
+            }
         }
     }
 
@@ -237,6 +265,7 @@ impl Builder {
 
     /// Names the current source node in an error.
     pub(crate) fn blame(&self, error: Error) -> Error {
+        let error = self.needing_input_sizes(error);
         let state = self.state.borrow();
         state.graph.blame(state.origin, error)
     }
@@ -251,6 +280,18 @@ impl Builder {
         self.state.borrow_mut().error.get_or_insert(error);
     }
 
+    /// Says what was being done, if there is an error.
+    pub(super) fn explain_failure(&self, doing: &str) {
+        let error = &mut self.state.borrow_mut().error;
+        *error = error.take().map(|error| error.context(doing));
+    }
+
+    pub(super) fn check_open(&self, value: Expr) {
+        if self.state.borrow().depends[value.value().index()].is_closed {
+            self.fail(closed_error());
+        }
+    }
+
     /// Records an error, and gives a value to carry on with.
     pub(crate) fn placeholder(&self, error: Error, ty: Type) -> Expr<'_> {
         self.fail(error);
@@ -262,11 +303,10 @@ impl Builder {
         &'g self,
         outputs: impl IntoIterator<Item = (S, Expr<'g>)>,
     ) -> Result<Graph> {
-        let outputs = outputs.into_iter().map(|(name, output)| (name.into(), output.value())).collect();
+        let outputs = outputs.into_iter().inspect(|&(_, output)| self.check_open(output));
+        let outputs = outputs.map(|(name, output)| (name.into(), output.value())).collect();
         self.status()?;
-        let mut graph = Graph { outputs, ..self.state.take().graph };
-        graph.prune();
-        Ok(graph)
+        Ok(Graph { outputs, ..self.state.take().graph }.pruned())
     }
 
     /// The nodes so far. Adding one while this is held panics.
@@ -284,12 +324,16 @@ impl Builder {
         }
         let (hash, table) = (hasher.finish(), operands().max().map_or(0, |last| last.index() / TABLE_SPAN));
         let state = self.state.borrow();
+        // Each step of a loop draws anew, so a draw inside is never one from outside.
+        let start = state.scopes.last().filter(|_| matches!(prim, Prim::Random { .. })).map_or(0, |scope| scope.start);
         let same = |&(stored, value): &(u64, Value)| {
             let node = &state.graph[value];
             let found = || node.args.iter().copied();
             stored == hash
                 && node.prim() == Some(&prim)
                 && (found().eq(operands()) || commutes && found().rev().eq(operands()))
+                && value.index() >= start
+                && !state.depends[value.index()].is_closed
         };
         if let Some(&(_, value)) = state.primitives.get(table).and_then(|table| table.find(hash, same)) {
             return Expr::new(self, value);
@@ -310,6 +354,9 @@ impl Builder {
             state.error.get_or_insert(error!("the graph is over the limit of {MAX_NODES} nodes"));
         }
         let depends = Depends::of(&op, args.iter().map(|arg| state.depends[arg.value().index()]));
+        if depends.is_closed {
+            state.error.get_or_insert_with(|| state.graph.blame(state.origin, closed_error()));
+        }
         if let Op::Prim(Prim::Random { stream, .. }) = op {
             state.streams = state.streams.max(stream.saturating_add(1));
         }
@@ -322,4 +369,8 @@ impl Builder {
         });
         Expr::new(self, value)
     }
+}
+
+fn closed_error() -> Error {
+    error!("a value of a branch or a loop's body is used outside it").help("return it from there")
 }

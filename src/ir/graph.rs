@@ -1,5 +1,6 @@
 //! A finished graph: nodes in topological order, each the definition of one value.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::{Attr, AttrValue, Composite, Prim};
+use super::{Attr, AttrValue, Composite, If, Loop, Prim};
 use crate::error::{Error, Result};
 use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::tensor::{DType, Scalar, Tensor};
@@ -50,7 +51,13 @@ pub enum Op {
     Prim(Prim),
     /// The call itself is its first result. The others follow it at once.
     Call(Arc<Call>),
-    /// A further result of the call that is its operand.
+    /// A choice between two regions. Its further results follow it, as a call's do.
+    If(Arc<If>),
+    /// A region that is run step by step. Its further results follow it, as a call's do.
+    Loop(Arc<Loop>),
+    /// Gives back its 0-D i64 operand, and makes that the value of this symbol.
+    Size(&'static Symbol),
+    /// A further result of the call, branch or loop that is its operand.
     Result(usize),
 }
 
@@ -85,6 +92,8 @@ pub struct Call {
     pub absent: SmallVec<[usize; 2]>,
     /// How many results it has.
     pub results: usize,
+    /// The sizes of its results that depend on data. Each is new here, and is the whole size of an axis.
+    pub sizes: Vec<&'static Symbol>,
 }
 
 /// The node of the user's model that a node came from.
@@ -111,19 +120,27 @@ pub type Metadata = IndexMap<String, String>;
 /// The key of [`Graph::lost_gradient`]. As metadata, it also travels in `.uf` and `.onnx` files.
 pub(super) const LOST_GRADIENT: &str = "unfuse.lost_gradient";
 
+pub(super) type Guards = IndexMap<Guard, Origin, rustc_hash::FxBuildHasher>;
+
 /// Nodes in topological order, with named inputs and outputs. It never changes.
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
     pub(super) nodes: Vec<Node>,
     pub(super) inputs: IndexMap<String, Value>,
     pub(super) outputs: IndexMap<String, Value>,
-    pub(super) guards: IndexMap<Guard, Origin, rustc_hash::FxBuildHasher>,
+    pub(super) guards: Guards,
+    /// The guards on sizes that nodes compute, each under the last of those nodes. A builder has them among `guards`.
+    pub(super) later_guards: BTreeMap<Value, Vec<(Guard, Origin)>>,
     pub(super) sources: Arc<Vec<Source>>,
     /// Every [`Symbol::Element`] that a size may hold.
     pub(super) elements: Vec<&'static Symbol>,
     pub(super) metadata: Metadata,
     /// Whether it was fitted to a target, so that the builder must not join ops into one that the target may lack.
     pub(super) fitted: bool,
+    /// Whether it is a part of another graph, whose symbols it may hold.
+    pub(super) is_region: bool,
+    /// The symbols that a region's inputs bind anew each time it runs.
+    pub(super) varying: Vec<&'static Symbol>,
 }
 
 impl Value {
@@ -146,13 +163,16 @@ impl Type {
 }
 
 impl Op {
-    /// The name of a primitive or a composite; or `input`, `weight` or `result`.
+    /// The name of a primitive or a composite; or `input`, `weight`, `if`, `loop`, `size` or `result`.
     pub fn name(&self) -> &str {
         match self {
             Self::Input => "input",
             Self::Weight(_) => "weight",
             Self::Prim(prim) => prim.name(),
             Self::Call(call) => call.op.name(),
+            Self::If(_) => "if",
+            Self::Loop(_) => "loop",
+            Self::Size(_) => "size",
             Self::Result(_) => "result",
         }
     }
@@ -160,7 +180,8 @@ impl Op {
     /// Every attribute by its name in the text form, with the defaults filled in.
     pub fn attributes(&self) -> Vec<(&'static str, Attr)> {
         match self {
-            Self::Input | Self::Weight(_) => Vec::new(),
+            Self::Input | Self::Weight(_) | Self::If(_) | Self::Size(_) => Vec::new(),
+            Self::Loop(repeat) => repeat.attributes(),
             Self::Prim(prim) => prim.attributes(),
             Self::Call(call) => call.op.attributes(),
             Self::Result(position) => vec![("position", position.to_attr())],
@@ -191,12 +212,14 @@ impl Node {
         self.op.name()
     }
 
-    /// How many values it defines, counting a call's further results as the call's.
+    /// How many values it defines, counting its further results.
     pub fn results(&self) -> usize {
         match &self.op {
             Op::Call(call) => call.results,
+            Op::If(choice) => choice.branches[0].outputs.len(),
+            Op::Loop(repeat) => repeat.body.outputs.len(),
             Op::Result(_) => 0,
-            _ => 1,
+            Op::Input | Op::Weight(_) | Op::Prim(_) | Op::Size(_) => 1,
         }
     }
 }
@@ -258,7 +281,22 @@ impl Graph {
 
     /// What must hold between the sizes of a run, each with the node that needs it.
     pub fn guards(&self) -> impl Iterator<Item = (Guard, Origin)> {
+        self.entry_guards().chain(self.later_guards.values().flatten().copied())
+    }
+
+    /// The guards that can be checked before any node has run.
+    pub fn entry_guards(&self) -> impl Iterator<Item = (Guard, Origin)> {
         self.guards.iter().map(|(&guard, &origin)| (guard, origin))
+    }
+
+    /// The guards that can be checked once this node has computed its sizes.
+    pub fn guards_after(&self, value: Value) -> impl Iterator<Item = (Guard, Origin)> {
+        self.later_guards.get(&value).into_iter().flatten().copied()
+    }
+
+    /// For a loop's body, the carried sizes that may change from step to step. Each is the whole size of an input's axis.
+    pub fn varying(&self) -> &[&'static Symbol] {
+        &self.varying
     }
 
     /// What the model says about itself.
@@ -278,7 +316,7 @@ impl Graph {
 
     /// The node of the user's model that an origin names.
     pub fn source(&self, origin: Origin) -> Option<&Source> {
-        origin.source.map(|index| &self.sources[index as usize])
+        self.sources.get(origin.source? as usize)
     }
 
     /// The values that a node defines.
@@ -293,9 +331,7 @@ impl Graph {
 
     /// The same graph with other outputs.
     pub(crate) fn with_outputs(&self, outputs: IndexMap<String, Value>) -> Self {
-        let mut graph = Self { outputs, ..self.clone() };
-        graph.prune();
-        graph
+        Self { outputs, ..self.clone() }.pruned()
     }
 
     /// Names the source node in an error.
@@ -321,36 +357,18 @@ impl Graph {
         self.operations().count()
     }
 
-    /// The nodes that compute: no inputs or weights, and no constants or sizes, broadcast or not.
+    /// The nodes that compute, those of regions included: no inputs or weights, and no constants or sizes, broadcast or not.
     pub(crate) fn operations(&self) -> impl Iterator<Item = &Node> {
-        let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
-        let counts = move |node: &&Node| match &node.op {
-            Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),
-            Op::Prim(_) | Op::Call(_) => !is_leaf(node),
-            Op::Input | Op::Weight(_) | Op::Result(_) => false,
-        };
-        self.nodes.iter().filter(counts)
+        self.with_regions().flat_map(|graph| graph.nodes.iter().filter(|node| graph.computes(node)))
     }
 
-    /// Drops what no output needs. Inputs and named weights stay, and so do all results of a call that stays.
-    pub(super) fn prune(&mut self) {
-        let mut live: Vec<bool> = self.nodes.iter().map(|node| matches!(node.op, Op::Input | Op::Weight(_))).collect();
-        self.outputs.values().for_each(|output| live[output.index()] = true);
-        for (value, node) in self.iter().rev() {
-            if live[value.index()] {
-                node.args.iter().for_each(|arg| live[arg.index()] = true);
-                live[value.index()..][..node.results()].fill(true);
-            }
+    fn computes(&self, node: &Node) -> bool {
+        let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
+        match &node.op {
+            Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),
+            Op::Prim(_) | Op::Call(_) | Op::If(_) | Op::Loop(_) | Op::Size(_) => !is_leaf(node),
+            Op::Input | Op::Weight(_) | Op::Result(_) => false,
         }
-        let (mut renamed, mut kept) = (Vec::with_capacity(live.len()), 0);
-        self.nodes.retain_mut(|node| {
-            let stays = live[renamed.len()];
-            renamed.push(Value(kept));
-            kept += u32::from(stays);
-            node.args.iter_mut().for_each(|arg| *arg = renamed[arg.index()]);
-            stays
-        });
-        self.inputs.values_mut().chain(self.outputs.values_mut()).for_each(|value| *value = renamed[value.index()]);
     }
 }
 

@@ -18,7 +18,7 @@ pub fn infer(prim: &Prim, args: &[Type], guards: &mut Vec<Guard>) -> Result<Type
         }
         Ok(Type { dtype, shape })
     };
-    checked().map_err(|cause: Error| error!("{}({}): {}", prim.name(), args.iter().format(", "), cause.cause()))
+    checked().map_err(|cause: Error| cause.context(format_args!("{}({})", prim.name(), args.iter().format(", "))))
 }
 
 /// Demands a guard: an error if it is false, nothing if it is true, and a run-time check otherwise.
@@ -26,7 +26,7 @@ pub(super) fn require(guard: Guard, guards: &mut Vec<Guard>, cause: impl FnOnce(
     guard.sides().into_iter().try_for_each(check_overflow)?;
     match guard.holds() {
         Some(true) => {}
-        Some(false) => return Err(Error::new(cause())),
+        Some(false) => return Err(Error::new(cause()).of_sizes()),
         None => guards.push(guard),
     }
     Ok(())

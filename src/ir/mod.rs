@@ -5,35 +5,52 @@
 
 mod attr;
 mod bind;
+mod bound;
+mod branch;
 mod builder;
 mod composite;
+mod computed;
 pub(crate) mod eval;
+mod excerpt;
 mod expr;
+mod flow;
 mod fold;
-mod fractions;
 mod graph;
 mod infer;
 mod manual;
 mod placeholder;
 mod prim;
+mod prune;
+mod region;
+mod repeat;
 mod replay;
 mod sizes;
 mod spelling;
+mod symbols;
 mod trace;
 mod verify;
+mod verify_flow;
 mod walk;
 
 pub(crate) use attr::keywords;
 pub use attr::{Attr, AttrValue};
 pub use bind::Sizes;
+pub use bound::BoundNode;
 pub use builder::{Builder, Keep};
 pub use composite::{Args, Composite, Declaration, Gradient, OperandKey, Pullback, Values};
 pub use eval::eval;
+pub(crate) use excerpt::Excerpt;
 pub use expr::{Expr, Operand, concat, einsum, select, stack};
+pub(crate) use flow::MAX_NESTING;
+pub use flow::{If, Loop};
 pub use graph::{Call, Graph, Metadata, Node, Op, Origin, Role, Source, Type, Value, Weight};
 pub use manual::{Entry, PRIMITIVES};
 pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan, Unary};
-pub use walk::BoundNode;
+pub(crate) use repeat::Changing;
+pub use repeat::{Repeat, Step};
+pub(crate) use replay::Site;
+pub(crate) use symbols::Symbols;
+pub use walk::Readable;
 pub(crate) use walk::Run;
 pub(crate) use {
     fold::{does_nothing, joined_move, reshapes_only_ones},

@@ -1,19 +1,202 @@
 //! The loop that every pass shares: build a graph again, node by node, changing some.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Args, Builder, Expr, Graph, Node, Op, Role, Type, Value, Values};
-use crate::error::{Result, ensure, error};
-use crate::shape::{Bindings, Dim};
+use super::{Args, Builder, Call, Changing, Expr, Graph, Loop, Node, Op, Origin, Repeat, Role, Type, Value, Values};
+use crate::error::{Result, ensure};
+use crate::shape::{Bindings, Dim, Guard, Symbol};
 use crate::values;
 
+/// A node on its way into the new graph, in the symbols of that graph.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    /// Its place in the old graph. A node of a region has none.
+    pub value: Option<Value>,
+    pub node: &'a Node,
+    /// The types of its results.
+    pub types: &'a [Type],
+    /// Whether results may spell their sizes in another way than `types` does.
+    is_renamed: bool,
+}
+
 /// A pass's answer for one node, given its operands in the new graph: its results, or `None` to copy it.
-pub type Rewrite<'a, 'g> = dyn FnMut(Value, &Node, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
+/// A branch or a loop that is copied has the nodes of its regions offered in turn. A `size` node is always copied.
+pub type Rewrite<'a, 'g> = dyn FnMut(Site, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
+
+struct Replay<'a, 'r, 'g> {
+    builder: &'g Builder,
+    rewrite: &'a mut Rewrite<'r, 'g>,
+    /// The symbols of the old graph that stand for something else in the new one.
+    renamed: FxHashMap<&'static Symbol, Dim>,
+}
+
+impl<'g> Replay<'_, '_, 'g> {
+    fn size(&self, old: Dim) -> Dim {
+        old.substitute(&|symbol| self.renamed.get(symbol).copied())
+    }
+
+    fn ty(&self, old: Type) -> Type {
+        if self.renamed.is_empty() { old } else { Type::new(old.dtype, old.shape.map(|dim| self.size(dim))) }
+    }
+
+    fn rename(&mut self, symbol: &'static Symbol, size: Dim) {
+        if size.symbol() == Some(symbol) {
+            self.renamed.remove(symbol);
+        } else {
+            self.renamed.insert(symbol, size);
+        }
+    }
+
+    /// Renames each of these symbols to the new size at its place, and gives the values the sizes that the old graph spelt.
+    fn meet(&mut self, symbols: &[&'static Symbol], old: &[Type], new: &mut [Expr<'g>]) {
+        let axes = old.iter().zip(&*new).flat_map(|(old, new)| old.shape.dims().iter().zip(new.shape().dims()));
+        let met = axes.filter_map(|(old, &new)| Some((old.symbol().filter(|symbol| symbols.contains(symbol))?, new)));
+        met.unique_by(|&(symbol, _)| symbol).for_each(|(symbol, size)| self.rename(symbol, size));
+        for (&old, new) in old.iter().zip(new) {
+            let due = self.ty(old).shape;
+            if new.shape() != due {
+                *new = new.assume_shape(due);
+            }
+        }
+    }
+
+    fn require(&self, guards: impl Iterator<Item = (Guard, Origin)>) -> Result<()> {
+        for (guard, origin) in guards {
+            let cause = || {
+                let values = guard.symbols().unique().filter_map(|symbol| Some((symbol, self.renamed.get(symbol)?)));
+                let values = values.map(|(symbol, size)| format!("{symbol} = {size}")).join(", ");
+                if values.is_empty() {
+                    format!("{guard} does not hold")
+                } else {
+                    format!("{guard} does not hold with {values}")
+                }
+            };
+            self.builder.set_origin(origin);
+            let checked = self.builder.require(guard.map(|dim| self.size(dim)), cause);
+            checked.map_err(|error| self.builder.blame(error))?;
+        }
+        Ok(())
+    }
+
+    /// Builds a region's nodes on these inputs, and gives its outputs.
+    fn region(&mut self, region: &Graph, inputs: &[Expr<'g>]) -> Result<Values<'g>> {
+        let origin = self.builder.origin();
+        let mut inputs: Values = inputs.into();
+        self.meet(&region.varying, &region.inputs.values().map(|&input| region[input].ty).collect_vec(), &mut inputs);
+        self.require(region.entry_guards())?;
+        let images = self.nodes(region, Some(&inputs))?;
+        self.builder.set_origin(origin);
+        Ok(region.outputs.values().map(|output| images[output.index()]).collect())
+    }
+
+    fn nodes(&mut self, graph: &Graph, region_inputs: Option<&[Expr<'g>]>) -> Result<Vec<Expr<'g>>> {
+        let builder = self.builder;
+        let mut inputs = region_inputs.into_iter().flatten();
+        let mut images: Vec<Expr> = Vec::with_capacity(graph.nodes.len());
+        for (value, node) in graph.iter().filter(|(_, node)| node.results() > 0) {
+            if let (Op::Input, Some(_)) = (&node.op, region_inputs) {
+                images.extend(inputs.next());
+                continue;
+            }
+            builder.set_origin(node.origin);
+            let args: Values = node.args.iter().map(|arg| images[arg.index()]).collect();
+            let results = self.node(graph, value, region_inputs.is_none(), &args);
+            images.extend(results.map_err(|error| builder.blame(error))?);
+            assert_eq!(images.len(), value.index() + node.results(), "a pass keeps the number of a node's results");
+            builder.status()?;
+            if !node.op.sizes().is_empty() {
+                self.require(graph.guards_after(value))?;
+            }
+        }
+        Ok(images)
+    }
+
+    fn node(&mut self, graph: &Graph, value: Value, is_outermost: bool, args: &[Expr<'g>]) -> Result<Values<'g>> {
+        let old = &graph[value];
+        let sizes = old.op.sizes();
+        let old_types: SmallVec<[Type; 3]> = graph.results(value).map(|result| graph[result].ty).collect();
+        let is_renamed = !(self.renamed.is_empty() && sizes.is_empty());
+        if !sizes.is_empty() {
+            self.builder.suggest_names(sizes.iter().map(|symbol| symbol.name().to_owned()));
+        }
+        let (node, types) = match is_renamed {
+            true => (Cow::Owned(self.renamed_node(old)?), old_types.iter().map(|&ty| self.ty(ty)).collect()),
+            false => (Cow::Borrowed(old), old_types.clone()),
+        };
+        let site = Site { value: is_outermost.then_some(value), node: &node, types: &types, is_renamed };
+        let answer = if let Op::Size(_) = old.op { None } else { (self.rewrite)(site, args)? };
+        let mut results = match answer {
+            Some(results) => results,
+            None => self.copy(graph, value, site, args)?,
+        };
+        if is_renamed || old.op.is_flow() {
+            self.builder.suggest_names([]);
+            self.builder.status()?;
+            self.meet(sizes, &old_types, &mut results);
+        }
+        Ok(results)
+    }
+
+    fn renamed_node(&self, old: &Node) -> Result<Node> {
+        let size = |dim| self.size(dim);
+        let op = match &old.op {
+            Op::Prim(prim) => Op::Prim(prim.map_dims(size)),
+            Op::Call(call) => Op::Call(Arc::new(Call { op: call.map_dims(size)?, ..(**call).clone() })),
+            Op::Input | Op::Weight(_) | Op::If(_) | Op::Loop(_) | Op::Size(_) | Op::Result(_) => old.op.clone(),
+        };
+        Ok(Node { op, args: old.args.clone(), ty: self.ty(old.ty), origin: old.origin })
+    }
+
+    fn copy(&mut self, graph: &Graph, value: Value, site: Site, args: &[Expr<'g>]) -> Result<Values<'g>> {
+        let builder = self.builder;
+        Ok(match &site.node.op {
+            Op::Input => values![builder.input(graph.input_name(value).expect("an input has a name"), site.node.ty)],
+            Op::Weight(weight) => values![builder.add_weight(weight.clone())],
+            Op::Prim(prim) if site.is_renamed => values![builder.apply(prim.clone(), args)],
+            Op::Prim(prim) => values![builder.apply_typed(prim.clone(), args, site.node.ty)],
+            Op::Call(call) if call.sizes.is_empty() => builder.push_call(call.clone(), args, site.types),
+            Op::Call(call) => {
+                let sizes =
+                    call.sizes.iter().map(|symbol| builder.fresh_symbol(symbol.name(), Symbol::Size)).collect_vec();
+                call.sizes.iter().zip(&sizes).for_each(|(old, &new)| self.rename(old, new.into()));
+                let types = graph.results(value).map(|result| self.ty(graph[result].ty)).collect_vec();
+                builder.push_call(Arc::new(Call { sizes, ..(**call).clone() }), args, &types)
+            }
+            Op::If(choice) => {
+                builder.branch(args[0], |taken| self.region(&choice.branches[usize::from(!taken)], &args[1..]))?
+            }
+            Op::Loop(repeat) => self.copy_loop(repeat, args)?,
+            Op::Size(symbol) => {
+                let kind = if let Symbol::Signed(_) = symbol { Symbol::Signed } else { Symbol::Size };
+                self.rename(symbol, args[0].to_symbol(symbol.name(), kind));
+                values![args[0]]
+            }
+            Op::Result(_) => unreachable!("a node gives all of its results"),
+        })
+    }
+
+    fn copy_loop(&mut self, old: &Loop, args: &[Expr<'g>]) -> Result<Values<'g>> {
+        let Loop { conditional, reverse, ref body, .. } = *old;
+        let (carried, rest) = args.split_at(old.carried);
+        let (sliced, captured) = rest.split_at(old.sliced);
+        let name =
+            |dim: &Dim| dim.symbol().filter(|symbol| body.varying.contains(symbol)).map(|symbol| symbol.name().into());
+        let names = |position: usize| body[body.input_at(1 + position)].ty.shape.iter().map(name).collect();
+        let changing: Changing = (0..old.carried).map(names).collect();
+        let repeat = Repeat { steps: old.steps.map(|steps| self.size(steps)), conditional, reverse, carried, sliced };
+        self.builder.repeat_with(repeat, &changing, |step| {
+            self.region(body, &[&[step.index], step.carried, step.slices, captured].concat())
+        })
+    }
+}
 
 impl Builder {
-    /// A builder that starts with a graph's sources, guards and metadata.
+    /// A builder that starts with a graph's sources, metadata and entry guards.
     pub(crate) fn continuing(graph: &Graph) -> Self {
         let builder = Self::new();
         let mut state = builder.state.borrow_mut();
@@ -22,30 +205,32 @@ impl Builder {
         state.graph.elements = graph.elements.clone();
         state.graph.metadata = graph.metadata.clone();
         state.graph.fitted = graph.fitted;
+        state.graph.is_region = graph.is_region;
+        state.graph.varying = graph.varying.clone();
         state.graph.nodes.reserve(2 * graph.nodes.len());
         drop(state);
+        graph.inputs.values().for_each(|&input| builder.reserve_names(graph[input].ty));
+        if graph.is_region {
+            builder.reserve_outer_names(graph);
+        }
         builder
+    }
+
+    /// For a pass that adds the nodes that compute sizes as they are, and does not replay.
+    pub(crate) fn keep_later_guards(&self, graph: &Graph) {
+        self.state.borrow_mut().graph.guards.extend(graph.later_guards.values().flatten().copied());
     }
 
     /// Builds a graph's nodes again, and returns what each of its values became.
     pub(crate) fn replay<'g>(&'g self, graph: &Graph, rewrite: &mut Rewrite<'_, 'g>) -> Result<Vec<Expr<'g>>> {
-        let mut images: Vec<Expr> = Vec::with_capacity(graph.nodes.len());
-        for (value, node) in graph.iter().filter(|(_, node)| node.results() > 0) {
-            self.set_origin(node.origin);
-            let args: Values = node.args.iter().map(|arg| images[arg.index()]).collect();
-            match (rewrite(value, node, &args).map_err(|error| self.blame(error))?, &node.op) {
-                (Some(results), _) => images.extend(results),
-                (None, Op::Prim(prim)) => images.push(self.apply_typed(prim.clone(), &args, node.ty)),
-                (None, Op::Weight(weight)) => images.push(self.add_weight(weight.clone())),
-                (None, Op::Call(call)) => {
-                    images.extend(self.push_call(call.clone(), &args, &graph.result_types(value)))
-                }
-                (None, _) => images.push(self.input(graph.input_name(value).expect("an input has a name"), node.ty)),
-            }
-            assert_eq!(images.len(), value.index() + node.results(), "a pass keeps the number of a node's results");
-            self.status()?;
-        }
-        Ok(images)
+        Replay { builder: self, rewrite, renamed: FxHashMap::default() }.nodes(graph, None)
+    }
+
+    /// Builds a region's nodes and guards here, on these inputs, and returns its outputs. The symbols that it holds from
+    /// around it must be this builder's.
+    pub(crate) fn inline<'g>(&'g self, region: &Graph, inputs: &[Expr<'g>]) -> Result<Values<'g>> {
+        region.metadata.iter().for_each(|(key, value)| self.set_metadata(key, value));
+        Replay { builder: self, rewrite: &mut |_, _| Ok(None), renamed: FxHashMap::default() }.region(region, inputs)
     }
 
     /// Finishes with the outputs of the graph that was replayed.
@@ -55,18 +240,18 @@ impl Builder {
 }
 
 impl Graph {
-    /// The graph with some nodes replaced. The rule is given each node but the inputs, with its operands in the new
-    /// graph, and returns results of the node's types, or `None` to keep it.
+    /// The graph with some nodes replaced. The rule is given each node but the inputs and the `size` nodes, in regions
+    /// too, with its operands in the new graph. It returns results of the node's types, or `None` to keep it.
     pub(crate) fn rewrite(
         &self,
         mut rule: impl for<'g> FnMut(&Node, Args<'_, 'g>) -> Result<Option<Values<'g>>>,
     ) -> Result<Self> {
         let builder = Builder::continuing(self);
-        let images = builder.replay(self, &mut |value, node, args| {
+        let images = builder.replay(self, &mut |Site { node, types, is_renamed, .. }, args| {
             let operands: SmallVec<[Option<Expr>; 4]> = match &node.op {
                 Op::Input => return Ok(None),
                 Op::Call(call) => call.spread(args.iter().copied()).into(),
-                Op::Weight(_) | Op::Prim(_) | Op::Result(_) => args.iter().copied().map(Some).collect(),
+                _ => args.iter().copied().map(Some).collect(),
             };
             let args = match &node.op {
                 Op::Call(call) => Args::of(&*call.op, &builder, &operands),
@@ -78,14 +263,15 @@ impl Graph {
                 results.iter().all(|result| std::ptr::eq(result.builder(), &builder)),
                 "a result is of another graph"
             );
-            let expected = || self.nodes[value.index()..][..node.results()].iter().map(|result| result.ty);
-            let found = || results.iter().map(|result| result.ty());
+            let fits = |(result, due): (&Expr, &Type)| {
+                result.ty() == *due || is_renamed && result.dtype() == due.dtype && result.rank() == due.shape.rank()
+            };
             ensure!(
-                found().eq(expected()),
+                results.len() == types.len() && results.iter().zip(types).all(fits),
                 "the rule for {} must give {}, but it gives {}",
                 node.op_name(),
-                expected().format(", "),
-                found().format(", ")
+                types.iter().format(", "),
+                results.iter().map(|result| result.ty()).format(", ")
             );
             Ok(Some(results))
         })?;
@@ -94,25 +280,19 @@ impl Graph {
 
     /// The same graph with some symbols fixed.
     pub(crate) fn specialize(&self, bindings: &Bindings) -> Result<Self> {
-        let fix = |dim: Dim| bindings.apply(dim);
         let builder = Builder::continuing(self);
         builder.state.borrow_mut().graph.guards.clear();
-        for (guard, origin) in self.guards() {
-            builder.set_origin(origin);
-            let checked = builder.require(guard.map(fix), || format!("{guard} does not hold with {bindings}"));
-            checked.map_err(|error| builder.blame(error))?;
-        }
-        let images = builder.replay(self, &mut |value, node, args| {
-            Ok(match &node.op {
-                Op::Input => {
-                    let name = self.input_name(value).ok_or_else(|| error!("an input has no name"))?;
-                    Some(values![builder.input(name, Type::new(node.ty.dtype, node.ty.shape.map(fix)))])
-                }
-                Op::Prim(prim) => Some(values![builder.apply(prim.map_dims(fix), args)]),
-                Op::Call(call) => Some(builder.call_shared(call.map_dims(fix)?, &call.spread(args.iter().copied()))?),
-                Op::Weight(_) | Op::Result(_) => None,
-            })
-        })?;
+        let mut replay = Replay {
+            builder: &builder,
+            // A composite may refuse sizes that it now knows.
+            rewrite: &mut |site, args| match &site.node.op {
+                Op::Call(call) => builder.call_shared(call.op.clone(), &call.spread(args.iter().copied())).map(Some),
+                _ => Ok(None),
+            },
+            renamed: bindings.iter().map(|(symbol, value)| (symbol, value.into())).collect(),
+        };
+        replay.require(self.entry_guards())?;
+        let images = replay.nodes(self, None)?;
         builder.finish_like(self, &images)
     }
 
@@ -125,7 +305,8 @@ impl Graph {
         for (leaf, name) in inputs.chain(weights.map(|(leaf, weight)| (leaf, &weight.name))) {
             leaves.insert(leaf, builder.input(name, self[leaf].ty));
         }
-        let images = builder.replay(self, &mut |value, _, _| Ok(leaves.get(&value).map(|&input| values![input])))?;
+        let images = builder
+            .replay(self, &mut |site, _| Ok(site.value.and_then(|value| Some(values![*leaves.get(&value)?]))))?;
         builder.finish_like(self, &images)
     }
 }

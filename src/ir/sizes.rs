@@ -1,6 +1,7 @@
 //! Reading a value while the graph is built: as a constant, or as the sizes that a small integer tensor holds.
 //!
 //! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
+//! Floats round, so nothing is followed through them.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -8,7 +9,6 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
-use super::fractions::{self, Fraction};
 use super::{Binary, Bitwise, Builder, Compare, Expr, Node, Op, Prim, Reduce, Role, Type, Unary, Value, eval};
 use crate::shape::{Dim, Shape, Symbol};
 use crate::tensor::{DType, Element, Scalar, Tensor};
@@ -27,16 +27,20 @@ pub(super) struct Depends {
     varies: bool,
     /// Inputs, random numbers, and whatever a composite gives.
     data: bool,
+    /// A region that has ended, so that it cannot be used.
+    pub is_closed: bool,
 }
 
 impl Depends {
     pub(super) fn of(op: &Op, operands: impl Iterator<Item = Self> + Clone) -> Self {
         let any = |has: fn(Self) -> bool| operands.clone().any(has);
-        let data = any(|own| own.data) || matches!(op, Op::Input | Op::Call(_) | Op::Prim(Prim::Random { .. }));
+        let is_opaque = matches!(op, Op::Input | Op::Call(_) | Op::If(_) | Op::Loop(_) | Op::Prim(Prim::Random { .. }));
+        let data = is_opaque || any(|own| own.data);
         Self {
             trainable: any(|own| own.trainable) || matches!(op, Op::Weight(weight) if weight.role == Role::Trainable),
             varies: data || any(|own| own.varies) || matches!(op, Op::Prim(prim) if !prim.is_static()),
             data,
+            is_closed: any(|own| own.is_closed),
         }
     }
 }
@@ -56,7 +60,7 @@ impl Expr<'_> {
         }
         let (builder, mut tensors) = (self.builder(), FxHashMap::<Value, Tensor>::default());
         let known = |value: Value| builder.state.borrow().known_constants.get(&value).cloned();
-        let needed = builder.cone(self.value(), |value, _| known(value).is_none());
+        let needed = builder.ancestors(self.value(), |value, _| known(value).is_none());
         for &value in &needed {
             let graph = builder.graph();
             let node = &graph[value];
@@ -86,25 +90,20 @@ impl Expr<'_> {
         if self.dtype().is_float() { None } else { self.followed() }
     }
 
-    /// The same for any dtype, with each element as a numerator and a denominator.
-    pub(crate) fn fractions(self) -> Option<Vec<Fraction>> {
-        Some(fractions::unpack(self.dtype(), self.followed()?))
-    }
-
     /// The dynamic sizes whose values would make it a constant. `None` if it depends on data.
     pub(crate) fn deciding_sizes(self) -> Option<Vec<String>> {
         if self.depends().data {
             return None;
         }
         let (builder, symbols) = (self.builder(), RefCell::new(IndexSet::new()));
-        for value in builder.cone(self.value(), |value, _| Expr::new(builder, value).depends().varies) {
+        for value in builder.ancestors(self.value(), |value, _| Expr::new(builder, value).depends().varies) {
             let note = |size: Dim| {
                 symbols.borrow_mut().extend(size.symbols());
                 size
             };
             drop(builder.graph()[value].prim().map(|prim| prim.map_dims(note)));
         }
-        let name = |symbol: &Symbol| matches!(symbol, Symbol::Size(_)).then(|| symbol.name().to_owned());
+        let name = |symbol: &Symbol| (!matches!(symbol, Symbol::Element(..))).then(|| symbol.name().to_owned());
         symbols.into_inner().into_iter().map(name).collect()
     }
 
@@ -124,9 +123,10 @@ impl Expr<'_> {
         let builder = self.builder();
         let unsettled = |value: Value, node: &Node| {
             let state = builder.state.borrow();
-            is_followed(node.ty) && state.depends[value.index()].varies && !state.known_sizes.contains_key(&value)
+            let is_open = is_followed(node.ty) && !node.ty.dtype.is_float() && node.prim().is_some();
+            is_open && state.depends[value.index()].varies && !state.known_sizes.contains_key(&value)
         };
-        for value in builder.cone(self.value(), unsettled) {
+        for value in builder.ancestors(self.value(), unsettled) {
             if !builder.state.borrow().known_sizes.contains_key(&value) {
                 let sizes = builder.settle(value);
                 builder.state.borrow_mut().known_sizes.insert(value, sizes);
@@ -150,7 +150,7 @@ impl Builder {
     /// Arithmetic on sizes and constants gives sizes, so it needs no nodes.
     pub(super) fn fold_sizes<'g>(&'g self, prim: &Prim, args: &[Expr<'g>], ty: Type) -> Option<Expr<'g>> {
         let operands: Vec<_> = args.iter().map(|arg| Some((arg.ty(), arg.sizes()?))).collect::<Option<_>>()?;
-        let values = follow(prim, &operands, ty).filter(|_| !ty.dtype.is_float())?;
+        let values = sizes_of(prim, &operands, ty)?;
         // A larger result is better computed than spelt out.
         let modest = values.len() <= operands.iter().map(|(_, sizes)| sizes.len()).sum();
         (modest && (ty.dtype == DType::I64 || values.is_static()))
@@ -158,7 +158,7 @@ impl Builder {
     }
 
     /// A value and what it is computed from, in order, going no further than the nodes that `opens` accepts.
-    fn cone(&self, root: Value, opens: impl Fn(Value, &Node) -> bool) -> Vec<Value> {
+    pub(super) fn ancestors(&self, root: Value, opens: impl Fn(Value, &Node) -> bool) -> Vec<Value> {
         let graph = self.graph();
         let (mut seen, mut pending) = (std::collections::BTreeSet::from([root]), vec![root]);
         while let Some(value) = pending.pop() {
@@ -172,35 +172,29 @@ impl Builder {
     /// The sizes of a value whose operands are settled.
     fn settle(&self, value: Value) -> Option<Shape> {
         let node = self.graph()[value].clone();
-        if !is_followed(node.ty) {
+        if !is_followed(node.ty) || node.ty.dtype.is_float() {
             return None;
         }
         if let Some(tensor) = Expr::new(self, value).constant() {
-            if tensor.dtype().is_float() {
-                return fractions::of_constant(&tensor);
-            }
             return tensor.scalars().map(|value| i64::try_from(i128::from(value)).ok()).collect();
         }
         if let Op::Input = node.op {
-            let name = self.graph().inputs.iter().find(|(_, input)| **input == value)?.0.clone();
+            let name = self.graph().input_name(value).filter(|_| !self.graph().is_region)?.to_owned();
             let count = node.ty.shape.numel().known().filter(|_| node.ty.dtype.is_integer())?;
             return Some((0..count as usize).map(|index| self.element(&name, index)).collect());
         }
         let state = self.state.borrow();
         let operand = |&arg: &Value| Some((state.graph[arg].ty, (*state.known_sizes.get(&arg)?)?));
-        follow(node.prim()?, &node.args.iter().map(operand).collect::<Option<Vec<_>>>()?, node.ty)
+        sizes_of(node.prim()?, &node.args.iter().map(operand).collect::<Option<Vec<_>>>()?, node.ty)
     }
 }
 
-fn is_followed(ty: Type) -> bool {
+pub(super) fn is_followed(ty: Type) -> bool {
     ty.shape.is_static() && ty.shape.numel().surely_at_most(MAX_FOLLOWED)
 }
 
 /// The sizes that a primitive gives, from each operand's shape and sizes.
-fn follow(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
-    if is_followed(ty) && (ty.dtype.is_float() || operands.iter().any(|(ty, _)| ty.dtype.is_float())) {
-        return follow_floats(prim, operands, ty).filter(|sizes| sizes.iter().all(|size| !size.overflowed()));
-    }
+pub(super) fn sizes_of(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
     // Arithmetic in a narrower type wraps within the range that sizes really take.
     let wide = ty.dtype == DType::Bool || matches!(ty.dtype, DType::I32 | DType::I64);
     if !is_followed(ty) || !wide {
@@ -210,49 +204,26 @@ fn follow(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
         Prim::Dim { values, .. } => values,
         _ if prim.is_elementwise() => {
             let at = |index| operands.iter().map(|(_, sizes)| sizes[index]).collect::<Vec<_>>();
-            (0..operands[0].1.len()).map(|index| follow_element(prim, &at(index), ty.dtype)).collect::<Option<_>>()?
+            (0..operands[0].1.len()).map(|index| size_of_element(prim, &at(index), ty.dtype)).collect::<Option<_>>()?
         }
         Prim::Reduce { op, ref axes } if axes.len() == operands[0].0.shape.rank() && !operands[0].1.is_empty() => {
             let mut sizes = operands[0].1.iter().copied();
             let first = sizes.next()?;
-            [sizes.try_fold(first, |a, b| follow_element(&Prim::Binary(Reduce::binary(op)), &[a, b], ty.dtype))?].into()
+            [sizes.try_fold(first, |a, b| size_of_element(&Prim::Binary(Reduce::binary(op)), &[a, b], ty.dtype))?]
+                .into()
         }
         Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Pad { .. } => {
-            follow_move(prim, operands, None, ty)?
+            moved_sizes(prim, operands, None, ty)?
         }
-        Prim::Concat { .. } | Prim::Reverse(_) => follow_move(prim, operands, None, ty)?,
-        Prim::Gather { .. } | Prim::Scatter { combine: None, .. } => follow_move(prim, operands, Some(1), ty)?,
+        Prim::Concat { .. } | Prim::Reverse(_) => moved_sizes(prim, operands, None, ty)?,
+        Prim::Gather { .. } | Prim::Scatter { combine: None, .. } => moved_sizes(prim, operands, Some(1), ty)?,
         _ => return None,
     };
     sizes.iter().all(|size| !size.overflowed()).then_some(sizes)
 }
 
-fn follow_floats(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Option<Shape> {
-    let unpacked: Vec<_> = operands.iter().map(|&(ty, sizes)| fractions::unpack(ty.dtype, sizes)).collect();
-    if prim.is_elementwise() {
-        let at = |index| unpacked.iter().map(|fractions| fractions[index]).collect::<Vec<_>>();
-        let results = (0..unpacked[0].len()).map(|index| fractions::follow_element(prim, &at(index), ty.dtype));
-        let results: Vec<_> = results.collect::<Option<_>>()?;
-        return Some(if ty.dtype.is_float() {
-            fractions::pack(&results)
-        } else {
-            results.iter().map(|[p, _]| p).collect()
-        });
-    }
-    // A move takes the numerators and the denominators the same way, and leaves its indices as they are.
-    let moved = |part: usize| {
-        let half = |(&(ty, sizes), fractions): (&(Type, Shape), &Vec<Fraction>)| match ty.dtype.is_float() {
-            true => (Type { dtype: DType::I64, ..ty }, fractions.iter().map(|fraction| fraction[part]).collect()),
-            false => (ty, sizes),
-        };
-        follow(prim, &operands.iter().zip(&unpacked).map(half).collect::<Vec<_>>(), Type { dtype: DType::I64, ..ty })
-    };
-    let moves = ty.dtype.is_float() && !matches!(prim, Prim::Reduce { .. });
-    moves.then(|| Some(moved(0)?.iter().chain(moved(1)?.dims()).collect()))?
-}
-
 /// Moves the elements' numbers with the plain evaluator, and looks them up. The operand at `indices` is read as it is.
-fn follow_move(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
+fn moved_sizes(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
     let (mut pool, mut tensors) = (Vec::new(), Vec::new());
     for (position, &(Type { shape, .. }, sizes)) in operands.iter().enumerate() {
         let numbers: Vec<i64> = match indices == Some(position) {
@@ -266,7 +237,7 @@ fn follow_move(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, 
     Some(moved.scalars().map(|number| pool[i64::from_scalar(number) as usize]).collect())
 }
 
-fn follow_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
+fn size_of_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
     let differs =
         |a: Dim, b: Dim| a.equals(b).map_or_else(|| a.less_than(b) + b.less_than(a), |same| i64::from(!same).into());
     // Division of sizes rounds down, and that of tensors toward zero.

@@ -6,7 +6,7 @@ use super::{Program, RunOptions};
 use crate::check::{self, AgainstOptions};
 use crate::error::Result;
 use crate::format::text::Listing;
-use crate::ir::{Args, BoundNode, Graph, Node, Run, Value, Values};
+use crate::ir::{Args, BoundNode, Graph, Node, Readable, Run, Value, Values};
 use crate::process::StandardFloatMode;
 use crate::tensor::Tensors;
 
@@ -41,6 +41,7 @@ impl Program {
     /// Runs it as it is on your own kernels, whose values may be of any type, and returns the outputs by name.
     ///
     /// `kernels` gets each node in order, with its operands. An input or a weight comes as the primitive `const`.
+    /// Branches and loops need no kernel: the nodes in them come as they run.
     ///
     /// ```
     /// use unfuse::{Program, Tensor, Tensors};
@@ -51,7 +52,7 @@ impl Program {
     /// assert_eq!(outputs["y"].as_slice::<f32>(), [0.0, 40.0]);
     /// # Ok::<(), unfuse::Error>(())
     /// ```
-    pub fn interpret<T: Clone>(
+    pub fn interpret<T: Readable>(
         &self,
         inputs: &Tensors,
         kernels: impl FnMut(&BoundNode, &[T]) -> Result<Vec<T>>,
@@ -60,7 +61,7 @@ impl Program {
     }
 
     /// As [`Self::interpret`], with the seed of these options.
-    pub fn interpret_with<T: Clone>(
+    pub fn interpret_with<T: Readable>(
         &self,
         inputs: &Tensors,
         options: RunOptions,
@@ -76,8 +77,8 @@ impl Program {
 
     /// Builds it again, and replaces the nodes for which `rule` returns results. Those must have the node's types.
     ///
-    /// The rule gets each node but the inputs, in order, with its operands in the new graph. It is not asked about what
-    /// it builds.
+    /// The rule gets each node but the inputs and the `size` nodes, in order, with its operands in the new graph. After a
+    /// branch or a loop that it keeps, it gets the nodes in that. It is not asked about what it builds.
     ///
     /// ```
     /// use unfuse::graph::{Prim, Unary};

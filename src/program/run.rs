@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Program;
 use crate::check::Reference;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::exec::{Executable, ShouldStop};
 use crate::ir::{Graph, Op};
 use crate::process::{StandardFloatMode, fork};
@@ -67,7 +67,7 @@ impl Program {
     /// As [`Self::call`], but fails with "the run was interrupted" once `should_stop` says so.
     ///
     /// The calling thread asks before each of its tasks, which may be every microsecond. It does not ask while it
-    /// lowers and plans, or on the fused kernels. The program can be run again afterwards.
+    /// lowers and plans, and on the fused kernels only between the steps of a loop. The program can be run again afterwards.
     ///
     /// ```
     /// use std::time::{Duration, Instant};
@@ -87,7 +87,10 @@ impl Program {
         let _mode = StandardFloatMode::enter();
         let seed = options.seed_of_run();
         match options.fused {
-            true => Reference { seed, ..Reference::default() }.run(&self.graph, inputs),
+            true => Reference { seed, ..Reference::default() }.run_until(&self.graph, inputs, &|| {
+                ensure!(!should_stop(), "the run was interrupted");
+                Ok(())
+            }),
             false => self
                 .with_executable(inputs, |executable| executable.run_until(inputs, seed, options.threads, should_stop)),
         }
@@ -127,6 +130,6 @@ impl Program {
 }
 
 fn compile(graph: Arc<Graph>) -> Result<Executable> {
-    let lowered = graph.nodes().iter().all(|node| !matches!(node.op, Op::Call(_)));
+    let lowered = graph.all_nodes().all(|node| !matches!(node.op, Op::Call(_)));
     Ok(Executable::new(if lowered { graph } else { Arc::new(simplify::simplify(&decomp::decompose(&graph, &[])?)?) }))
 }

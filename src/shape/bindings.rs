@@ -53,6 +53,19 @@ impl Bindings {
         self.values.push((symbol, value));
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&'static Symbol, i64)> {
+        self.values.iter().copied()
+    }
+
+    /// Those of these symbols alone.
+    pub fn restricted(&self, symbols: impl Iterator<Item = &'static Symbol>) -> Self {
+        let mut restricted = Self::default();
+        for (symbol, value) in symbols.filter_map(|symbol| Some((symbol, self.get(symbol)?))) {
+            restricted.bind(symbol, value);
+        }
+        restricted
+    }
+
     /// The size with every bound symbol replaced.
     pub fn apply(&self, dim: Dim) -> Dim {
         match dim.atom() {

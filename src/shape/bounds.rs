@@ -39,7 +39,7 @@ impl Bounds {
             Atom::Symbol(Symbol::Size(_)) => Self(0, MAX_SIZE.into()),
             // It equals one of its parts, and a part may be any integer.
             Atom::Broadcast(ref parts) => parts.iter().map(|part| part.bounds()).fold(Self(1, 1), Self::hull),
-            Atom::Symbol(Symbol::Element(..)) | Atom::Overflow => Self::ANY,
+            Atom::Symbol(Symbol::Signed(_) | Symbol::Element(..)) | Atom::Overflow => Self::ANY,
             Atom::Min(a, b) => Self(a.bounds().0.min(b.bounds().0), a.bounds().1.min(b.bounds().1)),
             Atom::Max(a, b) => Self(a.bounds().0.max(b.bounds().0), a.bounds().1.max(b.bounds().1)),
             Atom::Div(a, b) => match (a.bounds(), b.bounds()) {

@@ -64,8 +64,10 @@ pub enum Atom {
 /// An integer that is unknown until the graph runs.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Symbol {
-    /// A named size of an input's axis: 0 or more.
+    /// A named size, 0 or more: of an input's axis, or computed by a node.
     Size(String),
+    /// An integer that a node computes, and that may be negative.
+    Signed(String),
     /// An element of an integer input, by the input's name and the flat index. It may be negative.
     Element(String, usize),
 }
@@ -73,7 +75,7 @@ pub enum Symbol {
 impl Symbol {
     /// The name of the size, or of the input that holds the element.
     pub fn name(&self) -> &str {
-        let (Self::Size(name) | Self::Element(name, _)) = self;
+        let (Self::Size(name) | Self::Signed(name) | Self::Element(name, _)) = self;
         name
     }
 }
@@ -106,7 +108,7 @@ impl Dim {
     pub(crate) fn require_known(self, what: &str) -> Result<i64> {
         self.known().ok_or_else(|| {
             let names = self.symbols().into_iter().filter_map(|symbol| match symbol {
-                Symbol::Size(name) => Some(name.clone()),
+                Symbol::Size(name) | Symbol::Signed(name) => Some(name.clone()),
                 Symbol::Element(..) => None,
             });
             Error::new(format_args!("{what} must be known while lowering, but it is {self}")).needing(names.collect())
@@ -129,6 +131,11 @@ impl Dim {
             [Term { factors, coefficient: 1 }] if factors.len() == 1 => Some(factors[0].as_ref()),
             _ => None,
         }
+    }
+
+    /// The symbol, if this is one alone.
+    pub fn symbol(self) -> Option<&'static Symbol> {
+        if let Atom::Symbol(symbol) = self.atom()? { Some(symbol) } else { None }
     }
 
     /// Whether computing this size overflowed, or made too long an expression.
@@ -470,6 +477,12 @@ impl From<Atom> for Dim {
 impl From<Symbol> for Dim {
     fn from(symbol: Symbol) -> Self {
         Atom::Symbol(symbol).into()
+    }
+}
+
+impl From<&Symbol> for Dim {
+    fn from(symbol: &Symbol) -> Self {
+        symbol.clone().into()
     }
 }
 

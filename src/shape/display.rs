@@ -80,7 +80,7 @@ impl Display for Atom {
 impl Display for Symbol {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Size(name) => write!(f, "{}", Name(name)),
+            Self::Size(name) | Self::Signed(name) => write!(f, "{}", Name(name)),
             Self::Element(input, index) => write!(f, "{}[{index}]", Name(input)),
         }
     }

@@ -16,6 +16,9 @@ pub enum Guard {
 }
 
 impl Guard {
+    /// It marks a branch whose sizes cannot fit, and so fails a run that takes that branch.
+    pub(crate) const NEVER: Self = Self::Equal(Dim::ZERO, Dim::ONE);
+
     /// Yes, no, or unknown until the graph runs.
     pub fn holds(self) -> Option<bool> {
         match self {

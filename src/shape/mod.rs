@@ -27,7 +27,7 @@ pub use display::Name;
 pub use fraction::simplest_fraction;
 pub use guard::Guard;
 
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, ensure, error};
 use crate::process::fork;
 
 /// The largest size of an axis, and the most elements of a tensor.
@@ -120,7 +120,7 @@ impl Shape {
         let size = |shape: Self, axis: usize| (axis + shape.rank()).checked_sub(rank).map_or(Dim::ONE, |at| shape[at]);
         let joined = (0..rank).map(|axis| match (size(self, axis), size(other, axis)) {
             (Dim::Known(a), Dim::Known(b)) if a != b && a != 1 && b != 1 => {
-                bail!("{self} and {other} do not broadcast: aligned at their last axes, {a} meets {b}")
+                Err(error!("{self} and {other} do not broadcast: aligned at their last axes, {a} meets {b}").of_sizes())
             }
             (a, b) => Ok(a.broadcast(b)),
         });

@@ -2,6 +2,8 @@
 
 use super::egraph::Head;
 use super::extract::Candidate;
+use super::simplify;
+use crate::error::Result;
 use crate::ir::{Builder, Expr, Graph, Op, Prim, Value, Values};
 
 /// Constants and broadcasts cost nothing to keep alive, and read best beside their first use.
@@ -30,13 +32,14 @@ impl<'a, 'g> Emitter<'a, 'g> {
     }
 
     /// Builds every chosen term, and returns these classes.
-    pub fn emit_all(mut self, roots: &[usize]) -> Vec<Expr<'g>> {
+    pub fn emit_all(mut self, roots: &[usize]) -> Result<Vec<Expr<'g>>> {
         for (class, term) in self.chosen.iter().enumerate() {
             if term.as_ref().is_some_and(|term| !is_deferred(term)) {
                 self.emit(class);
             }
         }
-        roots.iter().map(|&root| self.emit(root)).collect()
+        let built = roots.iter().map(|&root| self.emit(root)).collect();
+        self.builder.status().map(|()| built)
     }
 
     /// Builds a class, after the deferred ones that it needs.
@@ -67,7 +70,10 @@ impl<'a, 'g> Emitter<'a, 'g> {
         }
         match &graph[value].op {
             Op::Weight(weight) => builder.add_weight(weight.clone()),
-            Op::Call(call) => builder.push_call(call.clone(), &args, &graph.result_types(value))[0],
+            op @ (Op::Call(_) | Op::If(_) | Op::Loop(_) | Op::Size(_)) => {
+                let simplified = op.map_regions(simplify).inspect_err(|error| builder.fail(error.clone()));
+                builder.push_results(simplified.unwrap_or_else(|_| op.clone()), &args, &graph.result_types(value))[0]
+            }
             Op::Result(position) => Expr::new(builder, Value(args[0].value().0 + *position as u32)),
             Op::Input | Op::Prim(_) => {
                 builder.input(graph.input_name(value).expect("a primitive is no opaque node"), term.ty)

@@ -36,6 +36,7 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
 
 fn simplify_with(graph: &Graph, rules: &[Rule], part: usize) -> Result<Graph> {
     let (builder, count) = (Builder::continuing(graph), graph.nodes().len());
+    builder.keep_later_guards(graph);
     let needed = needed_elsewhere(graph, part);
     let mut images: Vec<Option<Expr>> = vec![None; count];
     for nodes in (0..count).step_by(part).map(|start| start..count.min(start + part)) {
@@ -50,7 +51,7 @@ fn simplify_with(graph: &Graph, rules: &[Rule], part: usize) -> Result<Graph> {
         let roots: Vec<usize> = nodes.filter(|&index| needed[index]).collect();
         let (chosen, classes) =
             extract::extract(part.rewriter.finish(), roots.iter().map(|root| part.own[root - part.start]));
-        let built = Emitter::new(graph, &builder, &chosen, &images).emit_all(&classes);
+        let built = Emitter::new(graph, &builder, &chosen, &images).emit_all(&classes)?;
         roots.into_iter().zip(built).for_each(|(root, image)| images[root] = Some(image));
     }
     let image = |output: &Value| images[output.index()].expect("an output is a root of its part");
@@ -65,9 +66,10 @@ fn is_rebuilt(graph: &Graph, value: Value, depth: usize) -> bool {
     }
 }
 
-/// For each value, whether it has a name or a later part reads it.
+/// For each value, whether it has a name, computes a size, or a later part reads it.
 fn needed_elsewhere(graph: &Graph, part: usize) -> Vec<bool> {
-    let mut needed: Vec<_> = graph.nodes().iter().map(|node| matches!(node.op, Op::Input | Op::Weight(_))).collect();
+    let is_kept = |op: &Op| matches!(op, Op::Input | Op::Weight(_)) || !op.sizes().is_empty();
+    let mut needed: Vec<_> = graph.nodes().iter().map(|node| is_kept(&node.op)).collect();
     graph.outputs().values().for_each(|output| needed[output.index()] = true);
     for (user, node) in graph.iter().skip(part) {
         for &arg in node.args.iter().filter(|arg| arg.index() / part < user.index() / part) {

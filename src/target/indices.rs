@@ -66,7 +66,7 @@ pub fn poison_refused_runs(graph: &Graph) -> Result<Cow<'_, Graph>> {
         return Ok(Cow::Borrowed(graph));
     }
     let builder = Builder::continuing(graph);
-    let images = builder.replay(graph, &mut |_, _, _| Ok(None))?;
+    let images = builder.replay(graph, &mut |_, _| Ok(None))?;
     let mut faults = IndexSet::new();
     for node in graph.nodes() {
         let Some((indices, size)) = unproved(node) else { continue };

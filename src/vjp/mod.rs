@@ -3,21 +3,26 @@
 //! Calls stay whole in the forward pass, and the backward pass is primitives. A cotangent of zero is never built.
 
 mod activity;
+mod flow;
 mod nan_guard;
 mod rules;
 mod selection;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 pub use activity::is_data;
 pub use selection::{GradOptions, Selection};
 
+use self::activity::Paths;
 use crate::error::{Result, ensure, error};
 use crate::ir::{
-    Args, Builder, Call, Composite, Expr, Graph, Keep, Node, Op, Origin, Prim, Pullback, Role, Value, Values, Weight,
+    Args, Builder, Call, Composite, Expr, Graph, Keep, Node, Op, Origin, Prim, Pullback, Role, Site, Type, Value,
+    Values, Weight,
 };
+use crate::tensor::DType;
 use crate::values;
 
 /// The graph that also takes a cotangent for each selected output, and also returns the selected gradients.
@@ -28,23 +33,49 @@ pub fn differentiate(graph: &Graph, selection: &Selection) -> Result<Graph> {
             .command_help("differentiate the source; for a second derivative, save the first with --no-decompose"));
     }
     let builder = Builder::continuing(graph);
-    let mut tape = Tape::new(&builder);
-    let images = tape.record(graph, selection)?;
-    let wrt = || selection.wrt.iter().map(|target| images[target.value.index()]);
-    tape.activate(wrt().map(Expr::value));
+    let wrt: Vec<_> = selection.wrt.iter().map(|target| target.value).collect();
+    let of: Vec<_> = selection.of.iter().map(|target| (target.value, target.gradient.clone())).collect();
+    let (images, gradients) = reverse(&builder, graph, &wrt, &of, false)?;
+    let outputs = graph.outputs().iter().map(|(name, output)| (name, images[output.index()]));
+    builder.finish(outputs.chain(selection.wrt.iter().map(|target| &target.gradient).zip(gradients)))
+}
+
+/// Builds a graph and its backward pass, with a new input of the given name for the cotangent of each value in `of`.
+/// Returns what each value became, and the gradient for each of `wrt`. `is_covered` says that a guard against NaN follows.
+fn reverse<'g>(
+    builder: &'g Builder,
+    graph: &Graph,
+    wrt: &[Value],
+    of: &[(Value, String)],
+    is_covered: bool,
+) -> Result<(Vec<Expr<'g>>, Vec<Expr<'g>>)> {
+    let mut tape = Tape::new(builder);
+    let outputs: Vec<_> = of.iter().map(|(output, _)| *output).collect();
+    let images = tape.record(graph, wrt, &outputs, is_covered)?;
+    let leaves = || wrt.iter().map(|leaf| images[leaf.index()]);
+    tape.activate(leaves().map(Expr::value));
 
     builder.set_origin(Origin::default());
     builder.set_keep(Rc::new(|_| false));
-    for target in &selection.of {
-        let output = images[target.value.index()];
-        tape.accumulate(output, builder.input(&target.gradient, output.ty()));
+    for (output, name) in of {
+        let output = images[output.index()];
+        tape.covered[output.value().index()] = is_covered;
+        tape.accumulate(output, builder.input_like(name, cotangent_type(output)));
     }
     tape.sweep()?;
 
     builder.set_origin(Origin { source: None, backward: true });
-    let outputs = graph.outputs().iter().map(|(name, output)| (name, images[output.index()]));
-    let gradients = wrt().map(|leaf| tape.cotangents[leaf.value().index()].unwrap_or_else(|| leaf.full_like(0.0)));
-    builder.finish(outputs.chain(selection.wrt.iter().map(|target| &target.gradient).zip(gradients)))
+    let gradient = |leaf: Expr<'g>| {
+        let ty = cotangent_type(leaf);
+        tape.cotangents[leaf.value().index()].map_or_else(|| builder.full(ty, 0.0), |total| total.cast(ty.dtype))
+    };
+    let gradients = leaves().map(gradient).collect();
+    Ok((images, gradients))
+}
+
+/// The type in which a value's cotangent enters or leaves a graph. That of a quantised integer is a float.
+fn cotangent_type(x: Expr) -> Type {
+    Type::new(if x.dtype().is_float() { x.dtype() } else { DType::F32 }, x.shape())
 }
 
 /// A value, and a contribution to its cotangent.
@@ -70,34 +101,54 @@ impl<'g> Tape<'g> {
     }
 
     /// Builds the forward pass.
-    fn record(&mut self, graph: &Graph, selection: &Selection) -> Result<Vec<Expr<'g>>> {
+    fn record(&mut self, graph: &Graph, wrt: &[Value], of: &[Value], is_covered: bool) -> Result<Vec<Expr<'g>>> {
         let builder = self.builder;
-        let active = activity::dependents(graph, selection.wrt.iter().map(|target| target.value), |_, _| true);
-        let needed = activity::contributors(graph, selection.of.iter().map(|target| target.value));
-        let covered = nan_guard::covered(graph);
+        let paths = Paths::new(graph);
+        let active = paths.dependents(wrt.iter().copied(), |_, _| true);
+        let needed = paths.contributors(of.iter().copied());
+        let covered = nan_guard::covered(graph, if is_covered { of } else { &[] });
         let has_a_gradient: Keep = Rc::new(|op| op.gradient().is_some());
         let overrides: Keep = Rc::new(<dyn Composite>::overrides_gradient);
-        builder.replay(graph, &mut |value, node, args| match &node.op {
-            Op::Weight(weight) if weight.role != Role::Trainable => Ok(Some(values![match active[value.index()] {
-                true => builder.add_weight(Weight { role: Role::Trainable, ..(**weight).clone() }.into()),
-                false => builder.constant(weight.tensor.clone()),
-            }])),
-            Op::Call(call) if needed[value.index()] && graph.results(value).any(|result| active[result.index()]) => {
-                // A composite's own gradient knows nothing of a guard, and the primitives' gradients do.
-                let may_be_nan = covered[value.index()] && !nan_guard::needs_only_a_clear_result(node);
-                let keep = if may_be_nan { &overrides } else { &has_a_gradient };
-                if keep(&*call.op) {
-                    return Ok(None);
+        let images = builder.replay(graph, &mut |Site { value, node, types, .. }, args| {
+            // A region is differentiated later, as a graph of its own.
+            let Some(value) = value.filter(|_| node.prim().is_none()) else { return Ok(None) };
+            let is_differentiated =
+                [&active, &needed].iter().all(|has| graph.results(value).any(|result| has[result.index()]));
+            builder.set_keeps_history(is_differentiated);
+            match &node.op {
+                Op::Weight(weight) if weight.role != Role::Trainable => {
+                    Ok(Some(values![match active[value.index()] {
+                        true => builder.add_weight(Weight { role: Role::Trainable, ..(**weight).clone() }.into()),
+                        false => builder.constant(weight.tensor.clone()),
+                    }]))
                 }
-                builder.set_keep(keep.clone());
-                let expansion = builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()));
-                let expansion = expansion.map_err(|cause| cause.context("its gradient needs its decomposition"))?;
-                let results = builder.push_call(call.clone(), args, &graph.result_types(value));
-                self.expansions.extend(results.iter().map(|result| result.value()).zip(expansion));
-                Ok(Some(results))
+                Op::Call(call) if is_differentiated => {
+                    // A composite's own gradient knows nothing of a guard, and the primitives' gradients do.
+                    let may_be_nan = covered[value.index()] && !nan_guard::needs_only_a_clear_result(node);
+                    let keep = if may_be_nan { &overrides } else { &has_a_gradient };
+                    (!keep(&*call.op)).then(|| self.expand(call, args, types, keep)).transpose()
+                }
+                _ => Ok(None),
             }
-            _ => Ok(None),
-        })
+        });
+        builder.set_keeps_history(false);
+        images
+    }
+
+    /// Builds a call's decomposition beside it. Lowering could not merge two loops or two computed sizes, so a
+    /// decomposition that has those takes the call's place.
+    fn expand(&mut self, call: &Arc<Call>, args: &[Expr<'g>], types: &[Type], keep: &Keep) -> Result<Values<'g>> {
+        let builder = self.builder;
+        let start = builder.graph().nodes().len();
+        builder.set_keep(keep.clone());
+        let expansion = builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()));
+        let expansion = expansion.map_err(|cause| cause.context("its gradient needs its decomposition"))?;
+        if !call.sizes.is_empty() || builder.graph().nodes()[start..].iter().any(|node| node.op.is_flow()) {
+            return Ok(expansion);
+        }
+        let results = builder.push_call(call.clone(), args, types);
+        self.expansions.extend(results.iter().map(|result| result.value()).zip(expansion));
+        Ok(results)
     }
 
     fn activate(&mut self, leaves: impl Iterator<Item = Value>) {
@@ -106,7 +157,7 @@ impl<'g> Tape<'g> {
             Some(expansion) => active[expansion.value().index()],
             None => matches!(&graph[result].op, Op::Call(call) if call.op.gradient().is_some()),
         };
-        self.active = activity::dependents(&graph, leaves, is_quantised);
+        self.active = Paths::new(&graph).dependents(leaves, is_quantised);
         self.covered = vec![false; self.active.len()];
         self.cotangents = vec![None; self.active.len()];
     }
@@ -129,7 +180,8 @@ impl<'g> Tape<'g> {
             let flows = match &node.op {
                 Op::Prim(prim) => self.through_primitive(prim, &args, results[0]),
                 Op::Call(call) => self.through_call(&node, call, &args, &results),
-                Op::Input | Op::Weight(_) | Op::Result(_) => continue,
+                Op::If(_) | Op::Loop(_) => self.through_regions(&node.op, &args, &results),
+                Op::Input | Op::Weight(_) | Op::Size(_) | Op::Result(_) => continue,
             };
             let covers = self.covered[slots].contains(&true) && nan_guard::reaches_operands(&node);
             let guarded = nan_guard::guarded_operand(&builder.graph(), &node);

@@ -49,13 +49,15 @@ pub fn reaches_operands(node: &Node) -> bool {
     match &node.op {
         Op::Prim(prim) => !matches!(prim, Prim::Dot(_) | Prim::Conv(_)),
         Op::Call(_) => !needs_only_a_clear_result(node),
-        Op::Input | Op::Weight(_) | Op::Result(_) => true,
+        Op::Input | Op::Weight(_) | Op::If(_) | Op::Loop(_) | Op::Size(_) | Op::Result(_) => true,
     }
 }
 
 /// For each value, whether a guard covers it. Any call without a gradient of its own is taken to hold a product.
-pub fn covered(graph: &Graph) -> Vec<bool> {
+/// Those in `from_outside` are covered by a guard around the graph.
+pub fn covered(graph: &Graph, from_outside: &[Value]) -> Vec<bool> {
     let mut covered = vec![false; graph.nodes().len()];
+    from_outside.iter().for_each(|value| covered[value.index()] = true);
     for (value, node) in graph.iter().rev() {
         let is_derived = matches!(&node.op, Op::Call(call) if call.op.gradient().is_none());
         if covered[value.index()] && reaches_operands(node) && !is_derived {

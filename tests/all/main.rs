@@ -9,6 +9,7 @@ mod common;
 mod exports;
 #[cfg(feature = "cli")]
 mod files;
+mod flow;
 mod fuzz;
 mod gradients;
 mod hostile;

@@ -32,15 +32,26 @@ fn nodes_show_their_ops_operands_types_and_data() {
     assert!(graph.guards().count() > 0);
 }
 
+/// A back end's value that holds no numbers.
+#[derive(Clone, Debug, Default)]
+struct Formula(String);
+
+impl unfuse::graph::Readable for Formula {
+    fn to_tensor(&self) -> Result<unfuse::Tensor> {
+        Err(Error::new("a formula has no elements"))
+    }
+}
+
 #[test]
 fn interpret_gives_each_node_numbers_for_its_sizes() {
     let program = parse("fn main(x: f32[n]) { a = reshape(x, shape=[2, n / 2]) y, mean = layer_norm(a) return mean }");
     let describe = |size: usize| {
-        program.interpret(&tensors([("x", floats(&vec![0.0; size]))]), |node, operands: &[String]| {
-            Ok(node.types.iter().map(|ty| format!("{}({}): {ty}", node.op.name(), operands.join(", "))).collect())
+        program.interpret(&tensors([("x", floats(&vec![0.0; size]))]), |node, operands: &[Formula]| {
+            let operands = operands.iter().map(|operand| &*operand.0).collect::<Vec<_>>().join(", ");
+            Ok(node.types.iter().map(|ty| Formula(format!("{}({operands}): {ty}", node.op.name()))).collect())
         })
     };
-    assert_eq!(describe(6).unwrap()["mean"], "layer_norm(reshape(const(): f32[6]): f32[2, 3]): f32[2, 1]");
+    assert_eq!(describe(6).unwrap()["mean"].0, "layer_norm(reshape(const(): f32[6]): f32[2, 3]): f32[2, 1]");
     assert!(describe(5).is_err(), "a guard is checked before any kernel runs");
 }
 
@@ -57,9 +68,11 @@ fn interpret_draws_the_numbers_of_a_run() {
 #[test]
 fn a_kernel_that_fails_is_named_by_its_source() {
     let program = parse("fn main(x: f32[2]) { gate = silu(x) y = neg(gate) return y }").lower().unwrap();
-    let with_exp = |exp: fn() -> Result<Vec<()>>| {
+    let with_exp = |exp: fn() -> Result<Vec<Formula>>| {
         let inputs = tensors([("x", floats(&[0.0, 1.0]))]);
-        program.interpret(&inputs, |node, _| if node.op.name() == "exp" { exp() } else { Ok(vec![()]) }).unwrap_err()
+        program
+            .interpret(&inputs, |node, _| if node.op.name() == "exp" { exp() } else { Ok(vec![Formula::default()]) })
+            .unwrap_err()
     };
     insta::assert_snapshot!(with_exp(|| Err(Error::new("no exp"))), @r#"node "gate" (silu): no exp"#);
     insta::assert_snapshot!(with_exp(|| Ok(vec![])), @r#"node "gate" (silu): it gives 0 results of 1"#);

@@ -91,8 +91,11 @@ pub fn of_model(
     let inputs = match &options.inputs {
         Some(given) => graph.arrange(given)?,
         None => {
-            let runs =
-                |inputs: &[Tensor]| graph.walk(&Run::new(graph, inputs, options.seed)?, &[], on_executor).map(drop);
+            let runs = |inputs: &[Tensor]| {
+                let (mut run, step_limit) = (Run::new(graph, inputs, options.seed)?, inputs::step_limit());
+                run.before_step = &step_limit;
+                graph.walk(&run, &[], on_executor).map(drop)
+            };
             let elements = |inputs: &Vec<Tensor>| inputs.iter().map(Tensor::numel).sum::<usize>();
             inputs::trials(graph, options, runs)?.into_iter().max_by_key(elements).unwrap_or_default()
         }
@@ -104,7 +107,9 @@ pub fn of_model(
         let is_wanted = name != "const" && only.is_none_or(|only| only == name);
         if is_wanted && seen.insert(format!("{name} {:?} {types:?}", node.op.attributes())) {
             let dtype = node.types[0].dtype;
-            take(format!("{name}-node_{}-{dtype}", node.value.index()), Case::of_node(node, operands)?)?;
+            let place =
+                node.value.map_or_else(|| format!("inner_{}", seen.len()), |value| format!("node_{}", value.index()));
+            take(format!("{name}-{place}-{dtype}"), Case::of_node(node, operands)?)?;
         }
         on_executor(node, operands)
     });

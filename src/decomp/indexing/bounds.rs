@@ -1,13 +1,10 @@
 //! How many steps of a range lie between its bounds.
 
 use crate::decomp::math::elementary::ceil;
-use crate::error::{Error, Result, ensure};
-use crate::ir::Expr;
+use crate::error::{Result, ensure};
+use crate::ir::{Expr, Op, Prim};
 use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::DType;
-
-/// A count is computed at compile time only if it is exact for sizes of at least this many bits.
-const SIZE_BITS: u32 = 16;
 
 /// The 0-D start, limit and step of a range.
 pub struct Bounds<'g>([Expr<'g>; 3]);
@@ -27,40 +24,46 @@ impl<'g> Bounds<'g> {
         [Some(start), Some(step)]
     }
 
-    /// `ceil((limit - start) / step)`, with floats divided in `precision`. `unknown` gives the error for a bound that
-    /// keeps the count from being known.
-    pub fn count(&self, precision: DType, unknown: impl FnOnce(Expr<'g>) -> Error) -> Result<Dim> {
+    /// `ceil((limit - start) / step)`, with floats divided in `precision`.
+    pub fn count(&self, precision: DType) -> Result<Dim> {
         let Self(bounds @ [start, ..]) = *self;
-        let Some(dynamic) = bounds.into_iter().find(|bound| bound.constant().is_none()) else {
+        if bounds.iter().all(|bound| bound.constant().is_some()) {
             return self.constant_count(precision);
-        };
-        let exact_bits = if precision == DType::F64 { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS };
-        let mut fractions = [(Dim::ZERO, 1); 3];
-        for (fraction, bound) in fractions.iter_mut().zip(bounds) {
-            match binary_fraction(bound, exact_bits - SIZE_BITS) {
-                Some(found) => *fraction = found,
-                None => return Err(unknown(if bound.constant().is_some() { dynamic } else { bound })),
+        }
+        let [first, limit, step] = match bounds.map(whole_number) {
+            _ if !start.dtype().is_float() => {
+                let [first, limit, step] = bounds.map(|bound| bound.cast(DType::I64).computed_sizes());
+                [first?[0], limit?[0], step?[0]]
             }
-        }
-        let unit = fractions.iter().fold(1, |unit, &(_, denominator)| unit.max(denominator));
-        let [first, limit, step] = fractions.map(|(numerator, denominator)| numerator * (unit / denominator));
-        ensure!(step != 0, "its step must not be 0");
-        let span = limit - first;
-        if unit > 1 {
-            // Below this, no quotient is near enough to an integer to be rounded to it.
-            let is_exact = Guard::AtMost(span.maximum(-span), Dim::from(1i64 << exact_bits));
-            start.builder().require(is_exact, || "it is too long to count exactly".to_owned())?;
-        }
+            [Some(first), Some(limit), Some(step)] if !start.dtype().is_half() => {
+                // Up to here floats hold these numbers, and no quotient is near enough to an integer to be rounded to it.
+                let is_wide = start.dtype() == DType::F64 && precision == DType::F64;
+                let largest = Dim::from(1i64 << if is_wide { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS });
+                for number in [first, limit, step, limit - first] {
+                    let is_exact = Guard::AtMost(number.maximum(-number), largest);
+                    start.builder().require(is_exact, || "it is too long to count exactly".to_owned())?;
+                }
+                [first, limit, step]
+            }
+            _ => return Ok(self.rounded_count(precision).maximum(0.0).cast(DType::I64).to_size("count")),
+        };
+        start
+            .builder()
+            .require(Guard::AtMost(Dim::ONE, step.maximum(-step)), || "its step must not be 0".to_owned())?;
         // Sizes divide rounding down.
-        Ok((-(-span / step)).maximum(0))
+        Ok((-((first - limit) / step)).maximum(0))
+    }
+
+    fn rounded_count(&self, precision: DType) -> Expr<'g> {
+        let [start, limit, step] = self.0.map(|bound| bound.cast(precision));
+        ceil((limit - start) / step)
     }
 
     fn constant_count(&self, precision: DType) -> Result<Dim> {
         let value = |x: Expr| x.constant().expect("the bounds are constants").get(0);
         let [start, limit, step] = self.0;
         let count = if start.dtype().is_float() {
-            let [start, limit, step] = self.0.map(|bound| bound.cast(precision));
-            value(ceil((limit - start) / step)).to_f64()
+            value(self.rounded_count(precision)).to_f64()
         } else {
             let [start, limit, step] = [start, limit, step].map(|bound| i128::from(value(bound)));
             ensure!(step != 0, "its step must not be 0");
@@ -71,14 +74,15 @@ impl<'g> Bounds<'g> {
     }
 }
 
-/// A number as a size over a power of two of at most `bits` bits, which a float holds without rounding.
-fn binary_fraction(number: Expr, bits: u32) -> Option<(Dim, i64)> {
-    let mut denominators = (0..=bits).map(|power| 1i64 << power);
-    if let Some(value) = number.constant().filter(|value| value.dtype().is_float()) {
-        let scaled = |denominator: i64| value.get(0).to_f64() * denominator as f64;
-        let denominator = denominators.find(|&denominator| scaled(denominator).fract() == 0.0)?;
-        return Some((Dim::from(scaled(denominator) as i64), denominator));
+/// The integer that a float is, if it is a whole constant or a size that was cast.
+fn whole_number(number: Expr) -> Option<Dim> {
+    if let Some(value) = number.constant() {
+        let value = value.get(0).to_f64();
+        return (value.fract() == 0.0).then(|| Dim::from(value as i64));
     }
-    let [numerator, denominator] = number.widened().fractions()?[0];
-    Some((numerator, denominators.find(|&power| denominator == power)?))
+    match number.op() {
+        Op::Prim(Prim::Cast(_)) => Some(number.operands()[0].sizes()?[0]),
+        Op::Prim(Prim::Reshape(_)) => whole_number(number.operands()[0]),
+        _ => None,
+    }
 }

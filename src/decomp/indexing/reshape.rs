@@ -48,7 +48,7 @@ pub fn axes_of_size_one(shape: Shape, known: impl Fn(Dim) -> Result<i64>) -> Res
 /// A size that is computed from other sizes means itself. One that is read from an input may be a code.
 pub fn is_read_from_data(size: Dim) -> bool {
     let unbounded = size.known().is_none() && !Dim::ZERO.surely_at_most(size);
-    unbounded && size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..)))
+    unbounded && size.symbols().iter().any(|symbol| !matches!(symbol, Symbol::Size(_)))
 }
 
 /// Repeats the whole of each axis.

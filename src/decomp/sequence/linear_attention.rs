@@ -1,18 +1,17 @@
 //! Attention whose memory is one matrix for each head, updated token by token.
 
 use super::attention::{scaled, split_heads};
-use super::recurrent::{stack_steps, unrolled_steps};
 use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
-use crate::ir::{Args, Composite, Expr, Type, Values, einsum};
+use crate::ir::{Args, Composite, Expr, Repeat, Type, Values, einsum};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::{composite, values};
 
 composite! {
     /// For each token, `S ← exp(decay) S`, `S ← S + k ⊗ u` and `y = scale q S`, where `u` is `v`, or with `beta` is
-    /// `beta (v - k S)`. Operands are `[B, T, heads * width]`, and T must be known when it is lowered.
+    /// `beta (v - k S)`. Operands are `[B, T, heads * width]`.
     /// The results are y, the last state `[B, v_heads, dk, dv]`, and with `states` the state after each token.
     pub struct LinearAttention: "linear_attention"("q", "k", "v", "state?", "decay?", "beta?") {
         q_heads: usize = 1,
@@ -78,23 +77,21 @@ impl Composite for LinearAttention {
         let [q, k, v] = self.by_state(args)?;
         let [state, decay, beta] = self.extras(args, k, v)?;
         let q = scaled(q, self.scale);
-        let mut state = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
+        let start = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
         let read = |rows: Expr<'g>, state| einsum("bh...k,bhkv->bh...v", [rows, state]);
-        let mut outputs = Vec::new();
-        let mut states = Vec::new();
-        for t in 0..unrolled_steps(q.dim(1))? {
-            let key = k.at(1, t);
-            let value = v.at(1, t);
-            state = decay.map_or(state, |decay| state * decay.at(1, t).unsqueeze(&[3]));
-            let update = beta.map_or(value, |beta| beta.at(1, t) * (value - read(key, state)));
-            state = state + key.unsqueeze(&[3]) * update.unsqueeze(&[2]);
-            outputs.push(read(q.at(1, t), state).flatten_around(1));
-            states.push(state);
-        }
-        let joined = |steps: &[Expr<'g>], ty: Type| stack_steps(steps, 1, ty.shape, k).cast(ty.dtype);
-        let mut results = values![joined(&outputs, types[0]), state.cast(types[1].dtype)];
-        results.extend(types.get(2).map(|&ty| joined(&states, ty)));
-        Ok(results)
+        let by_token: Values = [q, k, v].into_iter().chain(decay).chain(beta).map(|x| x.move_axis(1, 0)).collect();
+        let repeat = Repeat { carried: &[start], sliced: &by_token, ..Repeat::default() };
+        let looped = args.builder().repeat(repeat, |step| {
+            let [query, key, value] = [0, 1, 2].map(|position| step.slices[position]);
+            let decay = decay.map(|_| step.slices[3]);
+            let beta = beta.and(step.slices.last().copied());
+            let state = decay.map_or(step.carried[0], |decay| step.carried[0] * decay.unsqueeze(&[3]));
+            let update = beta.map_or(value, |beta| beta * (value - read(key, state)));
+            let state = state + key.unsqueeze(&[3]) * update.unsqueeze(&[2]);
+            Ok(values![state, read(query, state).flatten_around(1), state])
+        })?;
+        let results = [looped[1].move_axis(0, 1), looped[0], looped[2].move_axis(0, 1)];
+        Ok(results.into_iter().zip(types).map(|(result, ty)| result.cast(ty.dtype)).collect())
     }
 
     fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -113,7 +110,7 @@ impl Composite for LinearAttention {
     fn samples(&self) -> &[&str] {
         &[
             "f32[1, 2, 4], f32[1, 2, 2], f32[1, 2, 3]; q_heads=2, states=true",
-            "f32[b, 2, 2], f32[b, 2, 2], f32[b, 2, 4], f32[b, 2, 2, 2], f32[b, 2, 2] in -1..0, f32[b, 2, 1] in 0..1; v_heads=2",
+            "f32[b, t, 2], f32[b, t, 2], f32[b, t, 4], f32[b, 2, 2, 2], f32[b, t, 2] in -1..0, f32[b, t, 1] in 0..1; v_heads=2",
         ]
     }
 

@@ -1,8 +1,7 @@
-//! RNN, GRU and LSTM layers, unrolled over their steps. The inputs of all steps are projected by one product.
+//! RNN, GRU and LSTM layers, as loops over their steps. The inputs of all steps are projected by one product.
 
 use std::ops::Range;
 
-use crate::composite;
 use crate::decomp::activation::{
     Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu,
 };
@@ -10,12 +9,10 @@ use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
 pub use crate::fused::recurrent::{Direction, GateFunction};
-use crate::ir::{Args, Composite, Expr, Type, Values, einsum, select, stack};
+use crate::ir::{Args, Composite, Expr, Repeat, Type, Values, einsum, select, stack};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
-
-/// The most steps that are unrolled.
-const MAX_STEPS: i64 = 1 << 14;
+use crate::{composite, values};
 
 macro_rules! layers {
     ($(
@@ -25,7 +22,7 @@ macro_rules! layers {
         composite! {
             $(#[doc = $doc])*
             /// The operands and results are ONNX's. `gates` lists each direction's functions, with a parameter for each
-            /// in `alphas` and `betas`. The number of steps must be known when it is lowered.
+            /// in `alphas` and `betas`.
             pub struct $Op: $name("x", "w", "r", "bias?", "lengths?", "hidden?" $(, $operand)*) {
                 direction: Direction = Direction::Forward,
                 batch_first: bool = false,
@@ -53,7 +50,7 @@ macro_rules! layers {
             }
 
             fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
-                unroll(&self.layer()?, args)
+                run_layer(&self.layer()?, args)
             }
 
             fn fused(&self, args: &[Option<Tensor>], _seed: u64) -> Fused {
@@ -81,25 +78,13 @@ layers! {
     /// A layer of gated recurrent units.
     Gru "gru" "onnx:GRU" () { linear_before_reset } = Gru [
         "f32[2, 1, 3], f32[1, 6, 3], f32[1, 6, 2], f32[1, 12]",
-        "f32[2, n, 2], f32[1, 6, 2], f32[1, 6, 2], f32[1, 12], _, f32[1, n, 2]; direction=reverse, linear_before_reset=true",
+        "f32[t, n, 2], f32[1, 6, 2], f32[1, 6, 2], f32[1, 12], _, f32[1, n, 2]; direction=reverse, linear_before_reset=true",
     ];
     /// A layer of long short-term memory.
     Lstm "lstm" "onnx:LSTM" ("cell?", "peepholes?") { couple_gates } = Lstm [
         "f32[2, 1, 3], f32[1, 8, 3], f32[1, 8, 2], f32[1, 16]",
-        "f32[2, n, 2], f32[1, 8, 2], f32[1, 8, 2], _, i32[n] in 0..3, f32[1, n, 2], f32[1, n, 2], f32[1, 6]; clip=3",
+        "f32[t, n, 2], f32[1, 8, 2], f32[1, 8, 2], _, i32[n] in 0..3, f32[1, n, 2], f32[1, n, 2], f32[1, 6]; clip=3",
     ];
-}
-
-/// The number of steps to unroll.
-pub fn unrolled_steps(length: Dim) -> Result<usize> {
-    let steps = length.require_known("the number of steps to unroll")?;
-    ensure!(steps <= MAX_STEPS, "{steps} steps are over the limit of {MAX_STEPS} for unrolling");
-    Ok(steps as usize)
-}
-
-/// Stacks the steps along an axis of `shape`. With no steps it is empty, in the dtype of `like`.
-pub fn stack_steps<'g>(steps: &[Expr<'g>], axis: usize, shape: Shape, like: Expr<'g>) -> Expr<'g> {
-    if steps.is_empty() { like.builder().full(Type::new(like.dtype(), shape), 0.0) } else { stack(steps, axis) }
 }
 
 fn gates(
@@ -273,11 +258,10 @@ impl<'g> Recurrence<'_, 'g> {
     }
 }
 
-fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
+fn run_layer<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
     let Operands { x, w, r, bias, lengths, start, peepholes, types } = Operands::new(layer, args)?;
-    let steps = unrolled_steps(x.dim(0))?;
     let directions = 1 + usize::from(layer.direction == Direction::Both);
-    let active = lengths.map(|lengths| args.builder().iota(steps).unsqueeze(&[1]).lt(lengths).unsqueeze(&[2]));
+    let active = lengths.map(|lengths| args.builder().iota(x.dim(0)).unsqueeze(&[1]).lt(lengths).unsqueeze(&[2]));
     // What lies past a sequence's end may be NaN, and must not reach the weights' gradients.
     let x = active.map_or(x, |active| select(active, x, 0.0));
     let mut results = [Vec::new(), Vec::new(), Vec::new()];
@@ -291,15 +275,18 @@ fn unroll<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let peepholes = peepholes.map(|peepholes| peepholes.at(0, d));
         let recurrence = Recurrence { layer, gates, r: r.at(0, d), inner_bias: inner.filter(|_| apart), peepholes };
 
-        let mut state = start.map(|state| state.at(0, d));
-        let mut outputs = vec![x; steps];
-        for step in 0..steps {
-            let t = if d == 1 || layer.direction == Direction::Reverse { steps - 1 - step } else { step };
-            let next = recurrence.step(projected.at(0, t), state);
-            state = [0, 1].map(|i| active.map_or(next[i], |active| select(active.at(0, t), next[i], state[i])));
-            outputs[t] = state[0];
-        }
-        let all = stack_steps(&outputs, 0, start[0].shape().with(0, steps), x);
+        let sliced: Values = [projected].into_iter().chain(active).collect();
+        let reverse = d == 1 || layer.direction == Direction::Reverse;
+        let repeat =
+            Repeat { reverse, carried: &start.map(|state| state.at(0, d)), sliced: &sliced, ..Repeat::default() };
+        let looped = args.builder().repeat(repeat, |step| {
+            let state = [step.carried[0], step.carried[1]];
+            let next = recurrence.step(step.slices[0], state);
+            let [h, c] =
+                [0, 1].map(|i| step.slices.get(1).map_or(next[i], |&active| select(active, next[i], state[i])));
+            Ok(values![h, c, h])
+        })?;
+        let (state, all) = ([looped[0], looped[1]], looped[2]);
         // A sequence of no steps has no last state, and gives zeros.
         let [h, c] = state.map(|last| lengths.map_or(last, |lengths| select(lengths.gt(0).unsqueeze(&[1]), last, 0.0)));
         let finished = [active.map_or(all, |active| select(active, all, 0.0)), h, c];

@@ -39,7 +39,8 @@ impl Routine for Generate {
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let stream = self.random.map(|(stream, seed)| Stream::new(seed.unwrap_or(context.settings.seed), stream));
+        let salted = |seed: Option<u64>| seed.unwrap_or(context.settings.seed).wrapping_add(context.settings.salt);
+        let stream = self.random.map(|(stream, seed)| Stream::new(salted(seed), stream));
         let kind = Kind::stored_as(self.dtype);
         context.for_ranges(self.count, 1, &|range| {
             self.arch.dispatch(

@@ -77,7 +77,7 @@ struct Translator<'a> {
 }
 
 /// What a plan is made for.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Situation {
     pub bindings: Bindings,
     /// Whether the padding of convolutions may meet numbers that are not finite.
@@ -164,7 +164,7 @@ impl Translator<'_> {
             Op::Weight(weight) => self.constant(&weight.tensor),
             Op::Prim(prim) => self.prim(prim, args, dtype, &shape)?,
             Op::Call(call) => bail!("{} is kept whole, and only primitives can run", call.op.name()),
-            Op::Result(_) => unreachable!("a result follows its call"),
+            Op::If(_) | Op::Loop(_) | Op::Size(_) | Op::Result(_) => unreachable!("a segment is straight-line code"),
         };
         ensure!(formula.count == count, "{} elements do not fill the shape {shape:?}", formula.count);
         Ok(Lazy { formula, shape })

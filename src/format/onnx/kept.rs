@@ -11,15 +11,15 @@ use crate::ir::{Args, Builder, Composite, Graph, Op, Type, Values};
 
 /// The graph with every composite as an ONNX op.
 pub fn standardize(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    if !graph.nodes().iter().any(|node| matches!(node.op, Op::Call(_))) {
+    if !graph.all_nodes().any(|node| matches!(node.op, Op::Call(_))) {
         return Ok(Cow::Borrowed(graph));
     }
     let builder = Builder::continuing(graph);
     builder.set_keep(Rc::new(|op| op.downcast::<Foreign>().is_some()));
-    let images = builder.replay(graph, &mut |value, node, args| match &node.op {
+    let images = builder.replay(graph, &mut |site, args| match &site.node.op {
         Op::Call(call) if call.op.downcast::<Foreign>().is_none() => {
             let operands = call.spread(args.iter().copied());
-            standardized(&*call.op, Args::of(&*call.op, &builder, &operands), &graph.result_types(value)).map(Some)
+            standardized(&*call.op, Args::of(&*call.op, &builder, &operands), site.types).map(Some)
         }
         _ => Ok(None),
     })?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::program::{Id, Operation, Output};
 use super::scope::Scope;
-use crate::error::{Error, Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure, error};
 use crate::format::calls;
 use crate::format::unread::Tracked;
 use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values};
@@ -108,14 +108,6 @@ impl<'a, 'g> Site<'a, 'g> {
     /// Whether another op reads this output.
     pub fn is_used(&self, position: usize) -> bool {
         self.outputs.get(position).is_some_and(|output| self.scope.is_used(output.id))
-    }
-
-    /// Why an operand's value is not at hand: for lack of the dynamic sizes, or because it is data.
-    pub fn unfixed(&self, operand: Expr) -> Error {
-        match operand.deciding_sizes() {
-            Some(sizes) if !sizes.is_empty() => error!("it needs a value that dynamic sizes decide").needing(sizes),
-            _ => error!("the size of its result depends on data"),
-        }
     }
 
     /// An operand that is a list of one or more tensors.

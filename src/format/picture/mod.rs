@@ -45,7 +45,9 @@ impl<'a> Scene<'a> {
         graph.outputs().values().for_each(|output| is_output[output.index()] = true);
         let computed = graph.iter().filter(|&(value, node)| match node.op {
             Op::Input | Op::Result(_) => false,
-            Op::Weight(_) | Op::Prim(_) | Op::Call(_) => !scene.is_data(value) || is_output[value.index()],
+            Op::Weight(_) | Op::Prim(_) | Op::Call(_) | Op::If(_) | Op::Loop(_) | Op::Size(_) => {
+                !scene.is_data(value) || is_output[value.index()]
+            }
         });
         let computed = computed.map(|(value, _)| value).collect_vec();
         let mut unplaced: rustc_hash::FxHashSet<Value> = graph.inputs().values().copied().collect();

@@ -41,6 +41,9 @@ pub fn function(declaration: &str, graph: &Graph, out: &mut dyn Write) -> Result
         let operands: Vec<_> = node.args.iter().map(operand).try_collect()?;
         let results = match &node.op {
             Op::Input | Op::Result(_) => continue,
+            Op::If(_) | Op::Loop(_) | Op::Size(_) => {
+                return Err(crate::error::error!("{} cannot be written yet", node.op_name()));
+            }
             Op::Weight(weight) => vec![function.constant(&weight.tensor)?],
             Op::Prim(prim) => vec![primitives::write(&mut function, prim, &operands, node.ty)?],
             Op::Call(call) => {

@@ -3,7 +3,9 @@
 mod heading;
 mod lexer;
 mod print;
+mod print_flow;
 mod read;
+mod read_flow;
 mod syntax;
 mod weights;
 
@@ -58,7 +60,7 @@ fn decode(bytes: &[u8]) -> Result<&str> {
 
 /// The listing of a graph, unless it could not be read back.
 fn readable(graph: &Graph) -> Result<Listing<'_>> {
-    for node in graph.nodes() {
+    for node in graph.all_nodes() {
         if let Op::Call(call) = &node.op
             && crate::format::find_composite(call.op.name()).is_none()
         {

@@ -1,6 +1,7 @@
 //! Printing a graph. One graph always gives the same text.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
@@ -8,8 +9,8 @@ use rustc_hash::FxHashSet;
 
 use super::heading::Heading;
 use super::{VERSION, weights};
-use crate::ir::{Attr, Graph, Node, Op, Prim, Role, Source, Value, infer};
-use crate::shape::{Guard, Name};
+use crate::ir::{Attr, Graph, Node, Op, Origin, Prim, Role, Source, Value, infer};
+use crate::shape::{Guard, Name, Symbol};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 
 /// The most elements of a tensor that is spelt out.
@@ -17,11 +18,16 @@ const MAX_INLINE: usize = 32;
 
 /// A graph with a name for each value that is printed.
 pub struct Listing<'a> {
-    graph: &'a Graph,
+    pub(super) graph: &'a Graph,
     /// `None` for a number that appears only as an operand.
     names: Vec<Option<Cow<'a, str>>>,
+    /// The listings of each node's regions.
+    regions: BTreeMap<Value, Vec<Self>>,
     weights_file: Option<String>,
 }
+
+/// The source that the last heading has named.
+pub(super) type Headed<'a> = Option<(&'a Source, bool)>;
 
 /// The shortest spelling that reads back as the same element.
 pub fn spell_number(value: Scalar, dtype: DType) -> String {
@@ -41,7 +47,7 @@ fn quoted(text: &str) -> impl Display {
 
 impl<'a> Listing<'a> {
     pub fn new(graph: &'a Graph) -> Self {
-        let mut listing = Self { graph, names: vec![None; graph.nodes().len()], weights_file: None };
+        let mut listing = Self::unnamed(graph);
         let mut taken = FxHashSet::default();
         let weights = graph.weights().map(|(value, weight)| (&weight.name, value));
         let named = |values: &'a indexmap::IndexMap<String, Value>| values.iter().map(|(name, &value)| (name, value));
@@ -51,14 +57,37 @@ impl<'a> Listing<'a> {
             }
         }
         let mut fresh = (0..).map(|count| format!("v{count}")).filter(|name| !taken.contains(name.as_str()));
-        for (value, _) in graph.iter().zip(listing.printed()).filter(|(_, printed)| *printed).map(|(node, _)| node) {
-            listing.names[value.index()].get_or_insert_with(|| fresh.next().unwrap_or_default().into());
-        }
+        listing.name_the_rest(&mut fresh);
         listing
     }
 
+    fn unnamed(graph: &'a Graph) -> Self {
+        Self { graph, names: vec![None; graph.nodes().len()], regions: BTreeMap::new(), weights_file: None }
+    }
+
+    fn name_the_rest(&mut self, fresh: &mut dyn Iterator<Item = String>) {
+        let graph = self.graph;
+        for (value, _) in graph.iter().zip(self.printed()).filter(|(_, printed)| *printed).map(|(node, _)| node) {
+            self.names[value.index()].get_or_insert_with(|| fresh.next().unwrap_or_default().into());
+        }
+        for (value, node) in graph.iter().filter(|(_, node)| !node.op.regions().is_empty()) {
+            let mut regions = node.op.regions().iter().map(Self::unnamed).collect_vec();
+            for region in &mut regions {
+                // A captured value keeps its name.
+                for (input, operand) in region.graph.inputs().values().rev().zip(node.captured().iter().rev()) {
+                    region.names[input.index()] = self.names[operand.index()].clone();
+                }
+                region.name_the_rest(fresh);
+            }
+            self.regions.insert(value, regions);
+        }
+    }
+
     /// Refers large tensors to this file, in place of leaving their numbers out.
-    pub fn stored_in(self, weights_file: &str) -> Self {
+    pub fn stored_in(mut self, weights_file: &str) -> Self {
+        for regions in self.regions.values_mut() {
+            *regions = regions.drain(..).map(|region| region.stored_in(weights_file)).collect();
+        }
         Self { weights_file: Some(weights_file.into()), ..self }
     }
 
@@ -67,7 +96,12 @@ impl<'a> Listing<'a> {
         let large = |(value, node): (Value, &Node)| {
             Some((self.name(value)?.into(), node.tensor().filter(|tensor| tensor.numel() > MAX_INLINE)?.clone()))
         };
-        self.graph.iter().filter_map(large).collect()
+        self.graph.iter().filter_map(large).chain(self.regions.values().flatten().flat_map(Self::stored)).collect()
+    }
+
+    /// The listings of a node's regions.
+    pub fn regions(&self, value: Value) -> &[Self] {
+        self.regions.get(&value).map_or(&[], Vec::as_slice)
     }
 
     /// The name of a value that has a line of its own, or is an input.
@@ -75,7 +109,7 @@ impl<'a> Listing<'a> {
         self.names[value.index()].as_deref()
     }
 
-    /// The statement that defines a value, if one does.
+    /// The statement that defines a value, if one does, without its regions.
     pub fn statement(&self, value: Value) -> Option<impl Display> {
         let node = &self.graph[value];
         self.name(value).filter(|_| !matches!(node.op, Op::Input | Op::Result(_)))?;
@@ -88,7 +122,7 @@ impl<'a> Listing<'a> {
         }))
     }
 
-    fn spelt(&self, value: Value) -> Name<'_> {
+    pub(super) fn spelt(&self, value: Value) -> Name<'_> {
         Name(self.name(value).unwrap_or_default())
     }
 
@@ -138,6 +172,13 @@ impl<'a> Listing<'a> {
                 let operands = call.spread(operands).into_iter().map(|operand| operand.unwrap_or_else(|| "_".into()));
                 (call.op.name(), operands.collect(), call.op.attributes())
             }
+            Op::If(_) => (node.op_name(), operands.take(1).collect(), Vec::new()),
+            Op::Loop(repeat) => return self.loop_head(value, repeat, f),
+            Op::Size(symbol) => {
+                let signed = matches!(symbol, Symbol::Signed(_)).then_some(("signed", Attr::Bool(true)));
+                let name = ("as", Attr::Text(symbol.name().into()));
+                (node.op_name(), operands.collect(), [name].into_iter().chain(signed).collect())
+            }
             Op::Input | Op::Result(_) => return Ok(()),
         };
         let attributes = attributes.iter().map(|(name, attr)| format!("{name}={attr}"));
@@ -154,39 +195,49 @@ impl<'a> Listing<'a> {
     }
 
     /// Every statement, each run of them under the heading of its source.
-    fn statements(&self, f: &mut Formatter) -> fmt::Result {
-        let mut current = None;
+    pub(super) fn statements(&self, indent: &str, current: &mut Headed<'a>, f: &mut Formatter) -> fmt::Result {
+        let implied = self.implied_guards();
+        let require = |guards: &mut dyn Iterator<Item = (Guard, Origin)>, f: &mut Formatter| {
+            guards
+                .filter(|(guard, _)| !implied.contains(guard))
+                .try_for_each(|(guard, _)| writeln!(f, "{indent}require {guard}"))
+        };
+        require(&mut self.graph.entry_guards(), f)?;
         for (value, node) in self.graph.iter() {
             let Some(statement) = self.statement(value) else { continue };
             // Data is shared by all that use it, so it has no one source.
             let is_data = node.tensor().is_some() || self.as_splat(value).is_some();
             let source = self.graph.source(node.origin).map(|source| (source, node.origin.backward));
-            if !is_data && source != current {
+            if !is_data && source != *current {
                 let is_own = |&(source, backward): &(&Source, bool)| {
                     !backward && self.name(value) == Some(&source.name) && source.op == node.op_name()
                 };
                 let next = source.filter(|source| !is_own(source));
                 match next {
-                    Some((source, backward)) => writeln!(f, "  {}", Heading { source: source.clone(), backward })?,
+                    Some((source, backward)) => {
+                        writeln!(f, "{indent}{}", Heading { source: source.clone(), backward })?
+                    }
                     None if current.is_some() => writeln!(f)?,
                     None => {}
                 }
-                current = next;
+                *current = next;
             }
-            writeln!(f, "  {statement}")?;
+            write!(f, "{indent}{statement}")?;
+            self.blocks(value, indent, current, f)?;
+            writeln!(f)?;
+            require(&mut self.graph.guards_after(value), f)?;
         }
         Ok(())
     }
 
-    /// The guards that reading the primitives back would not add by itself.
-    fn stated_guards(&self) -> impl Iterator<Item = Guard> {
+    /// The guards that reading the primitives back adds by itself.
+    fn implied_guards(&self) -> FxHashSet<Guard> {
         let (graph, mut implied) = (self.graph, Vec::new());
         for node in graph.nodes().iter().filter(|_| graph.guards().next().is_some()) {
             let types: Vec<_> = node.args.iter().map(|&arg| graph[arg].ty).collect();
             node.prim().map(|prim| infer(prim, &types, &mut implied));
         }
-        let implied: FxHashSet<Guard> = implied.into_iter().collect();
-        graph.guards().map(|(guard, _)| guard).filter(move |guard| !implied.contains(guard))
+        implied.into_iter().collect()
     }
 }
 
@@ -208,8 +259,7 @@ impl Display for Listing<'_> {
             .try_for_each(|(key, value)| writeln!(f, "metadata {} = {}", Name(key), quoted(value)))?;
         let inputs = graph.signature().into_iter().map(|(name, ty)| format!("{}: {ty}", Name(name)));
         writeln!(f, "fn main({}) {{", inputs.format(", "))?;
-        self.stated_guards().try_for_each(|guard| writeln!(f, "  require {guard}"))?;
-        self.statements(f)?;
+        self.statements("  ", &mut None, f)?;
         let outputs = graph.outputs().iter().map(|(name, &output)| match self.name(output) == Some(name) {
             true => Name(name).to_string(),
             false => format!("{} = {}", Name(name), self.spelt(output)),

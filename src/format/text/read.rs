@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::heading::Heading;
 use super::lexer::Token;
@@ -17,6 +17,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::ir::{
     Attr, AttrValue, Builder, Composite, Expr, Graph, Origin, PRIMITIVES, Prim, Source, Type, Values, select,
 };
+use crate::shape::Guard;
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 use crate::{decomp, values};
 
@@ -75,12 +76,14 @@ pub fn sample(op: &dyn Composite, text: &str) -> Result<Sample> {
     })
 }
 
-struct Reader<'t, 'g> {
-    cursor: Cursor<'t, 'g>,
+pub(super) struct Reader<'t, 'g> {
+    pub cursor: Cursor<'t, 'g>,
     /// The cursor at the start of the text.
     start: Cursor<'t, 'g>,
-    builder: &'g Builder,
-    scope: FxHashMap<Cow<'t, str>, Expr<'g>>,
+    pub builder: &'g Builder,
+    pub scope: Scope<'t, 'g>,
+    /// How many regions are open.
+    pub depth: usize,
     stored: Tensors,
     last_stream: Option<i128>,
     /// The source of the statements, while a heading names it.
@@ -89,17 +92,19 @@ struct Reader<'t, 'g> {
     sources: FxHashMap<Source, Origin>,
 }
 
+pub(super) type Scope<'t, 'g> = IndexMap<Cow<'t, str>, Expr<'g>, FxBuildHasher>;
+
 #[derive(Clone, Copy)]
-enum Argument<'g> {
+pub(super) enum Argument<'g> {
     Absent,
     Literal(Scalar),
     Value(Expr<'g>),
 }
 
 #[derive(Default)]
-struct Arguments<'t, 'g> {
-    operands: Vec<Argument<'g>>,
-    attributes: Vec<(&'t str, Attr)>,
+pub(super) struct Arguments<'t, 'g> {
+    pub operands: Vec<Argument<'g>>,
+    pub attributes: Vec<(&'t str, Attr)>,
 }
 
 impl<'t, 'g> Reader<'t, 'g> {
@@ -109,7 +114,8 @@ impl<'t, 'g> Reader<'t, 'g> {
             start: cursor.clone(),
             cursor,
             builder,
-            scope: FxHashMap::default(),
+            scope: Scope::default(),
+            depth: 0,
             stored: Tensors::new(),
             last_stream: None,
             heading: None,
@@ -152,14 +158,11 @@ impl<'t, 'g> Reader<'t, 'g> {
             .list(")", |cursor| Ok((cursor.offset, cursor.name()?, cursor.expect(":").and_then(|()| cursor.ty())?)))?;
         for (offset, name, ty) in inputs {
             let input = self.builder.input(&*name, ty);
+            self.name_sizes(&self.new_sizes([ty]), [(ty, input)]);
             let defined = self.builder.status().and_then(|()| self.define(name, input));
             defined.map_err(|error| self.cursor.locate(offset, error))?;
         }
-        self.cursor.expect("{")?;
-        while !self.cursor.eat("return")? {
-            let offset = self.cursor.offset;
-            self.statement().map_err(|error| self.cursor.locate(offset, error))?;
-        }
+        self.statements()?;
         let mut outputs = IndexMap::new();
         self.cursor.list("}", |cursor| {
             let (offset, name) = (cursor.offset, cursor.is_before("=").then(|| cursor.name()).transpose()?);
@@ -175,9 +178,19 @@ impl<'t, 'g> Reader<'t, 'g> {
         if self.cursor.token == Token::End { Ok(outputs) } else { Err(self.cursor.unexpected("the end of the text")) }
     }
 
-    fn define(&mut self, name: Cow<'t, str>, value: Expr<'g>) -> Result<()> {
+    pub(super) fn define(&mut self, name: Cow<'t, str>, value: Expr<'g>) -> Result<()> {
         ensure!(!self.scope.contains_key(&name), "{name:?} is defined twice");
         self.scope.insert(name, value);
+        Ok(())
+    }
+
+    /// From an opening brace to `return`.
+    pub(super) fn statements(&mut self) -> Result<()> {
+        self.cursor.expect("{")?;
+        while !self.cursor.eat("return")? {
+            let offset = self.cursor.offset;
+            self.statement().map_err(|error| self.cursor.locate(offset, error))?;
+        }
         Ok(())
     }
 
@@ -189,6 +202,10 @@ impl<'t, 'g> Reader<'t, 'g> {
         if self.cursor.eat("require")? {
             let guard = self.cursor.guard()?;
             self.builder.set_origin(Default::default());
+            if guard == Guard::NEVER && self.depth > 0 {
+                self.builder.assume([guard]);
+                return Ok(());
+            }
             return self.builder.require(guard, || format!("{guard} never holds"));
         }
         if !matches!(self.cursor.token, Token::Word(_) | Token::Quoted(_)) {
@@ -205,7 +222,14 @@ impl<'t, 'g> Reader<'t, 'g> {
             None => self.builder.begin(name, &*op),
         }
         self.cursor.expect("(")?;
-        let results = self.arguments().and_then(|arguments| self.apply(&op, name, declared, arguments));
+        let new_sizes = self.new_sizes(targets.iter().filter_map(|(_, declared)| *declared));
+        self.builder.suggest_names(new_sizes.iter().map(|symbol| symbol.name().to_owned()));
+        let results = self.arguments().and_then(|arguments| match &*op {
+            "if" => self.branch(arguments),
+            "loop" => self.repeat(arguments),
+            "size" => self.size(arguments),
+            _ => self.apply(&op, name, declared, arguments),
+        });
         let results = self
             .builder
             .status()
@@ -217,7 +241,14 @@ impl<'t, 'g> Reader<'t, 'g> {
             targets.len(),
             results.len()
         );
+        let computes_sizes = || matches!(&*op, "if" | "loop") || !results[0].op().sizes().is_empty();
+        let new_sizes = if new_sizes.is_empty() || computes_sizes() { new_sizes } else { Default::default() };
+        self.name_sizes(
+            &new_sizes,
+            targets.iter().zip(&results).filter_map(|((_, ty), &result)| Some(((*ty)?, result))),
+        );
         for ((name, declared), result) in targets.into_iter().zip(results) {
+            let declared = declared.map(|ty| self.in_named_sizes(&new_sizes, ty));
             let typed =
                 declared.filter(|ty| ty.dtype == result.dtype()).map_or(result, |ty| result.assume_shape(ty.shape));
             if let Some(ty) = declared.filter(|ty| *ty != typed.ty() || self.builder.status().is_err()) {
@@ -236,13 +267,16 @@ impl<'t, 'g> Reader<'t, 'g> {
         Origin { backward, ..*origin }
     }
 
-    fn arguments(&mut self) -> Result<Arguments<'t, 'g>> {
+    pub(super) fn arguments(&mut self) -> Result<Arguments<'t, 'g>> {
         let mut arguments = Arguments::default();
         self.cursor.list(")", |cursor| {
             match cursor.token {
                 Token::Word(key) if cursor.is_before("=") => {
                     cursor.advance().and_then(|_| cursor.advance())?;
-                    arguments.attributes.push((key, cursor.attr()?));
+                    let attr = cursor.attr()?;
+                    arguments
+                        .attributes
+                        .push((key, if matches!(key, "stored" | "as") { attr } else { cursor.resolved(attr) }));
                 }
                 Token::Mark("...") => {
                     return Err(
@@ -351,10 +385,7 @@ impl<'t, 'g> Reader<'t, 'g> {
     }
 }
 
-fn lookup<'t, 'g>(
-    cursor: &mut Cursor<'t, 'g>,
-    scope: &FxHashMap<Cow<'t, str>, Expr<'g>>,
-) -> Result<(Cow<'t, str>, Expr<'g>)> {
+pub(super) fn lookup<'t, 'g>(cursor: &mut Cursor<'t, 'g>, scope: &Scope<'t, 'g>) -> Result<(Cow<'t, str>, Expr<'g>)> {
     let (offset, name) = (cursor.offset, cursor.name()?);
     let value = scope.get(&name).ok_or_else(|| {
         let known = scope.keys().map(|known| &**known).sorted();

@@ -1,6 +1,10 @@
 //! The phrases of the text form: names, sizes, types and attribute values.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use indexmap::IndexMap;
 
 use super::lexer::{Token, token_at};
 use crate::error::{Error, Result, error};
@@ -23,12 +27,14 @@ pub struct Cursor<'t, 'g> {
     previous_end: usize,
     depth: usize,
     builder: &'g Builder,
+    /// What each name of a size that is in scope stands for. The builder may have named or folded a computed one.
+    pub sizes: Rc<RefCell<IndexMap<String, Dim>>>,
 }
 
 impl<'t, 'g> Cursor<'t, 'g> {
     pub fn new(text: &'t str, builder: &'g Builder) -> Result<Self> {
         let (token, offset, end) = token_at(text, 0)?;
-        Ok(Self { text, token, offset, end, previous_end: 0, depth: 0, builder })
+        Ok(Self { text, token, offset, end, previous_end: 0, depth: 0, builder, sizes: Rc::default() })
     }
 
     pub fn advance(&mut self) -> Result<Token<'t>> {
@@ -167,6 +173,18 @@ impl<'t, 'g> Cursor<'t, 'g> {
         }
     }
 
+    /// An attribute with each bare name of a computed size as that size, where the name alone would not give it.
+    pub fn resolved(&self, attr: Attr) -> Attr {
+        match attr {
+            Attr::List(items) => Attr::List(items.into_iter().map(|item| self.resolved(item)).collect()),
+            Attr::Text(name) => match self.sizes.borrow().get(&name) {
+                Some(&size) if size != Dim::named(&name) => size.to_attr(),
+                _ => Attr::Text(name),
+            },
+            attr => attr,
+        }
+    }
+
     fn size(&mut self) -> Result<Dim> {
         let mut sum = self.product()?;
         loop {
@@ -214,7 +232,7 @@ impl<'t, 'g> Cursor<'t, 'g> {
             return Ok(self.builder.element(&name, index as usize));
         }
         if !self.eat("(")? {
-            return Ok(Dim::named(name));
+            return Ok(self.sizes.borrow().get(&*name).copied().unwrap_or_else(|| Dim::named(name)));
         }
         let combine: fn(Dim, Dim) -> Dim = match &*name {
             "min" => Dim::minimum,

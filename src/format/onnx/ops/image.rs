@@ -10,7 +10,7 @@ use crate::decomp::image::sample::{AffineGrid, GridSample};
 use crate::decomp::image::window::spatial;
 use crate::error::{Result, bail, ensure};
 use crate::ir::Values;
-use crate::shape::{Dim, resolve_axes};
+use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
 /// The names of opset 16 and of Upsample stand beside today's.
@@ -55,20 +55,7 @@ pub fn declare(ops: &mut Table) {
     ops.op("Upsample", upsample);
 }
 
-/// Scales that are constant stay scales. Those that an exporter computed as `size / input size` become sizes again.
 fn scaled(n: &Node, position: usize, resize: Resize) -> Result<Resize> {
-    let x = n.x()?;
-    let scales = n.input(position)?;
-    if let Some(fractions) = scales.fractions().filter(|_| scales.constant().is_none()) {
-        let input =
-            if resize.axes.is_empty() { x.shape() } else { x.shape().pick(&resolve_axes(&resize.axes, x.rank())?) };
-        let exact = |(&size, &[p, q]): (&Dim, &[Dim; 2])| (size * p % q == 0).then(|| size * p / q);
-        if let Some(sizes) =
-            input.iter().zip(&fractions).map(exact).collect::<Option<_>>().filter(|_| fractions.len() == input.len())
-        {
-            return Ok(Resize { sizes, fit: Fit::Stretch, ..resize });
-        }
-    }
     Ok(Resize { scales: n.floats(position)?, fit: Fit::Stretch, ..resize })
 }
 

@@ -58,7 +58,7 @@ fn range<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     n.ignore(&["stash_type"]);
     let bounds = Bounds::new(n.x()?, n.input(1)?, n.input(2)?)?;
     // ONNX Runtime and ONNX's evaluator both count in f64, whatever the dtype.
-    let count = bounds.count(DType::F64, |bound| n.unfixed(bound))?;
+    let count = bounds.count(DType::F64)?;
     n.generate(Range { count }, &bounds.start_and_step())
 }
 

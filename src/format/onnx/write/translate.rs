@@ -60,6 +60,9 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
                     held.push(result);
                 }
             }
+            Op::If(_) | Op::Loop(_) | Op::Size(_) => {
+                return Err(crate::error::error!("{} cannot be written yet", node.op_name()));
+            }
             Op::Result(_) => {}
         }
     }
@@ -97,7 +100,7 @@ fn kept_ops(graph: &Graph) -> Result<Vec<Kept>> {
     };
     let calls = graph.nodes().iter().filter_map(|node| match &node.op {
         Op::Call(call) => Some(decoded(call, node.args.len()).map_err(|error| graph.blame(node.origin, error))),
-        Op::Input | Op::Weight(_) | Op::Prim(_) | Op::Result(_) => None,
+        _ => None,
     });
     calls.collect()
 }

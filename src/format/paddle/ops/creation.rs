@@ -73,7 +73,7 @@ fn arange<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let dtype = op.dtype()?;
     let bound = |position| op.input(position).map(|bound| bound.cast(dtype.widened()));
     let bounds = Bounds::new(bound(0)?, bound(1)?, bound(2)?)?;
-    let count = bounds.count(dtype.widened(), |bound| op.unfixed(bound))?;
+    let count = bounds.count(dtype.widened())?;
     one(op.generate(Range { count }, &bounds.start_and_step())?[0].cast(dtype))
 }
 
