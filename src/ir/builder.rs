@@ -55,6 +55,8 @@ pub(super) struct State {
     pub(super) computed_sizes: IndexMap<Value, Shape, FxBuildHasher>,
     /// Every named size so far, and whether a node computes it.
     pub(super) symbols: IndexMap<&'static Symbol, bool, FxBuildHasher>,
+    /// The operand of each `size` node.
+    pub(super) numbers: FxHashMap<&'static Symbol, Value>,
     pub(super) suggested_names: VecDeque<String>,
     /// The regions that are open, from the outermost.
     pub(super) scopes: Vec<Scope>,

@@ -59,6 +59,7 @@ impl Expr<'_> {
         }
         let symbol = builder.result_symbol(name, kind);
         builder.push(Op::Size(symbol), &[number], number.ty());
+        builder.state.borrow_mut().numbers.insert(symbol, number.value());
         symbol.into()
     }
 
@@ -136,6 +137,11 @@ impl Builder {
             symbol.into()
         };
         self.input(name, Type::new(ty.dtype, ty.shape.map(own))).assume_shape(ty.shape)
+    }
+
+    /// The 0-D i64 that a `size` node has made this symbol of.
+    pub(crate) fn number_of(&self, symbol: &Symbol) -> Option<Expr<'_>> {
+        self.state.borrow().numbers.get(symbol).map(|&number| Expr::new(self, number))
     }
 
     /// Whether a node gives this symbol its value, and not the inputs.

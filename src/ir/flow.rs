@@ -9,8 +9,8 @@ use super::{Attr, AttrValue, Graph, Node, Op, Prim, Value};
 use crate::error::{Result, ensure};
 use crate::shape::{Bindings, Dim, Symbol};
 
-/// How deep regions may nest. It bounds every recursion over them.
-pub const MAX_NESTING: usize = 32;
+/// How deep regions may nest. It bounds every recursion over them, and keeps an ONNX file within protobuf's 100 levels.
+pub const MAX_NESTING: usize = 30;
 
 /// Runs one of two regions. Its first operand is a 0-D bool, and the others are the inputs of either region.
 #[derive(Clone, Debug)]

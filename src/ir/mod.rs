@@ -17,6 +17,7 @@ mod flow;
 mod fold;
 mod graph;
 mod infer;
+mod join_loop;
 mod manual;
 mod placeholder;
 mod prim;

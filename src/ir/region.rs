@@ -17,6 +17,8 @@ pub(super) struct Scope {
     /// Its first node.
     pub start: usize,
     pub guards: Guards,
+    /// Whether it is a loop's body, whose first node is the index.
+    is_body: bool,
     origin: Origin,
     suggested_names: VecDeque<String>,
     computed_sizes: usize,
@@ -66,6 +68,7 @@ impl Builder {
             state.scopes.push(Scope {
                 start: state.graph.nodes.len(),
                 guards: std::mem::take(&mut state.graph.guards),
+                is_body: !inputs.is_empty(),
                 origin: state.origin,
                 suggested_names: std::mem::take(&mut state.suggested_names),
                 computed_sizes: state.computed_sizes.len(),
@@ -82,6 +85,22 @@ impl Builder {
                 Err(error)
             }
         }
+    }
+
+    /// Whether a region is being built.
+    pub(crate) fn is_in_region(&self) -> bool {
+        !self.state.borrow().scopes.is_empty()
+    }
+
+    /// The index of each loop that is being built, from the outermost.
+    pub(crate) fn loop_indices(&self) -> Values<'_> {
+        let state = self.state.borrow();
+        state
+            .scopes
+            .iter()
+            .filter(|scope| scope.is_body)
+            .map(|scope| Expr::new(self, Value(scope.start as u32)))
+            .collect()
     }
 
     pub(super) fn abandon_region(&self) {

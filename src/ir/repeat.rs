@@ -1,13 +1,9 @@
-//! Building a `loop`.
-
-use std::sync::Arc;
+//! Building the body of a `loop`, and finding which of its carried sizes change.
 
 use indexmap::{IndexMap, IndexSet};
 use itertools::{Itertools, izip};
 
-use super::computed::NewSizes;
-use super::region::{Draft, Hoist};
-use super::{Builder, Expr, Loop, Op, Type, Values};
+use super::{Builder, Expr, Type, Values};
 use crate::error::{Result, ensure};
 use crate::shape::{Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::tensor::DType;
@@ -56,7 +52,7 @@ impl Builder {
         mut body: impl FnMut(Step<'_, 'g>) -> Result<Values<'g>>,
     ) -> Result<Values<'g>> {
         let mut changing: Changing = repeat.carried.iter().map(|value| vec![None; value.rank()]).collect();
-        if self.state.borrow().scopes.is_empty() {
+        if !self.is_in_region() {
             self.state.borrow_mut().retries = 0;
         }
         loop {
@@ -87,7 +83,7 @@ impl Builder {
         body: impl FnOnce(Step<'_, 'g>) -> Result<Values<'g>>,
     ) -> Result<Values<'g>> {
         let steps = self.checked_steps(repeat)?;
-        let has_history = self.keeps_history() && self.state.borrow().scopes.is_empty();
+        let has_history = self.keeps_history() && !self.is_in_region();
         let mut symbols = IndexMap::new();
         let mut size = |(&first, name): (&Dim, &Option<String>)| match name {
             Some(name) if !has_history => {
@@ -146,77 +142,6 @@ impl Builder {
         ensure!(repeat.carried.first().is_some_and(is_condition), "a loop's condition must be bool[]");
         // Exporters write "no limit" as the largest integer.
         Ok(steps.filter(|steps| !matches!(steps, Dim::Known(limit) if *limit > MAX_SIZE)))
-    }
-
-    /// Ends the body and adds the node. A carried value that never changes is captured instead.
-    fn join_loop<'g>(
-        &'g self,
-        repeat: Repeat<'_, 'g>,
-        mut draft: Draft<'g>,
-        varying: &[&'static Symbol],
-        has_history: bool,
-    ) -> Result<Values<'g>> {
-        let count = repeat.carried.len();
-        let starts = !repeat.conditional || repeat.carried[0].splat().is_some_and(|go| go.to_f64() != 0.0);
-        let is_fixed = |i: usize| {
-            let (first, input, next) = (repeat.carried[i], draft.inputs[1 + i], draft.outputs[i].value());
-            let is_needed_to_stop = repeat.conditional && i == 0 && !(starts && repeat.steps.is_some());
-            (next == input.value() || next == first.value()) && first.ty() == input.ty() && !is_needed_to_stop
-        };
-        let (fixed, moving): (Vec<usize>, Vec<usize>) = (0..count).partition(|&i| is_fixed(i));
-        let conditional = repeat.conditional && !fixed.contains(&0);
-
-        let inputs_at = |positions: &[usize]| positions.iter().map(|&i| draft.inputs[1 + i]).collect::<Values>();
-        let history = if has_history { inputs_at(&moving) } else { Values::new() };
-        let stacked = draft.outputs.len() - count;
-        let next = moving.iter().map(|&i| draft.outputs[i]);
-        let outputs = next.chain(draft.outputs[count..].iter().copied()).chain(history).collect();
-        let slices = draft.inputs[1 + count..].iter().copied();
-        let inputs = [draft.inputs[0]].into_iter().chain(inputs_at(&moving)).chain(slices).chain(inputs_at(&fixed));
-        draft = Draft { inputs: inputs.collect(), outputs };
-
-        let hoist = match starts && repeat.steps.is_none_or(|steps| Dim::ONE.surely_at_most(steps)) {
-            _ if self.keeps_history() => Hoist::Nothing,
-            true => Hoist::All,
-            false => Hoist::Layouts,
-        };
-        let mut region = self.close_region(&draft, varying, hoist);
-        self.capture(&mut region);
-
-        let mut new_sizes = NewSizes::new(self);
-        let mut types = Vec::new();
-        for (position, output) in draft.outputs.iter().enumerate() {
-            let is_stacked = position >= moving.len();
-            let of_a_step = if is_stacked { output.shape() } else { draft.inputs[1 + position].shape() };
-            let taken = is_stacked
-                .then(|| repeat.steps.filter(|_| !conditional).unwrap_or_else(|| new_sizes.named("steps", None)));
-            let size =
-                |&dim: &Dim| if region.decides(dim) { new_sizes.named("size", Some((is_stacked, dim))) } else { dim };
-            types.push(Type::new(output.dtype(), taken.into_iter().chain(of_a_step.iter().map(size)).collect_vec()));
-        }
-
-        let firsts = |positions: &[usize]| positions.iter().map(|&i| repeat.carried[i]).collect::<Values>();
-        let captured = region.excerpt.inputs.iter().skip(draft.inputs.len()).map(|&value| Expr::new(self, value));
-        let operands: Values = firsts(&moving)
-            .into_iter()
-            .chain(repeat.sliced.iter().copied())
-            .chain(firsts(&fixed))
-            .chain(captured)
-            .collect();
-        let node = Loop {
-            steps: repeat.steps,
-            conditional,
-            reverse: repeat.reverse,
-            carried: moving.len(),
-            sliced: repeat.sliced.len(),
-            body: region.excerpt.to_graph(&self.graph()),
-            sizes: new_sizes.symbols(),
-        };
-        let made = self.push_results(Op::Loop(Arc::new(node)), &operands, &types);
-        let mut results: Values = repeat.carried.into();
-        moving.iter().zip(&made).for_each(|(&i, &last)| results[i] = last);
-        results.extend_from_slice(&made[moving.len()..][..stacked]);
-        Ok(results)
     }
 
     /// Makes each outermost loop that is built from now on also stack the values that it carries into each step, after its

@@ -15,29 +15,56 @@ use crate::values;
 /// A node on its way into the new graph, in the symbols of that graph.
 #[derive(Clone, Copy)]
 pub struct Site<'a> {
+    /// The old graph or region that it is in.
+    pub graph: &'a Graph,
     /// Its place in the old graph. A node of a region has none.
     pub value: Option<Value>,
     pub node: &'a Node,
     /// The types of its results.
     pub types: &'a [Type],
     /// Whether results may spell their sizes in another way than `types` does.
-    is_renamed: bool,
+    pub is_renamed: bool,
+    renamed: &'a Renamed,
+}
+
+/// The symbols of the old graph that stand for something else in the new one.
+type Renamed = FxHashMap<&'static Symbol, Dim>;
+
+fn renamed_size(renamed: &Renamed, old: Dim) -> Dim {
+    old.substitute(&|symbol| renamed.get(symbol).copied())
+}
+
+impl Site<'_> {
+    /// A size of the old graph, in the new one.
+    pub fn size(&self, old: Dim) -> Dim {
+        renamed_size(self.renamed, old)
+    }
+
+    /// Builds the nodes and guards of one of its regions through a pass, on these inputs, and returns its outputs.
+    pub fn inline<'g>(
+        &self,
+        builder: &'g Builder,
+        region: &Graph,
+        inputs: &[Expr<'g>],
+        rewrite: &mut Rewrite<'_, 'g>,
+    ) -> Result<Values<'g>> {
+        Replay { builder, rewrite, renamed: self.renamed.clone() }.region(region, inputs)
+    }
 }
 
 /// A pass's answer for one node, given its operands in the new graph: its results, or `None` to copy it.
-/// A branch or a loop that is copied has the nodes of its regions offered in turn. A `size` node is always copied.
+/// A branch or a loop that is copied has the nodes of its regions offered in turn. A `size` node must be copied.
 pub type Rewrite<'a, 'g> = dyn FnMut(Site, &[Expr<'g>]) -> Result<Option<Values<'g>>> + 'a;
 
 struct Replay<'a, 'r, 'g> {
     builder: &'g Builder,
     rewrite: &'a mut Rewrite<'r, 'g>,
-    /// The symbols of the old graph that stand for something else in the new one.
-    renamed: FxHashMap<&'static Symbol, Dim>,
+    renamed: Renamed,
 }
 
 impl<'g> Replay<'_, '_, 'g> {
     fn size(&self, old: Dim) -> Dim {
-        old.substitute(&|symbol| self.renamed.get(symbol).copied())
+        renamed_size(&self.renamed, old)
     }
 
     fn ty(&self, old: Type) -> Type {
@@ -128,11 +155,17 @@ impl<'g> Replay<'_, '_, 'g> {
             true => (Cow::Owned(self.renamed_node(old)?), old_types.iter().map(|&ty| self.ty(ty)).collect()),
             false => (Cow::Borrowed(old), old_types.clone()),
         };
-        let site = Site { value: is_outermost.then_some(value), node: &node, types: &types, is_renamed };
-        let answer = if let Op::Size(_) = old.op { None } else { (self.rewrite)(site, args)? };
-        let mut results = match answer {
+        let site = Site {
+            graph,
+            value: is_outermost.then_some(value),
+            node: &node,
+            types: &types,
+            is_renamed,
+            renamed: &self.renamed,
+        };
+        let mut results = match (self.rewrite)(site, args)? {
             Some(results) => results,
-            None => self.copy(graph, value, site, args)?,
+            None => self.copy(graph, value, &node, &types, args)?,
         };
         if is_renamed || old.op.is_flow() {
             self.builder.suggest_names([]);
@@ -152,14 +185,21 @@ impl<'g> Replay<'_, '_, 'g> {
         Ok(Node { op, args: old.args.clone(), ty: self.ty(old.ty), origin: old.origin })
     }
 
-    fn copy(&mut self, graph: &Graph, value: Value, site: Site, args: &[Expr<'g>]) -> Result<Values<'g>> {
+    fn copy(
+        &mut self,
+        graph: &Graph,
+        value: Value,
+        node: &Node,
+        types: &[Type],
+        args: &[Expr<'g>],
+    ) -> Result<Values<'g>> {
         let builder = self.builder;
-        Ok(match &site.node.op {
-            Op::Input => values![builder.input(graph.input_name(value).expect("an input has a name"), site.node.ty)],
+        Ok(match &node.op {
+            Op::Input => values![builder.input(graph.input_name(value).expect("an input has a name"), node.ty)],
             Op::Weight(weight) => values![builder.add_weight(weight.clone())],
-            Op::Prim(prim) if site.is_renamed => values![builder.apply(prim.clone(), args)],
-            Op::Prim(prim) => values![builder.apply_typed(prim.clone(), args, site.node.ty)],
-            Op::Call(call) if call.sizes.is_empty() => builder.push_call(call.clone(), args, site.types),
+            Op::Prim(prim) if !self.renamed.is_empty() => values![builder.apply(prim.clone(), args)],
+            Op::Prim(prim) => values![builder.apply_typed(prim.clone(), args, node.ty)],
+            Op::Call(call) if call.sizes.is_empty() => builder.push_call(call.clone(), args, types),
             Op::Call(call) => {
                 let sizes =
                     call.sizes.iter().map(|symbol| builder.fresh_symbol(symbol.name(), Symbol::Size)).collect_vec();
@@ -249,7 +289,7 @@ impl Graph {
         let builder = Builder::continuing(self);
         let images = builder.replay(self, &mut |Site { node, types, is_renamed, .. }, args| {
             let operands: SmallVec<[Option<Expr>; 4]> = match &node.op {
-                Op::Input => return Ok(None),
+                Op::Input | Op::Size(_) => return Ok(None),
                 Op::Call(call) => call.spread(args.iter().copied()).into(),
                 _ => args.iter().copied().map(Some).collect(),
             };

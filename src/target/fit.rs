@@ -11,27 +11,29 @@ use smallvec::SmallVec;
 
 use super::rule::{Operation, Rule};
 use crate::error::Result;
-use crate::ir::{Builder, Expr, Graph, Node, Prim, Type, Value, Values};
+use crate::ir::{Builder, Expr, Graph, Node, Prim, Site, Type, Value, Values};
 use crate::shape::Guard;
 use crate::tensor::Scalar;
 use crate::values;
 
 /// The graph with each primitive replaced by the first rule that takes it.
 pub fn fit(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
-    fit_with(graph, rules, |_, _| {})
+    fit_with(graph, rules, |_, _, _| {})
 }
 
-/// The same, where a function that knows the whole graph may first change each primitive's operands. No rule sees what
+/// The same, where a function that knows the whole graph or region may first change each primitive's operands. No rule sees what
 /// it builds.
-pub fn fit_with(graph: &Graph, rules: &[Rule], prepare: impl Fn(&Node, &mut [Expr])) -> Result<Graph> {
+pub fn fit_with(graph: &Graph, rules: &[Rule], prepare: impl Fn(&Graph, &Node, &mut [Expr])) -> Result<Graph> {
     let mut fitter = Fitter { rules, traced: FxHashMap::default() };
-    graph.rewrite(|node, args| {
+    let builder = Builder::continuing(graph);
+    builder.mark_fitted();
+    let images = builder.replay(graph, &mut |Site { graph, node, .. }, args| {
         let Some(prim) = node.prim() else { return Ok(None) };
-        args.builder().mark_fitted();
-        let mut operands: Values = args.all().iter().flatten().copied().collect();
-        prepare(node, &mut operands);
-        Ok(Some(values![fitter.apply(args.builder(), 0, prim, &operands, node.ty)?]))
-    })
+        let mut operands: Values = args.into();
+        prepare(graph, node, &mut operands);
+        Ok(Some(values![fitter.apply(&builder, 0, prim, &operands, node.ty)?]))
+    })?;
+    builder.finish_like(graph, &images)
 }
 
 struct Fitter<'r> {
@@ -134,7 +136,10 @@ impl Fitter<'_> {
             images[value.index()] = Some(self.apply(builder, rule + 1, prim, &operands, node.ty)?.value());
         }
         let result = image(&images, graph.outputs()[0]);
-        shared.get_or_init(|| replacement.without_operands(images));
+        // What a region has built ends with it.
+        if !builder.is_in_region() {
+            shared.get_or_init(|| replacement.without_operands(images));
+        }
         Ok(result)
     }
 }

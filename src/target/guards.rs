@@ -16,10 +16,10 @@ pub struct Inequality {
     pub origin: Origin,
 }
 
-/// They all hold exactly where all guards do. Of those that differ by a constant, only the strictest is given.
-pub fn inequalities(graph: &Graph) -> Result<Vec<Inequality>> {
+/// They all hold exactly where these guards of a graph do. Of those that differ by a constant, only the strictest is given.
+pub fn inequalities(graph: &Graph, guards: impl Iterator<Item = (Guard, Origin)>) -> Result<Vec<Inequality>> {
     let mut strictest: IndexMap<[Dim; 2], (i64, Inequality)> = IndexMap::new();
-    for (guard, origin) in graph.guards() {
+    for (guard, origin) in guards {
         for (low, high) in parts(guard).into_iter().filter(|&(low, high)| !low.surely_at_most(high)) {
             if low.overflowed() || high.overflowed() {
                 let names = guard.sides().into_iter().flat_map(Dim::symbols).map(|symbol| symbol.name().to_owned());

@@ -8,6 +8,8 @@ mod fit;
 pub mod guards;
 mod indices;
 pub mod onnx;
+mod poison;
+mod random;
 mod ranges;
 mod rule;
 mod rules;

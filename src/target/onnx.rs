@@ -2,10 +2,11 @@
 
 use super::fit::fit_with;
 use super::indices::{look_up_if_unused, refuse_negative};
-use super::ranges::Ranges;
+use super::random;
+use super::ranges::{AllRanges, indexing};
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
-use super::rules::{contraction, dtypes, elementary, empty, integers, nan, random, scans, sums};
+use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
 use crate::error::Result;
 use crate::ir::{Graph, Prim};
 
@@ -13,7 +14,6 @@ pub(super) const RULES: &[Rule] = &rules![
     empty::result,
     empty::convolution,
     // What ONNX lacks, or leaves undefined.
-    random::seeded_by_runtime,
     scans::maximum,
     scans::log_sum_exp,
     scans::linear,
@@ -63,15 +63,21 @@ const BESIDE_FRESH_DRAWS: &[Rule] = &rules![scans::product];
 
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
 pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
-    let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { seed: None, .. })));
+    let graph = &*random::written_out(graph, random::seed_from_runtime)?;
+    let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { .. })));
     let mut rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
-    let ranges = Ranges::new(graph);
+    let ranges = AllRanges::new(graph);
     // A constant in place of an empty result would take the check of its indices with it.
-    if graph.nodes().iter().any(|node| node.ty.shape.numel() == 0 && ranges.unproved(graph, node).is_some()) {
+    let checks_indices_alone = |graph: &Graph| {
+        graph.nodes().iter().any(|node| node.ty.shape.numel() == 0 && ranges.of(graph).unproved(graph, node).is_some())
+    };
+    if graph.with_regions().any(checks_indices_alone) {
         rules.retain(|rule| rule.name != "empty::result");
     }
-    fit_with(graph, &rules, |node, operands| {
-        refuse_negative(graph, &ranges, node, operands);
-        look_up_if_unused(graph, &ranges, node, operands);
+    fit_with(graph, &rules, |graph, node, operands| {
+        if indexing(graph, node).is_some() {
+            refuse_negative(graph, ranges.of(graph), node, operands);
+            look_up_if_unused(graph, ranges.of(graph), node, operands);
+        }
     })
 }

@@ -1,8 +1,11 @@
 //! What can be proved of the values of indices, so that those within their axis need no check.
 
-use itertools::Itertools;
+use std::marker::PhantomData;
 
-use crate::ir::{Binary, Graph, Node, Prim, Unary, Value};
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use crate::ir::{Binary, Graph, Node, Op, Prim, Unary, Value};
 use crate::shape::{Dim, Symbol};
 use crate::tensor::DType;
 
@@ -22,8 +25,34 @@ pub fn indexing(graph: &Graph, node: &Node) -> Option<(Value, Dim)> {
     Some((node.args[1], graph[node.args[0]].ty.shape[axis]))
 }
 
+/// The ranges of a graph and of each of its regions, which are told apart by where they are.
+pub struct AllRanges<'a>(FxHashMap<*const Graph, Ranges>, PhantomData<&'a Graph>);
+
+impl<'a> AllRanges<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        let regions = graph.all_nodes().flat_map(|node| {
+            let steps = if let Op::Loop(repeat) = &node.op { Some(repeat.steps) } else { None };
+            let index = steps.map(|steps| Interval {
+                low: Some(Dim::ZERO),
+                high: steps.filter(|&steps| follows_from_shapes(steps)).map(|steps| steps - 1),
+            });
+            node.op.regions().iter().map(move |region| (std::ptr::from_ref(region), Ranges::with_index(region, index)))
+        });
+        Self(regions.chain([(std::ptr::from_ref(graph), Ranges::new(graph))]).collect(), PhantomData)
+    }
+
+    pub fn of(&self, graph: &Graph) -> &Ranges {
+        &self.0[&std::ptr::from_ref(graph)]
+    }
+}
+
 impl Ranges {
     pub fn new(graph: &Graph) -> Self {
+        Self::with_index(graph, None)
+    }
+
+    /// `index` is the range of the first node, if the graph is a loop's body.
+    fn with_index(graph: &Graph, mut index: Option<Interval>) -> Self {
         let mut wanted = vec![false; graph.nodes().len()];
         for (value, node) in graph.iter().rev() {
             if wanted[value.index()] && node.ty.dtype == DType::I64 {
@@ -35,7 +64,7 @@ impl Ranges {
         }
         let mut ranges = Self(Vec::with_capacity(wanted.len()));
         for (node, wanted) in graph.nodes().iter().zip(wanted) {
-            let range = wanted.then(|| ranges.derive(graph, node)).flatten().unwrap_or_default();
+            let range = index.take().or_else(|| wanted.then(|| ranges.derive(graph, node))?).unwrap_or_default();
             // Where one bound overflows, values may wrap past the other.
             let overflowed = range.low.into_iter().chain(range.high).any(Dim::overflowed);
             ranges.0.push(if overflowed { Interval::default() } else { range });

@@ -25,7 +25,6 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("empty::result", SINGLE, "e = slice(a, starts=[0, 0], shape=[0, n]) y = exp(e)"),
     ("empty::convolution", SINGLE, "e = slice(x, starts=[0, 0, 0], shape=[2, 4, 0]) y = conv(e, w, size=[3], groups=2)"),
     ("empty::scatter", SINGLE, "i = iota(len=0) e = gather(a, i, axis=0) y = scatter(a, i, e, axis=0)"),
-    ("random::seeded_by_runtime", FLOATS, "y = random(dtype=f64, shape=[n, 3], stream=2, seed=7)"),
     ("scans::sum", FLOATS, "y = scan(t, op=sum, axis=1)"),
     ("scans::product", FLOATS, "y = scan(t, op=prod, axis=0)"),
     ("scans::product", INTEGERS, "y = scan(a, op=prod, axis=0)"),
@@ -215,7 +214,7 @@ fn inequalities_hold_exactly_where_guards_do() {
     let requirements = ["k[0] == k[1]", "k[0] <= k[1]", "k[0] in [1, k[1]]", "k[0] <= 2 require k[0] + 1 <= 2"];
     for requirement in requirements {
         let graph = parse(&format!("fn main(k: i64[2]) {{ require {requirement} y = neg(k) return y }}")).unwrap();
-        let parts = inequalities(&graph).unwrap();
+        let parts = inequalities(&graph, graph.guards()).unwrap();
         for values in iproduct!(-3..4i64, -3..4i64).map(|(a, b)| [a, b]) {
             let mut bindings = Bindings::default();
             graph.size_elements().iter().zip(values).for_each(|(symbol, value)| bindings.bind(symbol, value));
@@ -241,4 +240,23 @@ fn indices_are_proved_only_where_they_are_in_range() {
     assert!(!within("i = max(at, 0)"));
     assert!(!within("i = cast(a, to=i64)"));
     assert!(!within("q = abs(at) i = min(q, 0)"));
+}
+
+#[test]
+fn the_generator_written_out_draws_our_numbers_in_loops_too() {
+    let source = parse(
+        "fn main() {
+          a = random(dtype=f64, shape=[3], stream=2, seed=7)
+          b = loop(steps=2) for (i) {
+            c = loop(steps=3, reverse=true) for (j) { d = random(dtype=f32, shape=[2], stream=1) return d }
+            return c
+          }
+          return a, b
+        }",
+    );
+    let source = source.unwrap();
+    let written = super::random::written_out(&source, |builder| builder.scalar(DType::U64, 5)).unwrap();
+    assert!(written.all_nodes().all(|node| node.op_name() != "random"));
+    let run = |graph: &Graph| Reference { seed: 5, ..Reference::default() }.run(graph, &[]).unwrap();
+    assert_eq!(run(&written), run(&source));
 }

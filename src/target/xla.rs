@@ -5,13 +5,14 @@ use std::borrow::Cow;
 use itertools::{Itertools, izip};
 
 use super::fit::fit;
-use super::indices;
+use super::poison::poison_refused_runs;
+use super::random;
 use super::rule::{Rule, rules};
-use super::rules::{dtypes, empty, integers, nan, random, scans, sums};
+use super::rules::{dtypes, empty, integers, nan, scans, sums};
 use super::sizes::SizeArithmetic;
 use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, error};
-use crate::ir::{Binary, Builder, Expr, Graph, Node, Prim, Type, select, stack};
+use crate::ir::{Binary, Builder, Expr, Graph, Loop, Node, Op, Prim, Repeat, Site, Type, Values, select, stack};
 use crate::shape::{Dim, Shape, Symbol};
 use crate::tensor::DType;
 use crate::values;
@@ -54,8 +55,10 @@ pub struct Fitted {
 pub fn fit_to_xla(graph: &Graph) -> Result<Fitted> {
     require_fixed_shapes(graph)?;
     let seed = seed_name(graph);
-    let checked = indices::poison_refused_runs(graph)?;
-    let graph = fit(&*reading_inputs(&checked, seed.as_deref())?, RULES)?;
+    let checked = poison_refused_runs(graph)?;
+    let seed_type = Type::new(DType::U64, Shape::scalar());
+    let drawn = random::written_out(&checked, |builder| builder.input(seed.clone().unwrap_or_default(), seed_type))?;
+    let graph = fit(&*without_symbols(&drawn)?, RULES)?;
     Ok(Fitted { graph, seed })
 }
 
@@ -68,47 +71,67 @@ fn require_fixed_shapes(graph: &Graph) -> Result<()> {
         return Err(error!("StableHLO needs fixed sizes, but these are dynamic: {listed}").needing(names));
     }
     let is_moving_conv = |prim: &Prim| matches!(prim, Prim::Conv(_)) && !prim.is_static();
-    match graph.nodes().iter().rfind(|node| !node.ty.shape.is_static() || node.prim().is_some_and(is_moving_conv)) {
-        None => Ok(()),
-        Some(Node { ty, origin, .. }) => {
-            let error = error!("StableHLO needs fixed sizes, but those of {ty} are read from an input's elements");
-            Err(graph.blame(*origin, error.help("make that input a constant, or write ONNX")))
-        }
-    }
+    let is_dynamic = |node: &&Node| !node.ty.shape.is_static() || node.prim().is_some_and(is_moving_conv);
+    let Some(Node { ty, origin, .. }) = graph.all_nodes().filter(is_dynamic).last() else { return Ok(()) };
+    let is_computed = |size: &Dim| size.symbols().iter().any(|symbol| !matches!(symbol, Symbol::Element(..)));
+    let error = match ty.shape.iter().any(is_computed) {
+        true => error!("StableHLO needs fixed sizes, but those of {ty} depend on data").help("write ONNX"),
+        false => error!("StableHLO needs fixed sizes, but those of {ty} are read from an input's elements")
+            .help("make that input a constant, or write ONNX"),
+    };
+    Err(graph.blame(*origin, error))
 }
 
 /// A name that no input has, if the graph draws random numbers.
 fn seed_name(graph: &Graph) -> Option<String> {
-    graph.nodes().iter().find(|node| matches!(node.prim(), Some(Prim::Random { .. })))?;
+    graph.all_nodes().find(|node| matches!(node.prim(), Some(Prim::Random { .. })))?;
     let mut names = std::iter::successors(Some("seed".to_owned()), |name| Some(format!("{name}_")));
     names.find(|name| !graph.inputs().contains_key(name))
 }
 
-/// The graph with each draw and each symbol computed from an input.
-fn reading_inputs<'a>(graph: &'a Graph, seed: Option<&str>) -> Result<Cow<'a, Graph>> {
-    if seed.is_none() && graph.size_elements().is_empty() {
+/// The graph with each symbol computed from an input's element, or from the operand of its `size` node.
+fn without_symbols(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    if graph.size_elements().is_empty() && graph.all_nodes().all(|node| node.op.sizes().is_empty()) {
         return Ok(Cow::Borrowed(graph));
     }
-    let rewritten = graph.rewrite(|node, args| {
-        let Some(prim) = node.prim() else { return Ok(None) };
-        let builder = args.builder();
-        let result = match (prim, seed) {
-            (Prim::Random { .. }, Some(name)) => {
-                let seed = input(builder, name);
-                let seed = seed.unwrap_or_else(|| builder.input(name, Type::new(DType::U64, Shape::scalar())));
-                random::draw(builder, prim, || seed)
-            }
-            (&Prim::Dim { values, shape }, _) => Some(
-                stack(&values.iter().map(|&size| FromElements(builder).size(size)).collect_vec(), 0).reshape(shape),
-            ),
-            _ if prim.is_static() => None,
-            (Prim::Slice { starts, sizes, steps }, _) => Some(moving_slice(args.get(0), *starts, *sizes, steps)),
-            (&Prim::Pad { low, .. }, _) => Some(moving_pad(args.get(0), args.get(1), low, node.ty.shape)),
-            _ => None,
-        };
-        Ok(result.map(|result| values![result]))
-    });
-    rewritten.map(Cow::Owned)
+    let builder = Builder::continuing(graph);
+    let images = builder.replay(graph, &mut |site, args| node_without_symbols(&builder, site, args))?;
+    builder.finish_like(graph, &images).map(Cow::Owned)
+}
+
+fn node_without_symbols<'g>(builder: &'g Builder, site: Site, args: &[Expr<'g>]) -> Result<Option<Values<'g>>> {
+    let result = match site.node.op {
+        Op::Loop(ref repeat) if repeat.steps.is_some_and(|steps| steps.known().is_none()) => {
+            return counting_loop(builder, site, repeat, args).map(Some);
+        }
+        Op::Prim(Prim::Dim { values, shape }) => {
+            stack(&values.iter().map(|&size| FromElements(builder).size(size)).collect_vec(), 0).reshape(shape)
+        }
+        Op::Prim(ref prim) if prim.is_static() => return Ok(None),
+        Op::Prim(Prim::Slice { starts, sizes, ref steps }) => moving_slice(args[0], starts, sizes, steps),
+        Op::Prim(Prim::Pad { low, .. }) => moving_pad(args[0], args[1], low, site.node.ty.shape),
+        _ => return Ok(None),
+    };
+    Ok(Some(values![result]))
+}
+
+/// A loop whose number of steps is data, as one that ends on a condition. Its shapes are fixed, so it slices and stacks nothing.
+fn counting_loop<'g>(builder: &'g Builder, site: Site, old: &Loop, args: &[Expr<'g>]) -> Result<Values<'g>> {
+    let steps = FromElements(builder).size(site.size(old.steps.expect("it has a number of steps")));
+    let (firsts, captured) = args.split_at(old.carried);
+    let goes_on = |taken: Expr<'g>, carried: &[Expr<'g>]| {
+        if old.conditional { taken.lt(steps) & carried[0] } else { taken.lt(steps) }
+    };
+    let carried = [&[goes_on(builder.size(0), firsts)], firsts].concat();
+    let results = builder.repeat(Repeat { conditional: true, carried: &carried, ..Repeat::default() }, |step| {
+        let index = if old.reverse { steps - 1 - step.index } else { step.index };
+        let inputs = [&[index], &step.carried[1..], captured].concat();
+        let mut next =
+            site.inline(builder, &old.body, &inputs, &mut |site, args| node_without_symbols(builder, site, args))?;
+        next.insert(0, goes_on(step.index + 1, &next));
+        Ok(next)
+    })?;
+    Ok(results[1..].into())
 }
 
 fn input<'g>(builder: &'g Builder, name: &str) -> Option<Expr<'g>> {
@@ -134,7 +157,7 @@ fn moving_pad<'g>(x: Expr<'g>, value: Expr<'g>, low: Shape, result: Shape) -> Ex
     })
 }
 
-/// Sizes as 0-D tensors, computed from the elements of the inputs.
+/// Sizes as 0-D tensors, computed from the elements of the inputs and of computed integers.
 struct FromElements<'g>(&'g Builder);
 
 impl<'g> SizeArithmetic for FromElements<'g> {
@@ -147,7 +170,7 @@ impl<'g> SizeArithmetic for FromElements<'g> {
     fn symbol(&self, symbol: &Symbol) -> Expr<'g> {
         match (symbol, input(self.0, symbol.name())) {
             (&Symbol::Element(_, index), Some(input)) => input.flatten().at(0, index).cast(DType::I64),
-            _ => unreachable!("only elements of inputs are left, and inputs come first"),
+            _ => self.0.number_of(symbol).expect("inputs come first, and any other symbol is that of a `size` node"),
         }
     }
 

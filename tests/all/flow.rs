@@ -284,9 +284,9 @@ fn faults_in_regions_are_named() {
         let (open, close) = ("y = if(c) { ".repeat(depth), " return x } else { return x }".repeat(depth));
         format!("fn main(x: f32[], c: bool[]) {{ {open}{close} return x }}")
     };
-    assert!(Program::parse(&nest(32)).is_ok());
+    assert!(Program::parse(&nest(30)).is_ok());
     let errors = [
-        nest(33),
+        nest(31),
         "fn main(x: f32[2], c: bool[]) { y = if(c) { a = neg(x) return a } else { return c } return y }".into(),
         "fn main(x: f32[2], c: bool[]) { y = if(c) { a = neg(x) return a } else { return a } return y }".into(),
         "fn main(x: f32[2]) { y = if(x) { return x } else { return x } return y }".into(),

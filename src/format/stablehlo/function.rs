@@ -37,6 +37,9 @@ pub struct Function<'a> {
 /// Writes the ops of a region on its arguments, and gives its result.
 pub type Body<'a> = dyn Fn(&mut Function, &[Register]) -> Result<Register> + 'a;
 
+/// Writes the ops of the region at a position, on its arguments, and gives its results.
+pub type Bodies<'b, 'a> = dyn FnMut(&mut Function<'a>, usize, &[Register]) -> Result<Vec<Register>> + 'b;
+
 impl<'a> Function<'a> {
     /// Writes the signature, and gives the registers of the parameters.
     pub fn open(
@@ -94,12 +97,29 @@ impl<'a> Function<'a> {
         Ok(self.general(name, operands, None, attributes, &[ty])?[0])
     }
 
-    /// Any op. A region is given by the types of its arguments, and its body.
+    /// An op with at most one region, which is given by the types of its arguments, and its body.
     pub fn general(
         &mut self,
         name: &str,
         operands: &[Register],
         region: Option<(&[Type], &Body)>,
+        attributes: &str,
+        types: &[Type],
+    ) -> Result<Vec<Register>> {
+        let parameters = region.map(|(parameters, _)| parameters);
+        let mut body = |function: &mut Self, _, arguments: &[Register]| {
+            region.iter().map(|(_, body)| body(function, arguments)).collect()
+        };
+        self.with_regions(name, operands, parameters.as_slice(), &mut body, attributes, types)
+    }
+
+    /// Any op. `regions` has the types of each region's arguments, and `body` writes the region of each position.
+    pub fn with_regions(
+        &mut self,
+        name: &str,
+        operands: &[Register],
+        regions: &[&[Type]],
+        body: &mut Bodies<'_, 'a>,
         attributes: &str,
         types: &[Type],
     ) -> Result<Vec<Register>> {
@@ -113,8 +133,12 @@ impl<'a> Function<'a> {
             results.iter().format(", "),
             operands.iter().format(", ")
         )?;
-        if let Some((parameters, body)) = region {
-            self.region(parameters, body)?;
+        for (position, parameters) in regions.iter().enumerate() {
+            write!(self.out, "{}", if position == 0 { " (" } else { ", " })?;
+            self.region(parameters, |function, arguments| body(function, position, arguments))?;
+        }
+        if !regions.is_empty() {
+            write!(self.out, ")")?;
         }
         if !attributes.is_empty() {
             write!(self.out, " {{{attributes}}}")?;
@@ -125,15 +149,21 @@ impl<'a> Function<'a> {
         Ok(results)
     }
 
-    fn region(&mut self, parameters: &[Type], body: &Body) -> Result<()> {
+    fn region(
+        &mut self,
+        parameters: &[Type],
+        body: impl FnOnce(&mut Self, &[Register]) -> Result<Vec<Register>>,
+    ) -> Result<()> {
         let arguments = parameters.iter().map(|&ty| self.register(ty)).collect_vec();
         let declared = arguments.iter().map(|argument| format!("{argument}: {}", TensorType(argument.ty))).join(", ");
-        writeln!(self.out, " ({{ ^bb0({declared}):")?;
+        writeln!(self.out, "{{ ^bb0({declared}):")?;
         self.depth += 1;
-        let result = body(self, &arguments)?;
-        self.general("return", &[result], None, "", &[])?;
+        let location = self.location.clone();
+        let results = body(self, &arguments)?;
+        self.location = location;
+        self.general("return", &results, None, "", &[])?;
         self.depth -= 1;
         self.indent()?;
-        Ok(write!(self.out, "}})")?)
+        Ok(write!(self.out, "}}")?)
     }
 }

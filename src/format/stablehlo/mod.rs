@@ -5,6 +5,7 @@
 //! `stablehlo.composite` that refers to its decomposition.
 
 mod barriers;
+mod flow;
 mod function;
 mod primitives;
 mod syntax;

@@ -7,11 +7,11 @@ use itertools::Itertools;
 
 use super::barriers::needs_barrier;
 use super::function::{Function, Register};
-use super::primitives;
 use super::syntax::Quoted;
+use super::{flow, primitives};
 use crate::error::{Result, error};
 use crate::format::origin::scope;
-use crate::ir::{Builder, Call, Graph, Op, Origin, Prim, Type, Value};
+use crate::ir::{Builder, Call, Graph, Op, Prim, Type, Value};
 use crate::target::xla::{Fitted, fit_to_xla};
 
 /// Writes a graph as a function, and gives the decompositions that it refers to as `@composite_0` and so on.
@@ -22,30 +22,43 @@ pub fn function(declaration: &str, graph: &Graph, out: &mut dyn Write) -> Result
     let results = graph.outputs().iter().map(|(name, &output)| (name.as_str(), graph[output].ty)).collect_vec();
     let (mut function, arguments) = Function::open(out, declaration, &parameters, &results)?;
 
+    // The seed is the last parameter, wherever its node is.
+    let arguments =
+        inputs.into_iter().zip(arguments).sorted_by_key(|&((_, &input), _)| input).map(|(_, argument)| argument);
+    let mut decompositions = Vec::new();
+    let outputs = nodes(&mut function, &graph, &arguments.collect_vec(), &mut decompositions)?;
+    function.close(&outputs)?;
+    Ok(decompositions)
+}
+
+/// Writes the nodes of a graph or a region on these inputs, and gives its outputs.
+pub fn nodes(
+    function: &mut Function,
+    graph: &Graph,
+    inputs: &[Register],
+    decompositions: &mut Vec<Graph>,
+) -> Result<Vec<Register>> {
     let mut registers: Vec<Option<Register>> = vec![None; graph.nodes().len()];
-    for ((_, input), argument) in inputs.into_iter().zip(arguments) {
-        registers[input.index()] = Some(argument);
-    }
+    graph.inputs().values().zip(inputs).for_each(|(input, &given)| registers[input.index()] = Some(given));
     let register =
         |registers: &[Option<Register>], value: Value| registers[value.index()].expect("operands come first");
-    let mut decompositions = Vec::new();
-    let mut located = Origin::default();
+    let mut located = None;
     for (value, node) in graph.iter() {
-        if std::mem::replace(&mut located, node.origin) != node.origin {
-            function.locate(scope(&graph, node.origin).map(|parts| parts.concat()));
+        if located.replace(node.origin) != Some(node.origin) {
+            function.locate(scope(graph, node.origin).map(|parts| parts.concat()));
         }
-        let operand = |&arg: &Value| match needs_barrier(&graph, node, &graph[arg]) {
+        let operand = |&arg: &Value| match needs_barrier(graph, node, &graph[arg]) {
             true => function.op("optimization_barrier", &[register(&registers, arg)], "", graph[arg].ty),
             false => Ok(register(&registers, arg)),
         };
         let operands: Vec<_> = node.args.iter().map(operand).try_collect()?;
         let results = match &node.op {
             Op::Input | Op::Result(_) => continue,
-            Op::If(_) | Op::Loop(_) | Op::Size(_) => {
-                return Err(crate::error::error!("{} cannot be written yet", node.op_name()));
-            }
+            Op::If(choice) => flow::branch(function, choice, &operands, &graph.result_types(value), decompositions)?,
+            Op::Loop(repeat) => flow::repeat(function, repeat, &operands, &graph.result_types(value), decompositions)?,
+            Op::Size(_) => operands,
             Op::Weight(weight) => vec![function.constant(&weight.tensor)?],
-            Op::Prim(prim) => vec![primitives::write(&mut function, prim, &operands, node.ty)?],
+            Op::Prim(prim) => vec![primitives::write(function, prim, &operands, node.ty)?],
             Op::Call(call) => {
                 let types = operands.iter().map(|operand| operand.ty).collect_vec();
                 let attributes = composite_attributes(call, decompositions.len());
@@ -55,8 +68,7 @@ pub fn function(declaration: &str, graph: &Graph, out: &mut dyn Write) -> Result
         };
         registers[value.index()..].iter_mut().zip(results).for_each(|(slot, result)| *slot = Some(result));
     }
-    function.close(&graph.outputs().values().map(|&output| register(&registers, output)).collect_vec())?;
-    Ok(decompositions)
+    Ok(graph.outputs().values().map(|&output| register(&registers, output)).collect())
 }
 
 /// The composite's own attributes are strings, spelt as in the text form.
@@ -78,7 +90,7 @@ fn decomposition(call: &Call, operands: &[Type]) -> Result<Graph> {
     let graph =
         builder.finish(results.into_iter().enumerate().map(|(position, result)| (format!("y{position}"), result)))?;
     // A decomposition sees its operands alone, and neither the seed nor the inputs that sizes are read from.
-    let prims = || graph.nodes().iter().filter_map(|node| node.prim());
+    let prims = || graph.all_nodes().filter_map(|node| node.prim());
     let what = if prims().any(|prim| matches!(prim, Prim::Random { .. })) {
         "a random op"
     } else if !prims().all(Prim::is_static) || graph.guards().next().is_some() {

@@ -6,6 +6,5 @@ pub mod elementary;
 pub mod empty;
 pub mod integers;
 pub mod nan;
-pub mod random;
 pub mod scans;
 pub mod sums;

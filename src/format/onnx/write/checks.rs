@@ -3,14 +3,16 @@
 //! ONNX has no assertion, but no tensor has a negative size. So each condition becomes a size of an empty tensor: 0 if
 //! it holds, and negative if not. Our reader turns those sizes back into guards, and keeps none of the nodes.
 
+use std::cell::RefCell;
+
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::net::{Attribute, Handle, Net};
 use super::sizes::{SizeVectors, is_plain, vector};
 use crate::error::Result;
-use crate::ir::{Graph, Origin, Type};
-use crate::shape::{Dim, Shape};
+use crate::ir::{Graph, Node, Op, Origin, Type};
+use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::target::guards::{Inequality, inequalities};
 use crate::tensor::{DType, Tensor};
 
@@ -24,7 +26,7 @@ pub struct Checks<'n> {
     net: &'n Net,
     sizes: &'n SizeVectors<'n>,
     /// See [`Model::labels`](super::model::Model::labels).
-    pub labels: FxHashMap<usize, String>,
+    pub labels: RefCell<FxHashMap<usize, String>>,
 }
 
 /// `low <= high`, between vectors of one size, and what that says.
@@ -36,15 +38,37 @@ struct Condition {
 
 impl<'n> Checks<'n> {
     pub fn new(net: &'n Net, sizes: &'n SizeVectors<'n>) -> Self {
-        Self { net, sizes, labels: FxHashMap::default() }
+        Self { net, sizes, labels: RefCell::default() }
     }
 
     /// `x`, made to depend on every check so that no optimiser drops one. With nothing to check, it is `x` itself.
-    pub fn attach(&mut self, x: Handle, graph: &Graph, inputs: &[Handle]) -> Result<Handle> {
+    pub fn attach(&self, x: Handle, graph: &Graph, inputs: &[Handle]) -> Result<Handle> {
+        self.net.set_origin(Origin::default());
+        let conditions = self.input_shapes(graph, inputs);
+        self.attach_all(x, conditions, graph, graph.entry_guards())
+    }
+
+    /// The same for the guards of a region, or with `entry` false for those alone that wait for a computed size.
+    pub fn attach_at_end(&self, x: Handle, graph: &Graph, entry: bool) -> Result<Handle> {
+        self.net.set_origin(Origin::default());
+        let not_negative = |node: &Node| {
+            let Op::Size(symbol @ Symbol::Size(_)) = node.op else { return None };
+            Some(Condition { low: self.sizes.of([0]), high: self.sizes.of([symbol]), text: format!("0 <= {symbol}") })
+        };
+        let guards = graph.guards().skip(if entry { 0 } else { graph.entry_guards().count() });
+        let guards = guards.filter(|&(guard, _)| guard != Guard::NEVER);
+        self.attach_all(x, graph.nodes().iter().filter_map(not_negative).collect(), graph, guards)
+    }
+
+    fn attach_all(
+        &self,
+        x: Handle,
+        mut conditions: Vec<Condition>,
+        graph: &Graph,
+        guards: impl Iterator<Item = (Guard, Origin)>,
+    ) -> Result<Handle> {
         let net = self.net;
-        net.set_origin(Origin::default());
-        let mut conditions = self.input_shapes(graph, inputs);
-        for Inequality { low, high, guard, origin } in inequalities(graph)? {
+        for Inequality { low, high, guard, origin } in inequalities(graph, guards)? {
             let text =
                 graph.source(origin).map_or_else(|| guard.to_string(), |node| format!("{guard} for {}", node.name));
             conditions.push(Condition { low: self.sizes.of([low]), high: self.sizes.of([high]), text });
@@ -92,7 +116,7 @@ impl<'n> Checks<'n> {
     }
 
     /// A vector of no sizes, which cannot be computed unless the conditions hold.
-    fn empty_vector(&mut self, conditions: &[Condition]) -> Handle {
+    fn empty_vector(&self, conditions: &[Condition]) -> Handle {
         let net = self.net;
         let zero = self.sizes.of([0]);
         // The first size is always 0, so the tensor is known to be empty.
@@ -106,7 +130,7 @@ impl<'n> Checks<'n> {
         let unknown = (0..=conditions.len()).map(|axis| Dim::named(format!("check_{}_{axis}", shape.id)));
         let empty = net.op("ConstantOfShape", &[shape], &value, Type::new(DType::I64, unknown.collect::<Shape>()));
         let texts = conditions.iter().map(|condition| &condition.text).unique().join("; ");
-        self.labels.insert(empty.id, format!("require {texts}"));
+        self.labels.borrow_mut().insert(empty.id, format!("require {texts}"));
         net.op("Reshape", &[empty, zero], &[("allowzero", 1.into())], vector(0))
     }
 }

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::model::{Kept, Model};
 use super::names::Names;
-use super::net::{Attribute, Producer};
+use super::net::{Attribute, Producer, Scope, Subgraph};
 use crate::format::onnx::proto::*;
 use crate::format::onnx::{is_standard, metadata, subgraphs};
 use crate::ir::Type;
@@ -26,6 +26,7 @@ const NODE_OUTPUT: u32 = 2;
 const NODE_NAME: u32 = 3;
 const NODE_OP_TYPE: u32 = 4;
 const NODE_ATTRIBUTE: u32 = 5;
+const ATTRIBUTE_GRAPH: u32 = 6;
 const VALUE_INFO_NAME: u32 = 1;
 const VALUE_INFO_TYPE: u32 = 2;
 const TENSOR_RAW_DATA: u32 = 9;
@@ -35,9 +36,7 @@ pub type Piece<'a> = (Vec<u8>, &'a [u8]);
 
 /// All of the graph message but its initializers.
 pub fn structure(model: &Model, names: &Names) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    nodes(model, names, &mut bytes);
-    inner_types(model, names, &mut bytes);
+    let mut bytes = Encoder::new(model, names).content(0, &model.outputs.iter().map(|output| output.id).collect_vec());
     let outputs = || model.graph.outputs().keys().zip(&model.outputs);
     let copies = outputs().filter_map(|(output, tensor)| {
         let source = names.tensor(tensor.id).filter(|source| source != output)?;
@@ -56,59 +55,121 @@ pub fn structure(model: &Model, names: &Names) -> Vec<u8> {
     bytes
 }
 
-fn nodes(model: &Model, names: &Names, bytes: &mut Vec<u8>) {
-    let name = |id: usize| names.tensor(id).unwrap_or_default();
-    let mut results: FxHashMap<usize, Vec<&str>> = FxHashMap::default();
-    for (id, producer) in model.tensors.keys().enumerate() {
-        if let &Producer::Result { node, index } = producer {
-            let outputs = results.entry(node).or_default();
-            outputs.resize(outputs.len().max(index + 1), "");
-            outputs[index] = name(id);
+struct Encoder<'a> {
+    model: &'a Model<'a>,
+    names: &'a Names,
+    /// The names of the outputs of each node that has further ones.
+    results: FxHashMap<usize, Vec<&'a str>>,
+    /// The tensors that are written in each graph.
+    members: Vec<Vec<usize>>,
+}
+
+impl<'a> Encoder<'a> {
+    fn new(model: &'a Model, names: &'a Names) -> Self {
+        let mut results: FxHashMap<usize, Vec<&str>> = FxHashMap::default();
+        let mut members = vec![Vec::new()];
+        for (id, (producer, description)) in model.tensors.iter().enumerate() {
+            if let &Producer::Result { node, index } = producer {
+                let outputs = results.entry(node).or_default();
+                outputs.resize(outputs.len().max(index + 1), "");
+                outputs[index] = names.tensor(id).unwrap_or_default();
+            }
+            let scope = description.scope as usize;
+            members.resize(members.len().max(scope + 1), Vec::new());
+            members[scope].extend(names.tensor(id).map(|_| id));
         }
+        Self { model, names, results, members }
     }
 
-    let mut node = Vec::new();
-    for (id, producer) in model.tensors.keys().enumerate().filter(|&(id, _)| names.tensor(id).is_some()) {
-        let results = results.get(&id).map_or(&[][..], Vec::as_slice);
+    fn name(&self, id: usize) -> &'a str {
+        self.names.tensor(id).unwrap_or_default()
+    }
+
+    fn tensors(&self, scope: Scope) -> impl Iterator<Item = (usize, &'a Producer, Type)> {
+        self.members[scope as usize].iter().map(|&id| {
+            let (producer, description) = self.model.tensors.get_index(id).expect("an id is a position");
+            (id, producer, description.ty)
+        })
+    }
+
+    /// The nodes of one graph, and the `value_info` of each computed tensor that is none of its outputs.
+    fn content(&self, scope: Scope, outputs: &[usize]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let mut message = Vec::new();
+        for (id, producer, _) in self.tensors(scope) {
+            message.clear();
+            self.node(id, producer, &mut message);
+            if !message.is_empty() {
+                field(GRAPH_NODE, &message, &mut bytes);
+            }
+        }
+        let outputs: FxHashSet<usize> = outputs.iter().copied().collect();
+        let mut types: FxHashMap<Type, Vec<u8>> = FxHashMap::default();
+        for (id, producer, ty) in self.tensors(scope) {
+            if matches!(producer, Producer::Op { .. } | Producer::Result { .. }) && !outputs.contains(&id) {
+                message.clear();
+                field(VALUE_INFO_NAME, self.name(id), &mut message);
+                field(VALUE_INFO_TYPE, types.entry(ty).or_insert_with(|| type_proto(ty).encode_to_vec()), &mut message);
+                field(GRAPH_VALUE_INFO, &message, &mut bytes);
+            }
+        }
+        bytes
+    }
+
+    /// Encodes the node that gives a tensor, if that is the node's own id.
+    fn node(&self, id: usize, producer: &Producer, node: &mut Vec<u8>) {
+        let name = |id: usize| self.name(id);
+        let results = self.results.get(&id).map_or(&[][..], Vec::as_slice);
         match producer {
-            Producer::Op { op, inputs, attributes } => {
-                node.clear();
-                inputs.iter().for_each(|&input| field(NODE_INPUT, name(input), &mut node));
-                field(NODE_OUTPUT, name(id), &mut node);
-                results.iter().skip(1).for_each(|result| field(NODE_OUTPUT, result, &mut node));
-                field(NODE_NAME, names.node(id), &mut node);
-                field(NODE_OP_TYPE, op, &mut node);
-                attributes.iter().for_each(|pair| message::encode(NODE_ATTRIBUTE, &attribute(pair), &mut node));
-                field(GRAPH_NODE, &node, bytes);
+            Producer::Op { op, inputs, attributes, .. } => {
+                inputs.iter().for_each(|&input| field(NODE_INPUT, name(input), node));
+                field(NODE_OUTPUT, name(id), node);
+                results.iter().skip(1).for_each(|result| field(NODE_OUTPUT, result, node));
+                field(NODE_NAME, self.names.node(id), node);
+                field(NODE_OP_TYPE, op, node);
+                attributes.iter().for_each(|pair| message::encode(NODE_ATTRIBUTE, &attribute(pair), node));
+            }
+            Producer::Flow { op, inputs, subgraphs } => {
+                inputs.iter().for_each(|input| field(NODE_INPUT, input.map_or("", name), node));
+                results.iter().for_each(|result| field(NODE_OUTPUT, result, node));
+                field(NODE_NAME, self.names.node(id), node);
+                field(NODE_OP_TYPE, op, node);
+                subgraphs.iter().for_each(|subgraph| field(NODE_ATTRIBUTE, self.subgraph(subgraph), node));
             }
             Producer::Kept { index, inputs } => {
-                let Kept { node, captures, .. } = &model.kept[*index];
+                let Kept { node: kept, captures, .. } = &self.model.kept[*index];
                 let mut input = inputs.iter().map(|input| input.map_or("", name).to_owned()).collect_vec();
                 let captured = captures.iter().map(String::as_str).zip(input.drain(inputs.len() - captures.len()..));
                 let captured = captured.collect();
                 let output = results.iter().map(|&result| result.to_owned()).collect();
-                let mut node = NodeProto { input, output, name: names.node(id).to_owned(), ..node.clone() };
-                subgraphs::rename_within(&mut node, &captured, &format!("{}/", name(id)));
-                message::encode(GRAPH_NODE, &node, bytes);
+                let mut kept = NodeProto { input, output, name: self.names.node(id).to_owned(), ..kept.clone() };
+                subgraphs::rename_within(&mut kept, &captured, &format!("{}/", name(id)));
+                node.extend(kept.encode_to_vec());
             }
-            Producer::Input(_) | Producer::Initializer(..) | Producer::Result { .. } => {}
+            Producer::Input(_) | Producer::Initializer(..) | Producer::Parameter(..) | Producer::Result { .. } => {}
         }
     }
-}
 
-/// The `value_info` of each computed tensor that is no output.
-fn inner_types(model: &Model, names: &Names, bytes: &mut Vec<u8>) {
-    let outputs: FxHashSet<usize> = model.outputs.iter().map(|output| output.id).collect();
-    let mut types: FxHashMap<Type, Vec<u8>> = FxHashMap::default();
-    let mut info = Vec::new();
-    for (id, (producer, description)) in model.tensors.iter().enumerate() {
-        let is_inner = matches!(producer, Producer::Op { .. } | Producer::Result { .. }) && !outputs.contains(&id);
-        let Some(name) = names.tensor(id).filter(|_| is_inner) else { continue };
-        let ty = types.entry(description.ty).or_insert_with(|| type_proto(description.ty).encode_to_vec());
-        info.clear();
-        field(VALUE_INFO_NAME, name, &mut info);
-        field(VALUE_INFO_TYPE, ty, &mut info);
-        field(GRAPH_VALUE_INFO, &info, bytes);
+    /// The attribute that holds it.
+    fn subgraph(&self, Subgraph { attribute, scope, inputs, outputs }: &Subgraph) -> Vec<u8> {
+        let stated = |&id: &usize| ValueInfoProto {
+            name: self.name(id).to_owned(),
+            r#type: Some(type_proto(self.model.tensors[id].ty)),
+        };
+        let edges = GraphProto {
+            name: format!("{attribute}_{scope}"),
+            input: inputs.iter().map(stated).collect(),
+            output: outputs.iter().map(stated).collect(),
+            ..GraphProto::default()
+        };
+        let head = AttributeProto {
+            name: (*attribute).to_owned(),
+            r#type: AttributeType::Graph.into(),
+            ..AttributeProto::default()
+        };
+        let mut bytes = head.encode_to_vec();
+        field(ATTRIBUTE_GRAPH, [self.content(*scope, outputs), edges.encode_to_vec()].concat(), &mut bytes);
+        bytes
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod checks;
 mod encode;
+mod flow;
 mod model;
 mod names;
 mod net;

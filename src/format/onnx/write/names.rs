@@ -35,7 +35,7 @@ impl Names {
             if !(needed[id] || matches!(*producer, Producer::Result { node, .. } if needed[node])) {
                 continue;
             }
-            let is_node = matches!(producer, Producer::Op { .. } | Producer::Kept { .. });
+            let is_node = matches!(producer, Producer::Op { .. } | Producer::Kept { .. } | Producer::Flow { .. });
             if tensors[id].is_some() && !is_node {
                 continue;
             }
@@ -66,7 +66,8 @@ fn derived_name(model: &Model, id: usize) -> String {
     let (producer, description) = model.tensors.get_index(id).expect("an id is a position");
     let op = match *producer {
         Producer::Input(_) | Producer::Initializer(..) => return format!("const_{id}"),
-        Producer::Op { op, .. } => op,
+        Producer::Op { op, .. } | Producer::Flow { op, .. } => op,
+        Producer::Parameter(..) => "input",
         Producer::Kept { index, .. } => &model.kept[index].node.op_type,
         Producer::Result { .. } => "result",
     };

@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use crate::error::Result;
 use crate::format::onnx::proto::code_of;
 use crate::ir::{Binary, Origin, Type};
-use crate::shape::Dim;
+use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// In topological order. Each entry is one tensor, and its position is its id.
@@ -18,6 +19,21 @@ pub type Entries = IndexMap<Producer, Description, FxBuildHasher>;
 pub struct Net {
     tensors: RefCell<Entries>,
     origin: Cell<Origin>,
+    /// The subgraphs that are being written, from the outermost.
+    open: RefCell<Vec<Scope>>,
+    scopes: Cell<Scope>,
+}
+
+/// The number of a subgraph. That of the model's own graph is 0.
+pub type Scope = u32;
+
+/// A branch, or the body of a loop.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Subgraph {
+    pub attribute: &'static str,
+    pub scope: Scope,
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
 }
 
 /// Where a tensor comes from.
@@ -26,7 +42,11 @@ pub enum Producer {
     Input(String),
     /// A weight has a name, and a constant has none.
     Initializer(Option<String>, Tensor),
+    /// An input of a subgraph, by its position.
+    Parameter(Scope, usize),
     Op {
+        /// Equal nodes of two branches stay apart.
+        scope: Scope,
         op: &'static str,
         inputs: SmallVec<[usize; 4]>,
         attributes: Vec<(&'static str, Attribute)>,
@@ -35,6 +55,12 @@ pub enum Producer {
     Kept {
         index: usize,
         inputs: Vec<Option<usize>>,
+    },
+    /// `If` or `Loop`.
+    Flow {
+        op: &'static str,
+        inputs: Vec<Option<usize>>,
+        subgraphs: Vec<Subgraph>,
     },
     /// An output of the op or the kept composite at `node`. An op's own id is its output 0.
     Result {
@@ -48,6 +74,8 @@ pub struct Description {
     pub ty: Type,
     /// Of the first node that needed it.
     pub origin: Origin,
+    /// The graph that its node is in. Every initializer is in the model's own.
+    pub scope: Scope,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -75,7 +103,7 @@ impl Net {
         let mut tensors = self.tensors.borrow_mut();
         let entry = tensors.entry(producer);
         let id = entry.index();
-        entry.or_insert(Description { ty, origin: self.origin.get() });
+        entry.or_insert(Description { ty, origin: self.origin.get(), scope: self.scope() });
         Handle { id, ty }
     }
 
@@ -88,7 +116,66 @@ impl Net {
         ty: Type,
     ) -> Handle {
         let inputs = inputs.iter().map(|input| input.id).collect();
-        self.add(Producer::Op { op, inputs, attributes: attributes.to_vec() }, ty)
+        let mut producer = Producer::Op { scope: 0, op, inputs, attributes: attributes.to_vec() };
+        for &inner in &*self.open.borrow() {
+            if self.tensors.borrow().contains_key(&producer) {
+                break;
+            }
+            if let Producer::Op { scope, .. } = &mut producer {
+                *scope = inner;
+            }
+        }
+        self.add(producer, ty)
+    }
+
+    /// Changes the shape that the file states for a tensor.
+    pub fn restate(&self, x: Handle, shape: Shape) {
+        self.tensors.borrow_mut()[x.id].ty.shape = shape;
+    }
+
+    fn scope(&self) -> Scope {
+        self.open.borrow().last().copied().unwrap_or(0)
+    }
+
+    /// Writes a subgraph on inputs of these types.
+    pub fn subgraph(
+        &self,
+        attribute: &'static str,
+        inputs: &[Type],
+        write: impl FnOnce(&[Handle]) -> Result<Vec<Handle>>,
+    ) -> Result<Subgraph> {
+        self.scopes.update(|scopes| scopes + 1);
+        let scope = self.scopes.get();
+        let origin = self.origin.get();
+        self.open.borrow_mut().push(scope);
+        let inputs: Vec<_> = inputs
+            .iter()
+            .enumerate()
+            .map(|(position, &ty)| self.add(Producer::Parameter(scope, position), ty))
+            .collect();
+        // Each output must be a result of its own, of a node of the subgraph.
+        let mut outputs = IndexSet::new();
+        for mut output in write(&inputs)? {
+            let is_own = |id: usize| {
+                let tensors = self.tensors.borrow();
+                let (producer, description) = tensors.get_index(id).expect("an id is a position");
+                description.scope == scope && matches!(producer, Producer::Op { .. } | Producer::Result { .. })
+            };
+            while !(is_own(output.id) && outputs.insert(output.id)) {
+                output = self.add(
+                    Producer::Op { scope, op: "Identity", inputs: smallvec![output.id], attributes: Vec::new() },
+                    output.ty,
+                );
+            }
+        }
+        self.open.borrow_mut().pop();
+        self.set_origin(origin);
+        Ok(Subgraph {
+            attribute,
+            scope,
+            inputs: inputs.iter().map(|input| input.id).collect(),
+            outputs: outputs.into_iter().collect(),
+        })
     }
 
     /// An op with no attributes, whose output has the type of its first input.
@@ -124,7 +211,11 @@ impl Net {
 impl Producer {
     pub fn inputs(&self) -> SmallVec<[usize; 4]> {
         match self {
-            Self::Input(_) | Self::Initializer(..) => SmallVec::new(),
+            Self::Input(_) | Self::Initializer(..) | Self::Parameter(..) => SmallVec::new(),
+            Self::Flow { inputs, subgraphs, .. } => {
+                let edges = subgraphs.iter().flat_map(|subgraph| subgraph.inputs.iter().chain(&subgraph.outputs));
+                inputs.iter().flatten().chain(edges).copied().collect()
+            }
             Self::Op { inputs, .. } => inputs.clone(),
             Self::Kept { inputs, .. } => inputs.iter().flatten().copied().collect(),
             Self::Result { node, .. } => SmallVec::from_elem(*node, 1),

@@ -33,6 +33,7 @@ pub struct HeldValue {
     pub splat: Option<Scalar>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Speller<'n> {
     pub net: &'n Net,
     pub sizes: &'n SizeVectors<'n>,
@@ -82,10 +83,7 @@ impl Speller<'_> {
             Prim::Concat { axis } => {
                 net.op("Concat", &(0..args.len()).map(whole).collect_vec(), &[("axis", axis.into())], ty)
             }
-            Prim::Reverse(ref axes) => {
-                let each = |value: i64| sizes.of(vec![value; axes.len()]);
-                net.op("Slice", &[whole(0), each(-1), each(i64::MIN), sizes.of(&axes[..]), each(-1)], &[], ty)
-            }
+            Prim::Reverse(ref axes) => self.reversed(whole(0), axes),
             Prim::Gather { axis, batch: 0 } => net.op("Gather", &[whole(0), whole(1)], &[("axis", axis.into())], ty),
             Prim::Gather { axis, batch } => {
                 let indices = self.index_of_each_element(args[0].shape, whole(1), axis, batch);
@@ -135,6 +133,11 @@ impl Speller<'_> {
         let dtype = held.ty.dtype;
         let x = if dtype == DType::BF16 { self.net.cast(held, DType::F32) } else { held };
         self.net.cast(self.net.op("Expand", &[x, self.sizes.of(shape)], &[], Type { shape, ..x.ty }), dtype)
+    }
+
+    pub fn reversed(&self, x: Handle, axes: &[usize]) -> Handle {
+        let each = |value: i64| self.sizes.of(vec![value; axes.len()]);
+        self.net.alike("Slice", &[x, each(-1), each(i64::MIN), self.sizes.of(axes), each(-1)])
     }
 
     /// Puts a tensor's axes where a broadcast to this rank puts them, counting from the last.

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 
+use indexmap::IndexMap;
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use super::net::{Handle, Net, Producer, binary_op};
 use crate::ir::{Binary, Graph, Type};
@@ -14,7 +15,7 @@ use crate::tensor::{DType, Tensor};
 pub struct SizeVectors<'n> {
     net: &'n Net,
     graph: &'n Graph,
-    built: RefCell<FxHashMap<Shape, Handle>>,
+    built: RefCell<IndexMap<Shape, Handle, FxBuildHasher>>,
 }
 
 /// The type of a vector of sizes.
@@ -43,6 +44,29 @@ impl<'n> SizeVectors<'n> {
         for (axis, size) in shape.iter().enumerate().filter(|&(_, &size)| size.known().is_none() && is_plain(size)) {
             built.entry([size].into()).or_insert_with(|| self.measured_axis(x, axis));
         }
+    }
+
+    /// Lets these symbols alone be read from a tensor's shape.
+    pub fn read_symbols(&self, x: Handle, symbols: &[&'static Symbol]) {
+        for (axis, &size) in x.ty.shape.iter().enumerate() {
+            if size.symbol().is_some_and(|symbol| symbols.contains(&symbol)) {
+                self.built.borrow_mut().entry([size].into()).or_insert_with(|| self.measured_axis(x, axis));
+            }
+        }
+    }
+
+    /// Makes a 0-D i64 the value of a symbol.
+    pub fn define(&self, symbol: &Symbol, number: Handle) {
+        let defined = self.net.op("Unsqueeze", &[number, self.of([0])], &[], vector(1));
+        self.built.borrow_mut().insert([symbol].into(), defined);
+    }
+
+    /// Forgets afterwards the sizes that were built meanwhile, as those of a subgraph end with it.
+    pub fn scoped<T>(&self, write: impl FnOnce() -> T) -> T {
+        let known = self.built.borrow().len();
+        let written = write();
+        self.built.borrow_mut().truncate(known);
+        written
     }
 
     /// The sizes that a tensor has when the model runs.

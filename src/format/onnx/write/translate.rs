@@ -1,5 +1,7 @@
 //! The walk from a fitted graph to ONNX nodes.
 
+use std::cell::RefCell;
+
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -12,71 +14,93 @@ use super::sizes::SizeVectors;
 use crate::error::{Result, ensure};
 use crate::format::onnx::foreign::Foreign;
 use crate::format::onnx::is_standard;
-use crate::ir::{Call, Graph, Op, Value};
+use crate::ir::{Call, Graph, Op, Type, Value};
 use crate::shape::{Shape, Symbol};
 
 pub fn translate(graph: &Graph) -> Result<Model<'_>> {
-    let kept = kept_ops(graph)?;
-    let opset = opset(graph, &kept);
+    let opset = opset(graph, &kept_ops(graph)?);
     let net = Net::default();
     let sizes = SizeVectors::new(&net, graph);
     let speller = Speller { net: &net, sizes: &sizes, opset };
-    let mut checks = Checks::new(&net, &sizes);
+    let walk = Walk { speller, checks: Checks::new(&net, &sizes), kept: RefCell::default() };
 
     // All inputs come first, since any node may need their sizes.
     let inputs =
         graph.signature().into_iter().map(|(name, ty)| net.add(Producer::Input(name.into()), ty)).collect_vec();
     inputs.iter().for_each(|&input| sizes.read_from(input));
     let carrier = carrier_of_checks(graph);
+    let checked =
+        |(&value, &input)| if carrier == Some(value) { walk.checks.attach(input, graph, &inputs) } else { Ok(input) };
+    let checked: Vec<_> = graph.inputs().values().zip(&inputs).map(checked).try_collect()?;
 
-    let mut held: Vec<Handle> = Vec::with_capacity(graph.nodes().len());
-    let operand = |held: &[Handle], value: Value| HeldValue {
-        held: held[value.index()],
-        shape: graph[value].ty.shape,
-        splat: graph.splat(value),
-    };
-    let mut next_inputs = inputs.iter().copied();
-    let mut next_kept = kept.iter().enumerate();
-    for (value, node) in graph.iter() {
-        net.set_origin(node.origin);
-        let args: SmallVec<[HeldValue; 3]> = node.args.iter().map(|&arg| operand(&held, arg)).collect();
-        match &node.op {
-            Op::Input => {
-                let input = next_inputs.next().expect("an input is in the signature");
-                held.push(if carrier == Some(value) { checks.attach(input, graph, &inputs)? } else { input });
-            }
-            Op::Weight(weight) => {
-                held.push(net.add(Producer::Initializer(Some(weight.name.clone()), weight.tensor.clone()), node.ty));
-            }
-            Op::Prim(prim) => held.push(speller.primitive(prim, &args, node.ty)),
-            Op::Call(call) => {
-                let (index, kept) = next_kept.next().expect("a call is a kept op");
-                let inputs = call.spread(args.iter().map(|&arg| speller.whole(arg).id));
-                let node = net.add(Producer::Kept { index, inputs }, node.ty).id;
-                let positions = kept.node.output.iter().positions(|name| !name.is_empty());
-                for (index, ty) in positions.zip(graph.result_types(value)) {
-                    let result = net.add(Producer::Result { node, index }, ty);
-                    sizes.read_from(result);
-                    held.push(result);
-                }
-            }
-            Op::If(_) | Op::Loop(_) | Op::Size(_) => {
-                return Err(crate::error::error!("{} cannot be written yet", node.op_name()));
-            }
-            Op::Result(_) => {}
+    let mut outputs = walk.nodes(graph, &checked)?;
+    if let Some(first) = outputs.first_mut() {
+        if carrier.is_none() {
+            *first = walk.checks.attach(*first, graph, &inputs)?;
         }
+        *first = walk.checks.attach_at_end(*first, graph, false)?;
+    }
+    let (kept, labels) = (walk.kept.take(), walk.checks.labels.take());
+    Ok(Model { graph, tensors: net.finish(), outputs, kept, labels, opset })
+}
+
+pub struct Walk<'n> {
+    pub speller: Speller<'n>,
+    pub checks: Checks<'n>,
+    kept: RefCell<Vec<Kept>>,
+}
+
+impl Walk<'_> {
+    /// Writes the nodes of a graph or a region on these inputs, and gives its outputs.
+    pub fn nodes(&self, graph: &Graph, inputs: &[Handle]) -> Result<Vec<Handle>> {
+        let speller @ Speller { net, sizes, .. } = self.speller;
+        let mut held: Vec<Handle> = Vec::with_capacity(graph.nodes().len());
+        let operand = |held: &[Handle], value: Value| HeldValue {
+            held: held[value.index()],
+            shape: graph[value].ty.shape,
+            splat: graph.splat(value),
+        };
+        let mut inputs = inputs.iter();
+        for (value, node) in graph.iter() {
+            net.set_origin(node.origin);
+            let args: SmallVec<[HeldValue; 3]> = node.args.iter().map(|&arg| operand(&held, arg)).collect();
+            match &node.op {
+                Op::Input => held.extend(inputs.next()),
+                Op::Weight(weight) => {
+                    held.push(
+                        net.add(Producer::Initializer(Some(weight.name.clone()), weight.tensor.clone()), node.ty),
+                    );
+                }
+                Op::Prim(prim) => held.push(speller.primitive(prim, &args, node.ty)),
+                Op::Call(call) => held.extend(self.call(call, &args, &graph.result_types(value))?),
+                Op::If(choice) => held.extend(self.branch(choice, &args, &graph.result_types(value))?),
+                Op::Loop(repeat) => held.extend(self.repeat(repeat, &args, &graph.result_types(value))?),
+                Op::Size(symbol) => {
+                    sizes.define(symbol, args[0].held);
+                    held.push(args[0].held);
+                }
+                Op::Result(_) => {}
+            }
+        }
+        let output = |&output: &Value| {
+            net.set_origin(graph[output].origin);
+            speller.whole(operand(&held, output))
+        };
+        Ok(graph.outputs().values().map(output).collect())
     }
 
-    let mut outputs = Vec::new();
-    for &output in graph.outputs().values() {
-        net.set_origin(graph[output].origin);
-        outputs.push(speller.whole(operand(&held, output)));
+    fn call(&self, call: &Call, args: &[HeldValue], types: &[Type]) -> Result<Vec<Handle>> {
+        let Speller { net, sizes, .. } = self.speller;
+        let kept = decoded(call, args.len())?;
+        let inputs = call.spread(args.iter().map(|&arg| self.speller.whole(arg).id));
+        let node = net.add(Producer::Kept { index: self.kept.borrow().len(), inputs }, types[0]).id;
+        let positions = kept.node.output.iter().positions(|name| !name.is_empty());
+        let results =
+            positions.zip(types).map(|(index, &ty)| net.add(Producer::Result { node, index }, ty)).collect_vec();
+        results.iter().for_each(|&result| sizes.read_from(result));
+        self.kept.borrow_mut().push(kept);
+        Ok(results)
     }
-    if let (None, Some(first)) = (carrier, outputs.first_mut()) {
-        *first = checks.attach(*first, graph, &inputs)?;
-    }
-    let labels = checks.labels;
-    Ok(Model { graph, tensors: net.finish(), outputs, kept, labels, opset })
 }
 
 /// The input that the checks of sizes are attached to: one that is used, so that they run first and cost no copy.
@@ -84,21 +108,22 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
 fn carrier_of_checks(graph: &Graph) -> Option<Value> {
     let named = |shape: Shape| shape.dims().iter().flat_map(|size| size.symbols());
     let bound: FxHashSet<_> = graph.signature().into_iter().flat_map(|(_, ty)| named(ty.shape)).collect();
-    let mut guarded = graph.guards().flat_map(|(guard, _)| named(guard.sides().into()));
+    let mut guarded = graph.entry_guards().flat_map(|(guard, _)| named(guard.sides().into()));
     if guarded.any(|symbol| matches!(symbol, Symbol::Size(_)) && !bound.contains(symbol)) {
         return None;
     }
     graph.nodes().iter().flat_map(|node| &node.args).copied().find(|&arg| matches!(graph[arg].op, Op::Input))
 }
 
+fn decoded(call: &Call, operands: usize) -> Result<Kept> {
+    let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
+    let (node, functions) = foreign.decode()?;
+    ensure!(foreign.captures.len() <= operands + call.absent.len(), "it has fewer operands than captures");
+    Ok(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone() })
+}
+
 fn kept_ops(graph: &Graph) -> Result<Vec<Kept>> {
-    let decoded = |call: &Call, operands: usize| {
-        let foreign = call.op.downcast::<Foreign>().expect("every composite was given its ONNX op");
-        let (node, functions) = foreign.decode()?;
-        ensure!(foreign.captures.len() <= operands + call.absent.len(), "it has fewer operands than captures");
-        Ok(Kept { node, functions, opset: foreign.version, captures: foreign.captures.clone() })
-    };
-    let calls = graph.nodes().iter().filter_map(|node| match &node.op {
+    let calls = graph.all_nodes().filter_map(|node| match &node.op {
         Op::Call(call) => Some(decoded(call, node.args.len()).map_err(|error| graph.blame(node.origin, error))),
         _ => None,
     });
@@ -107,7 +132,7 @@ fn kept_ops(graph: &Graph) -> Result<Vec<Kept>> {
 
 /// The least standard opset that has every node.
 fn opset(graph: &Graph, kept: &[Kept]) -> i64 {
-    let primitives = graph.nodes().iter().filter_map(|node| node.prim()).map(opset_of);
+    let primitives = graph.all_nodes().filter_map(|node| node.prim()).map(opset_of);
     let called = kept.iter().filter(|kept| is_standard(&kept.node.domain)).map(|kept| kept.opset);
     let imports = kept.iter().flat_map(|kept| &kept.functions).flat_map(|function| &function.opset_import);
     let imported = imports.filter(|import| is_standard(&import.domain)).map(|import| import.version);
