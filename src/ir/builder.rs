@@ -308,7 +308,12 @@ impl Builder {
         let outputs = outputs.into_iter().inspect(|&(_, output)| self.check_open(output));
         let outputs = outputs.map(|(name, output)| (name.into(), output.value())).collect();
         self.status()?;
-        Ok(Graph { outputs, ..self.state.take().graph }.pruned())
+        let State { mut graph, depends, .. } = self.state.take();
+        // A region has its own copies, and the symbols in them must not seem to be defined out here.
+        for (node, _) in graph.nodes.iter_mut().zip(depends).filter(|(_, depends)| depends.is_closed) {
+            node.op = Op::Input;
+        }
+        Ok(Graph { outputs, ..graph }.pruned())
     }
 
     /// The nodes so far. Adding one while this is held panics.

@@ -24,6 +24,7 @@ mod open_graph;
 mod paddle;
 mod pictures;
 mod random_graphs;
+mod random_regions;
 mod readers;
 mod registry;
 mod right_gradients;

@@ -5,10 +5,15 @@ use unfuse::build::{Builder, Dim, Expr, Shape, concat, select};
 use unfuse::{CheckOptions, DType, GradOptions, Program, RunOptions, Sizes, Tensor, Tensors, Type};
 
 use crate::common::{reloaded, seeds};
+use crate::random_regions::region_step;
 
 const SIZES: [[usize; 2]; 4] = [[3, 5], [1, 4], [2, 1], [0, 3]];
 
-/// A smooth program of moves, arithmetic, reductions and dots, with dynamic sizes n and m.
+fn has_regions(seed: u64) -> bool {
+    seed % 3 == 2
+}
+
+/// A smooth program of layout ops, arithmetic, reductions and dots, with dynamic sizes n and m.
 fn program(seed: u64) -> Program {
     let built = Program::build(|graph| {
         let n = Dim::named("n");
@@ -20,18 +25,26 @@ fn program(seed: u64) -> Program {
             .zip(shapes)
             .map(|(name, shape)| graph.input(*name, Type::new(DType::F64, shape)))
             .collect();
-        for _ in 0..random.usize(4..30) {
-            // Mostly the newest value, so that chains form.
-            let x = values[if random.u8(..4) > 0 { values.len() - 1 } else { random.usize(..values.len()) }];
-            let next = step(graph, random, x, &values);
-            let small = |dim: &Dim| dim.known().unwrap_or(6);
-            values.extend(
-                Some(next).filter(|next| next.rank() <= 5 && next.shape().iter().map(small).product::<i64>() < 2000),
-            );
-        }
+        let count = random.usize(4..30);
+        grow(graph, random, &mut values, count, if has_regions(seed) { 3 } else { 0 });
         Ok(vec![("y", values[values.len() - 1]), ("z", values[random.usize(3..values.len())])])
     });
     built.unwrap_or_else(|error| panic!("seed {seed}: {error}"))
+}
+
+/// Adds up to `count` values. `depth` says how deep regions may nest.
+pub fn grow<'g>(graph: &'g Builder, random: &mut Rng, values: &mut Vec<Expr<'g>>, count: usize, depth: u8) {
+    for _ in 0..count {
+        // Mostly the newest value, so that chains form.
+        let x = values[if random.u8(..4) > 0 { values.len() - 1 } else { random.usize(..values.len()) }];
+        let has_region = depth > 0 && x.rank() > 0 && random.u8(..5) == 0;
+        let next = if has_region { region_step(random, x, values, depth - 1) } else { step(graph, random, x, values) };
+        let small = |dim: &Dim| dim.known().unwrap_or(6);
+        let limit = if depth > 0 { 500 } else { 2000 };
+        values.extend(
+            Some(next).filter(|next| next.rank() <= 5 && next.shape().iter().map(small).product::<i64>() < limit),
+        );
+    }
 }
 
 fn step<'g>(graph: &'g Builder, random: &mut Rng, x: Expr<'g>, values: &[Expr<'g>]) -> Expr<'g> {
@@ -163,7 +176,8 @@ fn gradients_match_central_differences() {
 #[test]
 fn simplifying_removes_a_tenth_of_the_nodes() {
     let count = |program: &Program| program.op_counts().values().sum::<usize>();
-    let gradients = seeds(200).map(|seed| program(seed).grad(&GradOptions::default()).unwrap());
+    let gradients =
+        seeds(200).filter(|&seed| !has_regions(seed)).map(|seed| program(seed).grad(&GradOptions::default()).unwrap());
     let (before, after) = gradients
         .fold((0, 0), |(before, after), program| (before + count(&program), after + count(&program.lower().unwrap())));
     assert!(after * 10 < before * 9, "{before} nodes became {after}");
