@@ -1,4 +1,4 @@
-//! The classes `Node` and `Size`, which show a graph. Their documentation for users is in `unfuse/_native.pyi`.
+//! The classes `Node`, `Region` and `Size`, which show a graph. Their documentation for users is in `unfuse/_native.pyi`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,31 +8,63 @@ use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use unfuse::build::Attr;
-use unfuse::graph::{Atom, BoundNode, Dim, Op, Prim, Symbol, Term, Value};
+use unfuse::graph::{Atom, BoundNode, Dim, Graph, Op, Origin, Prim, Symbol, Term, Value};
 use unfuse::{DType, Scalar, Type};
 
 use crate::arrays::{name_of, to_array};
 
 type Object<'py> = PyResult<Bound<'py, PyAny>>;
 
-/// A program with the names of its values, which all of its nodes share.
+/// The graph of a program or of one of its regions, with the names of its values. All of its nodes share it.
 pub struct Named {
     pub program: unfuse::Program,
+    /// For a region, the op that has it and its position there.
+    owner: Option<(Op, usize)>,
     names: Vec<Option<String>>,
+    regions: HashMap<Value, Vec<Arc<Self>>>,
 }
 
 impl Named {
     pub fn new(program: &unfuse::Program) -> Arc<Self> {
-        Arc::new(Self { program: program.clone(), names: program.value_names() })
+        Self::part(program, None, &mut program.value_names_with_regions().into_iter())
+    }
+
+    fn part(
+        program: &unfuse::Program,
+        owner: Option<(Op, usize)>,
+        names: &mut impl Iterator<Item = Vec<Option<String>>>,
+    ) -> Arc<Self> {
+        let own_names = names.next().expect("each graph has its names");
+        let mut named = Self { program: program.clone(), owner, names: own_names, regions: HashMap::new() };
+        let mut regions: HashMap<_, Vec<_>> = HashMap::new();
+        for (value, node) in named.graph().iter() {
+            for position in 0..node.op.regions().len() {
+                regions.entry(value).or_default().push(Self::part(program, Some((node.op.clone(), position)), names));
+            }
+        }
+        named.regions = regions;
+        Arc::new(named)
+    }
+
+    fn graph(&self) -> &Graph {
+        self.owner.as_ref().map_or(self.program.graph(), |(op, position)| &op.regions()[*position])
     }
 
     pub fn node(self: &Arc<Self>, value: Value) -> Node {
-        let node = &self.program.graph()[value];
-        Node { of: self.clone(), value, op: node.op.clone(), ty: node.ty }
+        let node = &self.graph()[value];
+        Node { of: self.clone(), value: Some(value), op: node.op.clone(), ty: node.ty, origin: node.origin }
+    }
+
+    pub fn nodes(self: &Arc<Self>) -> Vec<Node> {
+        self.graph().iter().map(|(value, _)| self.node(value)).collect()
+    }
+
+    pub fn guards(&self) -> Vec<String> {
+        self.graph().guards().map(|(guard, _)| guard.to_string()).collect()
     }
 
     pub fn bound(self: &Arc<Self>, node: &BoundNode) -> Node {
-        Node { of: self.clone(), value: node.value, op: node.op.clone(), ty: node.types[0] }
+        Node { of: self.clone(), value: node.value, op: node.op.clone(), ty: node.types[0], origin: node.origin }
     }
 }
 
@@ -40,21 +72,30 @@ impl Named {
 #[pyclass(frozen, module = "unfuse")]
 pub struct Node {
     of: Arc<Named>,
-    value: Value,
+    /// What a run computes for a branch or a loop has no place in the graph.
+    value: Option<Value>,
     op: Op,
     ty: Type,
+    origin: Origin,
+}
+
+impl Node {
+    /// Its place, unless it is the `reshape` through which a run passes a result of a branch or a loop.
+    fn own_place(&self) -> Option<Value> {
+        self.value.filter(|&value| self.of.graph()[value].op_name() == self.op.name())
+    }
 }
 
 #[pymethods]
 impl Node {
     #[getter]
-    fn index(&self) -> usize {
-        self.value.index()
+    fn index(&self) -> Option<usize> {
+        self.value.map(Value::index)
     }
 
     #[getter]
     fn name(&self) -> Option<&str> {
-        self.of.names[self.value.index()].as_deref()
+        self.of.names[self.value?.index()].as_deref()
     }
 
     #[getter]
@@ -69,8 +110,20 @@ impl Node {
 
     #[getter]
     fn operands<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        let present = self.of.program.graph()[self.value].args.iter().map(|&arg| self.of.node(arg));
+        let Some(value) = self.own_place() else { return Ok(PyTuple::empty(py)) };
+        let present = self.of.graph()[value].args.iter().map(|&arg| self.of.node(arg));
         PyTuple::new(py, by_position(&self.op, present))
+    }
+
+    #[getter]
+    fn regions<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let regions = self.own_place().and_then(|value| self.of.regions.get(&value));
+        PyTuple::new(py, regions.cloned().unwrap_or_default().into_iter().map(Region))
+    }
+
+    #[getter]
+    fn sizes<'py>(&self, py: Python<'py>) -> Object<'py> {
+        symbols(py, self.op.sizes())
     }
 
     #[getter]
@@ -90,13 +143,12 @@ impl Node {
 
     #[getter]
     fn source(&self) -> Option<(&str, &str)> {
-        let graph = self.of.program.graph();
-        graph.source(graph[self.value].origin).map(|source| (source.name.as_str(), source.op.as_str()))
+        self.of.program.graph().source(self.origin).map(|source| (source.name.as_str(), source.op.as_str()))
     }
 
     #[getter]
     fn backward(&self) -> bool {
-        self.of.program.graph()[self.value].origin.backward
+        self.origin.backward
     }
 
     #[getter]
@@ -110,15 +162,52 @@ impl Node {
     }
 
     fn __eq__(&self, other: &Self) -> bool {
-        self.value == other.value && std::ptr::eq(self.of.program.graph(), other.of.program.graph())
+        let same_place = self.value.is_some() && self.value == other.value && Arc::ptr_eq(&self.of, &other.of);
+        same_place || std::ptr::eq(self, other)
     }
 
     fn __hash__(&self) -> usize {
-        self.value.index()
+        self.index().unwrap_or_default()
     }
 
     fn __repr__(&self) -> String {
         format!("<unfuse.Node {}: {} = {}>", self.name().unwrap_or("_"), self.ty, self.op.name())
+    }
+}
+
+/// A branch of an `if`, or the body of a `loop`.
+#[pyclass(frozen, module = "unfuse")]
+pub struct Region(Arc<Named>);
+
+#[pymethods]
+impl Region {
+    #[getter]
+    fn nodes(&self) -> Vec<Node> {
+        self.0.nodes()
+    }
+
+    #[getter]
+    fn inputs(&self) -> Vec<Node> {
+        self.0.graph().inputs().values().map(|&input| self.0.node(input)).collect()
+    }
+
+    #[getter]
+    fn outputs(&self) -> Vec<Node> {
+        self.0.graph().outputs().values().map(|&output| self.0.node(output)).collect()
+    }
+
+    #[getter]
+    fn guards(&self) -> Vec<String> {
+        self.0.guards()
+    }
+
+    #[getter]
+    fn varying<'py>(&self, py: Python<'py>) -> Object<'py> {
+        symbols(py, self.0.graph().varying())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<unfuse.Region of {} nodes>", self.0.names.len())
     }
 }
 
@@ -156,6 +245,7 @@ impl Size {
 fn atom<'py>(py: Python<'py>, atom: &Atom) -> Object<'py> {
     let kind = match atom {
         Atom::Symbol(Symbol::Size(name)) => return ("size", name).into_bound_py_any(py),
+        Atom::Symbol(Symbol::Signed(name)) => return ("signed", name).into_bound_py_any(py),
         Atom::Symbol(Symbol::Element(name, index)) => return ("element", name, index).into_bound_py_any(py),
         Atom::Div(..) => "div",
         Atom::Mod(..) => "mod",
@@ -170,6 +260,10 @@ fn atom<'py>(py: Python<'py>, atom: &Atom) -> Object<'py> {
 
 fn size(py: Python<'_>, dim: Dim) -> Object<'_> {
     dim.known().map_or_else(|| Size(dim).into_bound_py_any(py), |size| size.into_bound_py_any(py))
+}
+
+fn symbols<'py>(py: Python<'py>, symbols: &[&Symbol]) -> Object<'py> {
+    tuple(py, symbols.iter().map(|&symbol| size(py, symbol.into())))
 }
 
 fn tuple<'py>(py: Python<'py>, items: impl Iterator<Item = Object<'py>>) -> Object<'py> {

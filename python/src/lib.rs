@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use super::Error;
     #[pymodule_export]
-    use super::graph::{Node, Size};
+    use super::graph::{Node, Region, Size};
     #[pymodule_export]
     use super::program::{Program, load, load_tensors, parse, save_tensors, unpickle};
 

@@ -133,7 +133,7 @@ impl Program {
     /// Its nodes, each after its operands.
     #[getter]
     fn nodes(&self, py: Python) -> Vec<Node> {
-        self.program.graph().iter().map(|(value, _)| self.named(py).node(value)).collect()
+        self.named(py).nodes()
     }
 
     /// The node of each output.
@@ -145,8 +145,8 @@ impl Program {
 
     /// What must hold between the sizes of a run.
     #[getter]
-    fn guards(&self) -> Vec<String> {
-        self.program.graph().guards().map(|(guard, _)| guard.to_string()).collect()
+    fn guards(&self, py: Python) -> Vec<String> {
+        self.named(py).guards()
     }
 
     /// Runs it as it is on kernels of your own.

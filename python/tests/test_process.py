@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -116,6 +117,44 @@ def test_ctrl_c_stops_a_run() -> None:
         return False
 
     assert in_child(interrupted) == "True"
+
+
+ENDLESS = """fn main() {
+  yes: bool[] = const(true)
+  zero: f32[] = const(0.0)
+  _, y = loop() for (while go = yes, a = zero) { b = cos(a) more = compare(b, 2.0, op=lt) return more, b }
+  return y
+}"""
+
+
+@pytest.mark.parametrize("call", [lambda p: p.run({}), lambda p: p.interpret({}, {}, fallback=True)])
+def test_ctrl_c_stops_a_loop_that_never_ends(call: Callable[[unfuse.Program], object]) -> None:
+    program = unfuse.parse(ENDLESS)
+
+    def interrupted() -> bool:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        try:
+            call(program)
+        except KeyboardInterrupt:
+            return True
+        return False
+
+    assert in_child(interrupted) == "True"
+
+
+@pytest.mark.parametrize("options", [[], ["--fused"], ["-o", "y.safetensors"]])
+def test_ctrl_c_stops_the_command_in_such_a_loop(tmp_path: Path, options: list[str]) -> None:
+    (tmp_path / "endless.uf").write_text(ENDLESS)
+    command = subprocess.Popen([sys.executable, "-m", "unfuse", "run", "endless.uf", *options], cwd=tmp_path)
+    try:
+        with pytest.raises(subprocess.TimeoutExpired):
+            command.wait(2)
+        command.send_signal(signal.SIGINT)
+        assert command.wait(PATIENCE) in (-signal.SIGINT, 128 + signal.SIGINT)
+    finally:
+        command.kill()
+    assert os.listdir(tmp_path) == ["endless.uf"]
 
 
 def first_output(program: unfuse.Program) -> list[float]:

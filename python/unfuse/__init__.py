@@ -15,13 +15,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._native import Error, Node, Program, Size, load_tensors, parse, save_tensors
+from ._native import Error, Node, Program, Region, Size, load_tensors, parse, save_tensors
 
 if TYPE_CHECKING:
     import onnx
     import torch
 
-__all__ = ["Error", "Node", "Program", "Size", "from_torch", "load", "load_tensors", "parse", "save_tensors"]
+__all__ = ["Error", "Node", "Program", "Region", "Size", "from_torch", "load", "load_tensors", "parse", "save_tensors"]
 __version__ = _native.VERSION
 
 

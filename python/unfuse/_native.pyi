@@ -9,6 +9,7 @@ __all__ = [
     "Error",
     "Node",
     "Program",
+    "Region",
     "Size",
     "load",
     "load_tensors",
@@ -33,8 +34,9 @@ class Size:
     def terms(self) -> tuple[tuple[int, tuple[tuple[Any, ...], ...]], ...]:
         """It is the sum of these terms, each a coefficient times some factors.
 
-        A factor is `("size", name)`, `("element", input, index)`, or `"div"`, `"mod"`, `"min"`, `"max"` or
-        `"broadcast"` followed by its operands, which are sizes or integers. Division rounds down.
+        A factor is `("size", name)`; `("signed", name)`, which a node computes and may be negative;
+        `("element", input, index)`; or `"div"`, `"mod"`, `"min"`, `"max"` or `"broadcast"` followed by its operands,
+        which are sizes or integers. Division rounds down.
         """
 
     def evaluate(self, sizes: dict[str, int]) -> int:
@@ -48,8 +50,11 @@ class Node:
     """One step of a program, and the value that it defines."""
 
     @property
-    def index(self) -> int:
-        """Its position in `Program.nodes`."""
+    def index(self) -> int | None:
+        """Its position among the nodes of its program or its region.
+
+        In `interpret`, what runs inside a branch or a loop has no index, name or operand nodes.
+        """
 
     @property
     def name(self) -> str | None:
@@ -57,13 +62,21 @@ class Node:
 
     @property
     def op(self) -> str:
-        """A primitive or a composite; `input` or `weight`; or `result`, a further result of its operand."""
+        """A primitive or a composite; `input`, `weight`, `if`, `loop` or `size`; or its operand's further `result`."""
 
     @property
     def is_composite(self) -> bool: ...
     @property
     def operands(self) -> tuple[Node | None, ...]:
         """`None` stands for an optional operand of a composite that is left out."""
+
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        """The branches of an `if`, for true and for false, or the body of a `loop`."""
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """The sizes that have no value until it has run."""
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -89,6 +102,30 @@ class Node:
 
     def __eq__(self, other: object, /) -> bool: ...
     def __hash__(self) -> int: ...
+
+@final
+class Region:
+    """A branch of an `if`, or the body of a `loop`. It reads no value but its inputs."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        """Its nodes, each after its operands."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        """For a branch, the operands after the condition. For a body, the step's index and then the loop's operands."""
+
+    @property
+    def outputs(self) -> list[Node]:
+        """For a branch, the results. For a body, the next carried values and then those to stack."""
+
+    @property
+    def guards(self) -> list[str]:
+        """What must hold between sizes each time that it runs."""
+
+    @property
+    def varying(self) -> tuple[Size, ...]:
+        """The sizes of carried values that may change from step to step."""
 
 @final
 class Program:
@@ -127,6 +164,7 @@ class Program:
         Each node calls `kernels[op](*operands, **attributes)`, or `kernels(node, *operands)` if that is one function.
         Values may be of any type; a NumPy array must have the node's dtype and shape. Inputs, weights and constants
         come as `const`, whose kernel gets a read-only array and may be left out. With `fallback`, any other op may too.
+        Branches and loops need no kernel, but `numpy.asarray` must take a value that is a condition or a size.
         """
 
     def with_all_values(self) -> Program:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import Program, load, load_tensors
+from . import Error, Node, Program, load, load_tensors
 
 Kernels = Mapping[str, Callable[..., Any]] | Callable[..., Any]
 MODELS = ("model.uf", "model.onnx", "model.json")
@@ -50,9 +50,14 @@ def _tensors(folder: Path, name: str) -> dict[str, NDArray[Any]]:
     return load_tensors(path) if path.exists() else {}
 
 
+def _composites(nodes: list[Node]) -> set[str]:
+    inner = (_composites(region.nodes) for node in nodes for region in node.regions)
+    return {node.op for node in nodes if node.is_composite}.union(*inner)
+
+
 def _lowered(program: Program, kernels: Kernels) -> Program:
     """Composites stay whole where there are kernels for them. A case of one primitive must not be simplified away."""
-    composites = {node.op for node in program.nodes if node.is_composite}
+    composites = _composites(program.nodes)
     kept = composites & kernels.keys() if isinstance(kernels, Mapping) else set()
     return program.lower(keep=sorted(kept)) if composites else program
 
@@ -85,7 +90,11 @@ def main() -> int:
         parser.error(f"{args.backend} does not define KERNELS")
     failed = 0
     for case in cases:
-        if cause := fault(case, kernels):
+        try:
+            cause = fault(case, kernels)
+        except Error as error:
+            cause = f"the case cannot be read: {error}"
+        if cause:
             failed += 1
             print(f"FAIL {case.name}: {cause}")
     print(f"{len(cases) - failed} passed, {failed} failed")

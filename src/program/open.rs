@@ -23,8 +23,15 @@ impl Program {
 
     /// For each node, its name in the text form. A number that appears only as an operand has none.
     pub fn value_names(&self) -> Vec<Option<String>> {
-        let listing = Listing::new(&self.graph);
-        self.graph.iter().map(|(value, _)| listing.name(value).map(str::to_owned)).collect()
+        self.value_names_with_regions().swap_remove(0)
+    }
+
+    /// The same for each graph of [`Graph::with_regions`]. A value that a region captures keeps its name there.
+    pub fn value_names_with_regions(&self) -> Vec<Vec<Option<String>>> {
+        let outermost = Listing::new(&self.graph);
+        let names =
+            |listing: &Listing| listing.graph.iter().map(|(value, _)| listing.name(value).map(str::to_owned)).collect();
+        outermost.with_regions().into_iter().map(names).collect()
     }
 
     /// The same program, which also returns every value by its name in the text form.

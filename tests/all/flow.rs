@@ -62,7 +62,7 @@ const PREFIX: &str = "fn main(x: f32[n]) {
   return y
 }";
 
-const NESTED: &str = "fn main(xs: f32[t, u], w: f32[]) {
+pub const NESTED: &str = "fn main(xs: f32[t, u], w: f32[]) {
   zero: f32[] = const(0.0)
   total, partial = loop(reverse=true) for (sum = zero, row in xs) {
     inner = loop() for (a = sum, x in row) {

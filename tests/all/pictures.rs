@@ -2,7 +2,8 @@
 
 use unfuse::{GradOptions, Program};
 
-use crate::common::{oddly_named, snapshot};
+use crate::common::{oddly_named, parse, snapshot};
+use crate::flow::NESTED;
 
 fn saved(program: &Program, file: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
@@ -40,6 +41,23 @@ fn the_report_lists_what_a_back_end_needs_and_loads_nothing() {
     let html = saved(&classifier(), "report.html");
     assert!(html.contains("<tr><td>reduce(op=max)</td><td>f32</td><td>1</td></tr>"));
     assert!(!html.contains(" src=") && !html.contains(" href=") && !html.contains("url("));
+}
+
+#[test]
+fn regions_are_drawn_at_every_depth() {
+    let program = parse(NESTED).lower().unwrap();
+    snapshot("pictures", "regions", &saved(&program, "graph.dot"));
+
+    let svg = program.to_svg();
+    assert_eq!(svg.matches("<g class=\"forward").count(), program.op_counts().values().sum::<usize>());
+    assert_eq!(svg.matches("<rect class=\"region\"").count(), 4);
+    assert!(svg.contains(">if false returns v14<") && svg.contains(">sqrt e<"));
+
+    let html = saved(&program, "report.html");
+    assert!(
+        html.contains("<td>sin</td><td>f32</td><td>1</td>") && html.contains("<td>loop</td><td>f32</td><td>2</td>")
+    );
+    assert!(html.contains(r#""forward":["v12: f32[] = sqrt(v7)"]"#));
 }
 
 #[test]

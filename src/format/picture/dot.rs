@@ -1,8 +1,11 @@
-//! Graphviz's DOT, with a cluster for each source node.
+//! Graphviz's DOT, with a cluster for each source node and for each region.
 
-use std::fmt::{self, Display};
+use std::fmt::{self, Display, Formatter};
+
+use itertools::Itertools;
 
 use super::{COLOURS, Scene, printable};
+use crate::format::text::Listing;
 use crate::ir::{Graph, Value};
 
 /// Graphviz reads backslashes as escapes and `&..;` as entities, even in a quoted string.
@@ -12,42 +15,54 @@ fn quoted(text: &str) -> String {
 
 pub fn dot(graph: &Graph) -> impl Display {
     fmt::from_fn(move |f| {
-        let scene = Scene::new(graph);
-        let outputs = scene.outputs();
-        let shape = |value: Value| {
-            let (_, fill, line) =
-                COLOURS.into_iter().find(|colours| colours.0 == scene.class(value)).unwrap_or_default();
-            let label = quoted(&scene.label(value));
-            let tooltip = quoted(&scene.tooltip(value));
-            let width = if outputs.contains(&value) { 2.5 } else { 1.0 };
-            format!("[label={label}, tooltip={tooltip}, fillcolor=\"{fill}\", color=\"{line}\", penwidth={width}]")
-        };
         writeln!(f, "digraph main {{\n  graph [fontname=monospace, fontsize=11, labeljust=l, style=rounded];")?;
         writeln!(f, "  node [shape=box, style=\"rounded,filled\", fontname=monospace, fontsize=11, height=0.3];")?;
         writeln!(f, "  edge [fontname=monospace, fontsize=9, color=\"#777777\"];")?;
-        for (index, group) in scene.groups.iter().enumerate() {
-            let members = &scene.drawn[group.members.clone()];
-            let mut edges = Vec::new();
-            let kind = if group.framed { "cluster" } else { "loose" };
-            writeln!(f, "  subgraph {kind}_{index} {{\n    label={};", quoted(&scene.title(group)))?;
-            for &value in members {
-                writeln!(f, "    n{} {};", value.index(), shape(value))?;
-                for operand in scene.operands(value) {
-                    let mut from = format!("n{}", scene.producer(operand).index());
-                    if scene.is_data(operand) {
-                        from = format!("{from}_{}", value.index());
-                        writeln!(f, "    {from} {};", shape(operand))?;
-                    }
-                    edges.push(format!(
-                        "{from} -> n{} [label={}]",
-                        value.index(),
-                        quoted(&graph[operand].ty.to_string())
-                    ));
-                }
-            }
-            writeln!(f, "  }}")?;
-            edges.iter().try_for_each(|edge| writeln!(f, "  {edge};"))?;
-        }
+        write_scene(&Scene::new(&Listing::new(graph)), "", f)?;
         writeln!(f, "}}")
     })
+}
+
+/// Every identifier has `prefix`, which tells the regions apart.
+fn write_scene(scene: &Scene, prefix: &str, f: &mut Formatter) -> fmt::Result {
+    let outputs = scene.outputs();
+    let id = |value: Value| format!("{prefix}n{}", value.index());
+    let shape = |value: Value| {
+        let (_, fill, line) = COLOURS.into_iter().find(|colours| colours.0 == scene.class(value)).unwrap_or_default();
+        let label = quoted(&scene.label(value));
+        let tooltip = quoted(&scene.tooltip(value));
+        let width = if outputs.contains(&value) { 2.5 } else { 1.0 };
+        format!("[label={label}, tooltip={tooltip}, fillcolor=\"{fill}\", color=\"{line}\", penwidth={width}]")
+    };
+    for (index, group) in scene.groups.iter().enumerate() {
+        let mut edges = Vec::new();
+        let kind = if group.framed { "cluster" } else { "loose" };
+        writeln!(f, "  subgraph {kind}_{prefix}{index} {{\n    label={};", quoted(&scene.title(group)))?;
+        for &value in &scene.drawn[group.members.clone()] {
+            writeln!(f, "    {} {};", id(value), shape(value))?;
+            for operand in scene.operands(value) {
+                let mut from = id(scene.producer(operand));
+                if scene.is_data(operand) {
+                    from = format!("{from}_{}", value.index());
+                    writeln!(f, "    {from} {};", shape(operand))?;
+                }
+                edges.push(format!("{from} -> {} [label={}]", id(value), quoted(&scene.graph[operand].ty.to_string())));
+            }
+        }
+        writeln!(f, "  }}")?;
+        edges.iter().try_for_each(|edge| writeln!(f, "  {edge};"))?;
+    }
+    for &value in &scene.drawn {
+        for (position, (region, [statement, returns])) in scene.regions(value).enumerate() {
+            let inner = format!("{}r{position}", id(value));
+            writeln!(f, "  subgraph cluster_{inner} {{")?;
+            writeln!(f, "  label={} + \"\\l\" + {} + \"\\l\";", quoted(&statement), quoted(&returns))?;
+            write_scene(&region, &inner, f)?;
+            writeln!(f, "  }}")?;
+            for output in region.outputs().into_iter().sorted() {
+                writeln!(f, "  {inner}n{} -> {} [style=dashed];", output.index(), id(value))?;
+            }
+        }
+    }
+    Ok(())
 }

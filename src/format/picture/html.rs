@@ -8,17 +8,18 @@ use serde_json::json;
 
 use super::svg::{Page, pages, style};
 use super::{Scene, printable};
+use crate::format::text::Listing;
 use crate::ir::{Graph, Op, Prim};
 use crate::tensor::DType;
 
 pub fn html(title: &str, source: &Graph, lowered: &Graph) -> String {
-    let before = Scene::new(source);
-    let after = Scene::new(lowered);
+    let before = Listing::new(source);
+    let after = Listing::new(lowered);
     // With its size given, the browser can skip a page that is out of sight.
     let sized = |page: &Page| {
         format!("<div style=\"width:{:.0}px;height:{:.0}px\">{}</div>", page.size.0, page.size.1, page.element())
     };
-    let picture = |scene| pages(scene).iter().map(sized).join("");
+    let picture = |listing| pages(&Scene::new(listing)).iter().map(sized).join("");
     let title = printable(title);
     format!(
         include_str!("report.html"),
@@ -37,7 +38,8 @@ pub fn html(title: &str, source: &Graph, lowered: &Graph) -> String {
 /// Rows of a table: each op of the graph, with its count and the dtypes that it computes on.
 fn needs(graph: &Graph) -> String {
     let mut ops: BTreeMap<String, (usize, BTreeSet<DType>)> = BTreeMap::new();
-    for node in graph.nodes().iter().filter(|node| matches!(node.op, Op::Prim(_) | Op::Call(_))) {
+    let nodes = graph.with_regions().flat_map(|graph| graph.nodes().iter().map(move |node| (graph, node)));
+    for (graph, node) in nodes.filter(|(_, node)| !matches!(node.op, Op::Input | Op::Weight(_) | Op::Result(_))) {
         let attributes = node.prim().map(Prim::attributes).unwrap_or_default();
         let kind = attributes.iter().find(|(key, _)| ["op", "role", "to"].contains(key));
         let name = kind.map_or(node.op_name().to_owned(), |(key, kind)| format!("{}({key}={kind})", node.op_name()));
@@ -53,14 +55,16 @@ fn needs(graph: &Graph) -> String {
 }
 
 /// JSON for the script: for each source node its name, its op, and its statements as read, lowered and in the gradient.
-fn nodes(before: &Scene, after: &Scene) -> String {
+fn nodes(before: &Listing, after: &Listing) -> String {
     let sources = after.graph.sources();
     let mut lines = vec![[const { Vec::new() }; 3]; sources.len()];
-    for (scene, lowered) in [(before, false), (after, true)] {
-        for (value, node) in scene.graph.iter() {
-            if let Some((source, statement)) = node.origin.source.zip(scene.listing.statement(value)) {
-                lines[source as usize][usize::from(lowered) + usize::from(lowered && node.origin.backward)]
-                    .push(statement.to_string());
+    for (outermost, lowered) in [(before, false), (after, true)] {
+        for listing in outermost.with_regions() {
+            for (value, node) in listing.graph.iter() {
+                if let Some((source, statement)) = node.origin.source.zip(listing.statement(value)) {
+                    let column = usize::from(lowered) + usize::from(lowered && node.origin.backward);
+                    lines[source as usize][column].push(statement.to_string());
+                }
             }
         }
     }

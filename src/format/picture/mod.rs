@@ -19,13 +19,16 @@ use crate::ir::{Graph, Op, Origin, Value};
 /// The most nodes of a group. Layout takes more than linear time, so a larger one is split.
 const MAX_GROUP: usize = 48;
 
-/// The most characters of a label. A tooltip has the rest.
+/// The most characters of a label, and of a line above a region. A tooltip has the rest.
 const MAX_LABEL: usize = 44;
+const MAX_HEADING: usize = 160;
 
-/// What a picture shows of a graph, before it is laid out.
+/// What a picture shows of a graph or of a region, before it is laid out.
 struct Scene<'a> {
     graph: &'a Graph,
-    listing: Listing<'a>,
+    listing: &'a Listing<'a>,
+    /// The program's own graph, which knows the source nodes.
+    outermost: &'a Graph,
     /// The values that get a box, in an order in which edges run forward.
     drawn: Vec<Value>,
     groups: Vec<NodeGroup>,
@@ -39,8 +42,13 @@ struct NodeGroup {
 }
 
 impl<'a> Scene<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let mut scene = Self { graph, listing: Listing::new(graph), drawn: Vec::new(), groups: Vec::new() };
+    fn new(listing: &'a Listing<'a>) -> Self {
+        Self::within(listing.graph, listing)
+    }
+
+    fn within(outermost: &'a Graph, listing: &'a Listing<'a>) -> Self {
+        let graph = listing.graph;
+        let mut scene = Self { graph, listing, outermost, drawn: Vec::new(), groups: Vec::new() };
         let mut is_output = vec![false; graph.nodes().len()];
         graph.outputs().values().for_each(|output| is_output[output.index()] = true);
         let computed = graph.iter().filter(|&(value, node)| match node.op {
@@ -58,8 +66,21 @@ impl<'a> Scene<'a> {
             inputs.for_each(|&input| scene.add(&[input], false));
             scene.add(run, graph[run[0]].origin.source.is_some());
         }
-        graph.inputs().values().filter(|input| unplaced.contains(input)).for_each(|&input| scene.add(&[input], false));
+        // A region has inputs that only another one reads.
+        let is_shown = |input: &&Value| std::ptr::eq(graph, outermost) || is_output[input.index()];
+        let unused = graph.inputs().values().filter(|input| unplaced.contains(input));
+        unused.filter(is_shown).for_each(|&input| scene.add(&[input], false));
         scene
+    }
+
+    /// The regions of a node, each with its heading: the node's statement, and what the region returns.
+    fn regions(&self, value: Value) -> impl Iterator<Item = (Self, [String; 2])> {
+        let roles = if let Op::If(_) = self.graph[value].op { ["if true", "if false"] } else { ["each step"; 2] };
+        self.listing.regions(value).iter().zip(roles).map(move |(listing, role)| {
+            let outputs = listing.graph.outputs().values().map(|&output| listing.name(output).unwrap_or_default());
+            let heading = [self.tooltip(value), printable(&format!("{role} returns {}", outputs.format(", ")))];
+            (Self::within(self.outermost, listing), heading.map(|line| shorten_to(&line, MAX_HEADING)))
+        })
     }
 
     fn add(&mut self, values: &[Value], framed: bool) {
@@ -87,10 +108,7 @@ impl<'a> Scene<'a> {
         let node = &self.graph[value];
         let number = |value: Value| Some(spell_number(self.graph.splat(value)?, self.graph[value].ty.dtype));
         let name = self.listing.name(value).unwrap_or_default();
-        if node.args.is_empty()
-            && node.prim().is_none_or(|_| node.tensor().is_some())
-            && !matches!(node.op, Op::Call(_))
-        {
+        if matches!(node.op, Op::Input) || node.tensor().is_some() {
             return shorten(name);
         }
         let kind = node.prim().and_then(|prim| prim.stated_attributes().into_iter().find(|(key, _)| *key == "op"));
@@ -110,7 +128,7 @@ impl<'a> Scene<'a> {
 
     fn title(&self, group: &NodeGroup) -> String {
         let gradient = if group.origin.backward { "∇ " } else { "" };
-        self.graph
+        self.outermost
             .source(group.origin)
             .map_or_else(String::new, |source| shorten(&format!("{gradient}{} {}", source.op, source.name)))
     }
@@ -143,11 +161,13 @@ fn printable(text: &str) -> String {
 }
 
 fn shorten(text: &str) -> String {
+    shorten_to(text, MAX_LABEL)
+}
+
+fn shorten_to(text: &str, most: usize) -> String {
     let characters = printable(text).chars().collect_vec();
-    match characters.len().checked_sub(MAX_LABEL).filter(|&extra| extra > 0) {
+    match characters.len().checked_sub(most).filter(|&extra| extra > 0) {
         None => characters.into_iter().collect(),
-        Some(extra) => {
-            characters[..MAX_LABEL / 2].iter().chain(&['…']).chain(&characters[MAX_LABEL / 2 + extra + 1..]).collect()
-        }
+        Some(extra) => characters[..most / 2].iter().chain(&['…']).chain(&characters[most / 2 + extra + 1..]).collect(),
     }
 }

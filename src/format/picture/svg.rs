@@ -1,7 +1,7 @@
 //! SVG, laid out in two levels: the nodes of each group, then the groups.
 //!
 //! Groups are laid out a page at a time, so that time is linear. An operand from far away is named in a dashed box,
-//! in place of a long edge.
+//! in place of a long edge. A region is drawn in a frame, below the page that has its node.
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::layout::{Arrangement, EDGE_WIDTH, Item, Pin, Point, arrange};
 use super::{COLOURS, Scene, shorten};
+use crate::format::text::Listing;
 use crate::ir::{Graph, Value};
 
 /// The groups of a page, and how many groups back an edge may reach.
@@ -22,6 +23,7 @@ const REACH: usize = 10;
 const BOX_HEIGHT: f64 = 22.0;
 const TYPE_HEIGHT: f64 = 14.0;
 const TITLE_HEIGHT: f64 = 22.0;
+const HEADING_HEIGHT: f64 = 36.0;
 const MARGIN: f64 = 10.0;
 
 /// The space between rows of groups, and between rows of nodes within one.
@@ -57,7 +59,7 @@ pub fn svg(graph: &Graph) -> String {
     let mut body = String::new();
     let mut width = 0.0f64;
     let mut top = 0.0;
-    for page in pages(&Scene::new(graph)) {
+    for page in pages(&Scene::new(&Listing::new(graph))) {
         body += &format!("<g transform=\"translate(0 {top:.0})\">\n{}</g>\n", page.body);
         width = width.max(page.size.0);
         top += page.size.1;
@@ -72,9 +74,30 @@ impl Page {
         let size = format!("width=\"{width:.0}\" height=\"{height:.0}\" viewBox=\"0 0 {width:.0} {height:.0}\"");
         format!("<svg xmlns=\"http://www.w3.org/2000/svg\" class=\"unfuse\" {size}>\n{body}</svg>\n")
     }
+
+    fn framed(self, heading: &[String; 2]) -> Self {
+        let widest = heading.iter().map(|line| text_width(line, TITLE_FONT) + 2.0 * MARGIN).fold(self.size.0, f64::max);
+        let height = self.size.1 + HEADING_HEIGHT;
+        let [statement, returns] = heading.each_ref().map(|line| escape(line));
+        let body = format!(
+            "<g transform=\"translate({MARGIN} {MARGIN})\">\
+             <rect class=\"region\" width=\"{widest:.1}\" height=\"{height:.1}\" rx=\"8\"/>\n\
+             <text class=\"title\" x=\"{MARGIN}\" y=\"17\">{statement}</text>\n\
+             <text class=\"title\" x=\"{MARGIN}\" y=\"32\">{returns}</text>\n\
+             <g transform=\"translate(0 {HEADING_HEIGHT})\">{}</g></g>\n",
+            self.body
+        );
+        Self { size: (widest + 2.0 * MARGIN, height + 2.0 * MARGIN), body }
+    }
 }
 
 pub(super) fn pages(scene: &Scene) -> Vec<Page> {
+    let mut pages = Vec::new();
+    add_pages(scene, None, &mut pages);
+    pages
+}
+
+fn add_pages(scene: &Scene, heading: Option<&[String; 2]>, pages: &mut Vec<Page>) {
     let members =
         scene.groups.iter().enumerate().flat_map(|(index, group)| group.members.clone().map(move |at| (at, index)));
     let painter = Painter {
@@ -82,10 +105,14 @@ pub(super) fn pages(scene: &Scene) -> Vec<Page> {
         home: members.map(|(at, group)| (scene.drawn[at], group)).collect(),
         outputs: scene.outputs(),
     };
-    (0..scene.groups.len())
-        .step_by(PAGE)
-        .map(|first| painter.page(first..scene.groups.len().min(first + PAGE)))
-        .collect()
+    for (number, groups) in scene.groups.chunks(PAGE).enumerate() {
+        let page = painter.page(number * PAGE..number * PAGE + groups.len());
+        pages.push(heading.into_iter().fold(page, Page::framed));
+        let values = groups.iter().flat_map(|group| &scene.drawn[group.members.clone()]);
+        for (region, heading) in values.flat_map(|&value| scene.regions(value)) {
+            add_pages(&region, Some(&heading), pages);
+        }
+    }
 }
 
 struct Painter<'a> {

@@ -18,7 +18,7 @@ const MAX_INLINE: usize = 32;
 
 /// A graph with a name for each value that is printed.
 pub struct Listing<'a> {
-    pub(super) graph: &'a Graph,
+    pub graph: &'a Graph,
     /// `None` for a number that appears only as an operand.
     names: Vec<Option<Cow<'a, str>>>,
     /// The listings of each node's regions.
@@ -102,6 +102,11 @@ impl<'a> Listing<'a> {
     /// The listings of a node's regions.
     pub fn regions(&self, value: Value) -> &[Self] {
         self.regions.get(&value).map_or(&[], Vec::as_slice)
+    }
+
+    /// This listing and those in it, in the order of [`Graph::with_regions`].
+    pub fn with_regions(&self) -> Vec<&Self> {
+        [self].into_iter().chain(self.regions.values().flatten().flat_map(Self::with_regions)).collect()
     }
 
     /// The name of a value that has a line of its own, or is an input.
