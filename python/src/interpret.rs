@@ -12,7 +12,7 @@ use unfuse::{RunOptions, Tensor, Tensors, Type};
 
 use crate::arrays::{dtype_of, name_of, to_array, to_copy, to_tensor};
 use crate::graph::{Named, attributes, by_position};
-use crate::{Error, raise};
+use crate::{Error, raise, released};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -94,7 +94,7 @@ impl<'py> Kernels<'py> {
             }
             (Ok(_), _) => {
                 let operands: Vec<_> = operands.iter().map(|x| to_tensor("operand", x)).collect::<PyResult<_>>()?;
-                return node.evaluate(&operands).map_err(raise)?.into_iter().map(|y| to_copy(py, y)).collect();
+                return released(py, || node.evaluate(&operands))?.into_iter().map(|y| to_copy(py, y)).collect();
             }
         };
         let results = if node.types.len() == 1 { vec![results] } else { results.extract()? };
