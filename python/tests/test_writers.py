@@ -214,13 +214,29 @@ def test_a_dot_over_a_dynamic_count(runtime: Runtime, count: int) -> None:
     np.testing.assert_allclose(found["y"], 0.02 * count, 2e-4)
 
 
-@pytest.mark.parametrize(("groups", "filters", "taps"), [(1, 1, 1), (1, 2, 1), (2, 2, 2)])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 2), (2, 1), (2, 2), (2, 3), (3, 2)])
+def test_a_dot_of_few_rows_over_a_dynamic_count(runtime: Runtime, rows: int, columns: int) -> None:
+    text = f"fn main(a: f32[{rows}, n], b: f32[n, {columns}]) {{ y = dot(a, b, contract=[[1], [0]]) return y }}"
+    found = runtime(unfuse.parse(text), {"a": tenths(rows, 2**22), "b": tenths(2**22, columns)})
+    np.testing.assert_allclose(found["y"], 0.01 * 2**22, 2e-4)
+
+
+@pytest.mark.parametrize(("groups", "filters", "taps"), [(1, 1, 1), (1, 2, 1), (2, 2, 2), (1, 4, 3)])
 def test_a_filters_gradient_over_many_pixels(runtime: Runtime, groups: int, filters: int, taps: int) -> None:
     text = f"fn main(x: f32[n, 2, l], w: f32[{filters}, {2 // groups}, {taps}]) {{"
     program = unfuse.parse(f"{text} y = convolution(x, w, groups={groups}) return y }}").grad(wrt=["w"])
     inputs = {"x": tenths(64, 2, 2**16 + taps - 1), "w": tenths(filters, 2 // groups, taps)}
     found = runtime(program, inputs | {"grad_y": tenths(64, filters, 2**16)})
     np.testing.assert_allclose(found["grad_w"], 0.01 * 2**22, 2e-4)
+
+
+@pytest.mark.parametrize("shape", [(33, 1, 256, 256), (1, 1, 2048, 1024)])
+def test_the_gradient_of_a_square_filter(runtime: Runtime, shape: tuple[int, int, int, int]) -> None:
+    images, _, height, width = shape
+    inputs = {"x": tenths(images, 1, height + 2, width + 2), "w": tenths(1, 1, 3, 3), "grad_y": tenths(*shape)}
+    text = f"fn main(x: f32{list(inputs['x'].shape)}, w: f32[1, 1, 3, 3]) {{ y = convolution(x, w) return y }}"
+    found = runtime(unfuse.parse(text).grad(wrt=["w"]), inputs)
+    np.testing.assert_allclose(found["grad_w"], 0.01 * np.prod(shape), 2e-4)
 
 
 def test_a_bool_constant(runtime: Runtime) -> None:

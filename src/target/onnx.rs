@@ -30,7 +30,6 @@ pub(super) const RULES: &[Rule] = &rules![
     sums::filter_of_one_tap,
     sums::single_filter,
     sums::long_dot,
-    sums::dot_with_vector,
     sums::long_reduction,
     sums::long_scan,
     sums::long_scatter,
@@ -56,6 +55,8 @@ pub(super) const RULES: &[Rule] = &rules![
     contraction::dot_as_matmul,
     contraction::filter_as_convolution,
     contraction::explicit_padding,
+    // Last, so that both of its products share one layout.
+    sums::dot_with_vector,
 ];
 
 /// `CumProd` needs a later opset than any in which ONNX Runtime has `RandomUniformLike`.

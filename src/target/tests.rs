@@ -9,9 +9,10 @@ use super::rule::Rule;
 use super::{onnx, xla};
 use crate::check::Reference;
 use crate::format::text::{Listing, parse};
-use crate::ir::{Graph, Type};
+use crate::ir::{Graph, Prim, Type};
 use crate::shape::{Bindings, Dim};
 use crate::tensor::{DType, Scalar, Tensor};
+use crate::values;
 use crate::vjp::{Selection, differentiate};
 
 const ALL: &[DType] = &DType::ALL;
@@ -34,6 +35,8 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("scans::log_sum_exp", FLOATS, "y = scan(t, op=logsumexp, axis=1)"),
     ("scans::log_sum_exp", FLOATS, "p = reshape(a, shape=[n * n, 1]) q = reshape(b, shape=[n * n, 1]) r = concat(p, q, axis=1) y = scan(r, op=logsumexp, axis=1)"),
     ("scans::linear", FLOATS, "u = reverse(t, axes=[0]) y = scan(t, u, op=linear, axis=1)"),
+    ("indexing::scatter_in_any_order", SINGLE, "y = scatter(t, at, a, axis=1, batch=1)"),
+    ("indexing::scatter_in_any_order", SINGLE, "g = gather(x, at, axis=2) u = scan(g, op=sum, axis=2) y = scatter(x, at, u, axis=2)"),
     ("integers::remainder", INTEGERS, "y = rem(a, b)"),
     ("integers::quotient", INTEGERS, "y = div(a, b)"),
     ("integers::quotient", INTEGERS, "y = div(a, 0)"),
@@ -64,6 +67,7 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("sums::dot_with_vector", FLOATS, "y = dot(x, x, batch=[[1], [1]], contract=[[0, 2], [0, 2]])"),
     ("sums::filter_of_one_tap", SINGLE, "y = conv(x, x, role=filter, size=[1], strides=[2], pads=[1], groups=2)"),
     ("sums::single_filter", SINGLE, "y = conv(x, x, role=filter, size=[3], pads=[1], groups=4)"),
+    ("sums::long_convolution", &[DType::BF16], "p = slice(w, starts=[0, 0, 0], shape=[3, 1, 1]) r = broadcast(p, shape=[3, 1, 350000], axes=[0, 1, 2]) y = conv(r, r, role=filter, size=[1])"),
     ("sums::long_reduction", FLOATS, "y = mean(a, axes=[1])"),
     ("sums::long_reduction", FLOATS, "y = reduce(t, op=sum, axes=[0, 1])"),
     ("sums::long_scan", FLOATS, "y = scan(t, op=sum, axis=0)"),
@@ -200,6 +204,18 @@ fn rules_keep_values_and_two_derivatives() {
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_scatter_for_xla_gives_the_same_in_reverse_order() {
+    let source = program(DType::F32, "y = scatter(t, at, b, axis=1, batch=1)");
+    let fitted = fit(&source, xla::RULES).unwrap();
+    let reversed = fitted.rewrite(|node, args| {
+        let Some(Prim::Scatter { combine: None, .. }) = node.prim() else { return Ok(None) };
+        let [indices, updates] = [1, 2].map(|position| args.get(position).reverse(&[1]));
+        Ok(Some(values![args.get(0).scatter(indices, updates, 1, 1, None)]))
+    });
+    assert_eq!(differences(&source, &reversed.unwrap(), DType::F32, 0), [""; 0]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::fit::fit;
 use super::poison::poison_refused_runs;
 use super::random;
 use super::rule::{Rule, rules};
-use super::rules::{dtypes, empty, integers, nan, scans, sums};
+use super::rules::{dtypes, empty, indexing, integers, nan, scans, sums};
 use super::sizes::SizeArithmetic;
 use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, error};
@@ -33,8 +33,11 @@ pub(super) const RULES: &[Rule] = &rules![
     integers::unsigned_abs,
     integers::unsigned_sign,
     sums::mean_as_sum,
+    indexing::scatter_in_any_order,
     // The precision of floats. XLA's own reductions add in a tree.
     dtypes::cast_through_f32,
+    sums::filter_of_one_tap,
+    sums::long_convolution,
     sums::long_dot,
     sums::long_scatter,
     dtypes::accumulate_in_f32,

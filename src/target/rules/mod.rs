@@ -4,6 +4,7 @@ pub mod contraction;
 pub mod dtypes;
 pub mod elementary;
 pub mod empty;
+pub mod indexing;
 pub mod integers;
 pub mod nan;
 pub mod scans;

@@ -14,6 +14,9 @@ const CONTIGUOUS_TERMS: i64 = 1 << 17;
 const PRODUCTS: i64 = 1 << 16;
 const PRODUCTS_IN_BLOCK: i64 = 1 << 14;
 
+/// With this many rows, each of up to 128 threads gets two or more.
+const ROWS_FOR_ALL_THREADS: i64 = 256;
+
 fn is_narrow_float(dtype: DType) -> bool {
     dtype.widened() == DType::F32
 }
@@ -71,16 +74,17 @@ pub fn long_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(partial_sums.sum(&[1]).reshape(op.ty.shape).cast(op.ty.dtype))
 }
 
-/// For a runtime that adds a product of matrices in blocks, but one with a vector term after term. Over a dynamic count
-/// of products, such a dot is in f64 in those runs where they are many.
+/// For a runtime that adds a product of matrices in blocks, but one with a vector term after term. Its threads share out
+/// the rows unless the columns are more, and a share of one row is a vector too. Over a dynamic count of products, such
+/// a dot is in f64 in those runs where they are many.
 pub fn dot_with_vector<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
     let terms = a.shape().pick(&dot.contract[0]).numel();
-    let is_matrix_if_long = |(side, x): (usize, &Expr)| {
-        let lines = x.shape().pick(&dot.free(side, x.rank())).numel();
-        Dim::Known(2).surely_at_most(lines) || terms.surely_at_most(lines)
-    };
-    if !may_be_long(op, terms) || op.args.iter().enumerate().all(is_matrix_if_long) {
+    let [rows, columns] = [(0, a), (1, b)].map(|(side, x)| x.shape().pick(&dot.free(side, x.rank())).numel());
+    let has_if_long = |lines: Dim, least: Dim| least.surely_at_most(lines) || terms.surely_at_most(lines);
+    let is_wide = has_if_long(rows, 2.into()) && rows.known().is_some() && has_if_long(columns, rows + 1);
+    let is_tall = has_if_long(rows, ROWS_FOR_ALL_THREADS.into()) && has_if_long(columns, 2.into());
+    if !may_be_long(op, terms) || is_wide || is_tall {
         return None;
     }
     let dynamic = dot.contract[0].iter().position(|&axis| a.dim(axis).known().is_none())?;
@@ -109,6 +113,26 @@ pub fn single_filter<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (conv, x, y) = long_filter_gradient(op).filter(|(conv, _, y)| y.dim(1) == Dim::from(conv.groups))?;
     let twice = y.spread(y.shape().splice(2..2, &[Dim::Known(2)]), &[2]).merge_axes(1..3);
     Some(op.on(&[x, twice]).strided(0, 0, conv.groups, 2))
+}
+
+/// For a runtime that adds a very long convolution term after term. A filter's gradient becomes the sum of those of a
+/// few groups of images, which keeps the fast kernels. Any other is computed in f64.
+pub fn long_convolution<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    const MOST_PRODUCTS: i64 = 1 << 20;
+    const MOST_GROUPS: i64 = 64;
+    let (Prim::Conv(conv), &[a, b]) = (op.prim, op.args) else { return None };
+    let taps = Shape::from(&b.shape()[2..]).numel();
+    let depth = if conv.role == ConvRole::Filter { a.dim(0) } else { a.dim(1) / conv.groups };
+    let (taps, depth) = taps.known().zip(depth.known())?;
+    if !is_narrow_float(op.dtype()) || taps * depth <= MOST_PRODUCTS {
+        return None;
+    }
+    let images = MOST_PRODUCTS / taps;
+    if conv.role != ConvRole::Filter || depth > images * MOST_GROUPS {
+        return Some(op.computed_in(DType::F64));
+    }
+    let group = |first: i64| op.map_data(|x| x.narrow(0, first, images.min(depth - first)).widened());
+    Some((0..depth).step_by(images as usize).map(group).reduce(|sum, part| sum + part)?.cast_like(a))
 }
 
 fn long_filter_gradient<'a, 'g>(op: &Operation<'a, 'g>) -> Option<(&'a Conv, Expr<'g>, Expr<'g>)> {

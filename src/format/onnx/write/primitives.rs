@@ -129,6 +129,12 @@ impl Speller<'_> {
         if held.ty.shape == shape {
             return held;
         }
+        // ONNX Runtime's optimiser drops an `Expand` from a size of 1 to one of 0.
+        if shape.contains(&Dim::ZERO) {
+            let flat = self.reshape(held, [held.ty.shape.numel()].into());
+            let none = self.slice(flat, [0].into(), &[1], Type::new(held.ty.dtype, [0]));
+            return self.reshape(none, shape);
+        }
         // No node of the graph stands for this `Expand`, so no rule can see that ONNX Runtime has none for bf16.
         let dtype = held.ty.dtype;
         let x = if dtype == DType::BF16 { self.net.cast(held, DType::F32) } else { held };
