@@ -2,13 +2,13 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use unfuse::{DType, Tensor};
 
 use crate::raise;
@@ -26,13 +26,16 @@ pub fn name_of(dtype: DType) -> String {
 }
 
 fn descriptor(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyArrayDescr>> {
-    static KNOWN: [PyOnceLock<Py<PyArrayDescr>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
-    let find = || {
-        // NumPy learns of bfloat16 from this package.
-        (dtype == DType::BF16).then(|| py.import("ml_dtypes")).transpose()?;
-        PyArrayDescr::new(py, name_of(dtype)).map(Bound::unbind)
-    };
-    Ok(KNOWN[dtype as usize].get_or_try_init(py, find)?.bind(py))
+    // A cell is filled without letting go of the GIL, so no fork finds it locked.
+    static KNOWN: [OnceLock<Py<PyArrayDescr>>; DType::ALL.len()] = [const { OnceLock::new() }; _];
+    let cell = &KNOWN[dtype as usize];
+    if let Some(known) = cell.get() {
+        return Ok(known.bind(py));
+    }
+    // NumPy learns of bfloat16 from this package.
+    (dtype == DType::BF16).then(|| py.import("ml_dtypes")).transpose()?;
+    let found = PyArrayDescr::new(py, name_of(dtype))?.unbind();
+    Ok(cell.get_or_init(|| found).bind(py))
 }
 
 pub fn dtype_of(descriptor: &Bound<PyArrayDescr>) -> Option<DType> {

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict, PyMapping, PyString, PyTuple};
 use unfuse::build::Dim;
 use unfuse::{AgainstOptions, CheckOptions, GradOptions, ReadOptions, RunOptions, Sizes, Tensor, Tensors, Type};
@@ -27,18 +26,19 @@ type Shapes = Option<BTreeMap<String, Vec<usize>>>;
 pub struct Program {
     program: unfuse::Program,
     output_names: Vec<Py<PyString>>,
-    named: PyOnceLock<Arc<Named>>,
+    /// It is filled without letting go of the GIL, so no fork finds it locked.
+    named: OnceLock<Arc<Named>>,
 }
 
 impl Program {
     fn made(py: Python, make: impl FnOnce() -> unfuse::Result<unfuse::Program> + Send) -> PyResult<Self> {
         let program = released(py, make)?;
         let output_names = program.outputs().iter().map(|(name, _)| PyString::new(py, name).unbind()).collect();
-        Ok(Self { program, output_names, named: PyOnceLock::new() })
+        Ok(Self { program, output_names, named: OnceLock::new() })
     }
 
-    fn named(&self, py: Python) -> &Arc<Named> {
-        self.named.get_or_init(py, || Named::new(&self.program))
+    fn named(&self) -> &Arc<Named> {
+        self.named.get_or_init(|| Named::new(&self.program))
     }
 }
 
@@ -132,21 +132,21 @@ impl Program {
 
     /// Its nodes, each after its operands.
     #[getter]
-    fn nodes(&self, py: Python) -> Vec<Node> {
-        self.named(py).nodes()
+    fn nodes(&self) -> Vec<Node> {
+        self.named().nodes()
     }
 
     /// The node of each output.
     #[getter]
     fn output_nodes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let outputs = self.program.graph().outputs().iter().map(|(name, &output)| (name, self.named(py).node(output)));
+        let outputs = self.program.graph().outputs().iter().map(|(name, &output)| (name, self.named().node(output)));
         pyo3::types::IntoPyDict::into_py_dict(outputs, py)
     }
 
     /// What must hold between the sizes of a run.
     #[getter]
     fn guards(&self, py: Python) -> Vec<String> {
-        self.named(py).guards()
+        self.named().guards()
     }
 
     /// Runs it as it is on kernels of your own.
@@ -159,7 +159,7 @@ impl Program {
         fallback: bool,
     ) -> PyResult<Bound<'py, PyDict>> {
         let options = RunOptions { seed, ..RunOptions::default() };
-        Kernels { given: kernels, fallback }.run(self.named(inputs.py()), &tensors(inputs, to_tensor)?, options)
+        Kernels { given: kernels, fallback }.run(self.named(), &tensors(inputs, to_tensor)?, options)
     }
 
     /// The same program, which also returns every value by its name in the text form.

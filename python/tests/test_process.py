@@ -83,6 +83,32 @@ def test_a_fork_beside_a_thread_that_lowers_plans_and_runs() -> None:
         assert {in_child(lambda: run(0)) for _ in range(30)} == {"[0.5, 0.5]"}
 
 
+FORKS_BESIDE_A_FIRST_RUN = f"""
+import os, signal, threading, ml_dtypes, numpy as np, unfuse
+
+program = unfuse.parse("fn main(x: f32[1]) {{ a = cast(x, to=bf16) b = cast(x, to=i8) return a, b }}")
+inputs = {{"x": np.ones(1, np.float32)}}
+
+def use():
+    program.run(inputs)
+    return program.nodes
+
+thread, children = threading.Timer(0.01, use), []
+thread.start()
+while thread.is_alive():
+    if (child := os.fork()) == 0:
+        signal.alarm({PATIENCE})
+        use()
+        os._exit(0)
+    children.append(child)
+assert not any([os.waitpid(child, 0)[1] for child in children])
+"""
+
+
+def test_a_fork_beside_the_first_run_of_a_process() -> None:
+    subprocess.run([sys.executable, "-c", FORKS_BESIDE_A_FIRST_RUN], check=True)
+
+
 def test_a_forked_child_starts_its_own_helpers() -> None:
     program = unfuse.parse("fn main(x: f32[n]) { y = exp(x) return y }")
 

@@ -8,10 +8,12 @@ array([0., 1., 0.], dtype=float32)
 
 from __future__ import annotations
 
+import functools
 import importlib
+import os
 from collections.abc import Sequence
 from os import PathLike
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -23,6 +25,16 @@ if TYPE_CHECKING:
 
 __all__ = ["Error", "Node", "Program", "Region", "Size", "from_torch", "load", "load_tensors", "parse", "save_tensors"]
 __version__ = _native.VERSION
+
+
+@functools.cache
+def _finish_first_use() -> None:
+    """The bindings to NumPy set themselves up at their first use, under locks that a forked child must not inherit."""
+    parse("fn main(x: f64[]) { return x }").run(MappingProxyType({"x": 0.0}))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_first_use)
 
 
 def load(
