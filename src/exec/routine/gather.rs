@@ -11,6 +11,9 @@ use crate::tensor::DType;
 /// Copying this many neighbours costs about as much as finding one.
 const ELEMENTS_PER_OPERATION: usize = 4;
 
+/// A slab that gives at most this many single elements is never cut, which saves most of the work of finding them.
+const FEW_PICKS: usize = 32;
+
 /// `result[slab, pick, i] = source[slabs(slab) + indices[pick] * step + i]` for `i < len`.
 pub struct Gather {
     pub source: BufferId,
@@ -30,16 +33,6 @@ impl Gather {
     unsafe fn copy<T: Copy>(&self, context: &Context, range: Range<usize>) -> Result<()> {
         let Self { step, len, .. } = *self;
         let mut reader = self.indices.reader(context, self.slabs.count());
-        if self.indices.picks == 1 && len == 1 {
-            let source = context.elements::<T>(self.source);
-            let result = context.elements::<T>(self.result);
-            for slab in range {
-                let source = source.offset(self.slabs.at(slab));
-                // SAFETY: the index is within the axis, and each slab has its own element of the result.
-                unsafe { result.set(slab, source.offset(reader.only_index(slab)? as isize * step).get(0)) };
-            }
-            return Ok(());
-        }
         for (slab, picks) in pieces(range, self.indices.picks) {
             let source = context.elements::<T>(self.source).offset(self.slabs.at(slab));
             let result = context.elements::<T>(self.result).skip(slab * self.indices.picks * len);
@@ -61,6 +54,45 @@ impl Gather {
         }
         Ok(())
     }
+
+    /// Copies a range of slabs that each give a few single elements.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    unsafe fn copy_slabs<T: Copy>(&self, context: &Context, slabs: Range<usize>) -> Result<()> {
+        let step = self.step;
+        let mut reader = self.indices.reader(context, self.slabs.count());
+        let source = context.elements::<T>(self.source);
+        let mut result = context.elements::<T>(self.result).skip(slabs.start * self.indices.picks);
+        for slab in slabs {
+            let source = source.offset(self.slabs.at(slab));
+            // SAFETY: the indices are within the axis, and each slab has its own part of the result.
+            unsafe {
+                let picked = |index: u64| source.offset(index as isize * step).get(0);
+                match reader.all_of(slab)? {
+                    &[index] => result.set(0, picked(index)),
+                    indices => indices.iter().enumerate().for_each(|(pick, &index)| result.set(pick, picked(index))),
+                }
+            }
+            result = result.skip(self.indices.picks);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `Routine::run`, and `T` has the dtype's size.
+    unsafe fn run_as<T: Copy>(&self, context: &Context) -> Result<()> {
+        let slabs = self.slabs.count();
+        let picks = self.indices.picks;
+        // SAFETY: the caller's, and the ranges are disjoint.
+        unsafe {
+            if self.len == 1 && picks <= FEW_PICKS {
+                return context.try_for_ranges(slabs, picks, &|slabs| self.copy_slabs::<T>(context, slabs));
+            }
+            let cost = 1 + self.len / ELEMENTS_PER_OPERATION;
+            context.try_for_ranges(slabs * picks, cost, &|range| self.copy::<T>(context, range))
+        }
+    }
 }
 
 impl Routine for Gather {
@@ -76,17 +108,15 @@ impl Routine for Gather {
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let copy = match self.dtype.size() {
-            1 => Self::copy::<u8>,
-            2 => Self::copy::<u16>,
-            4 => Self::copy::<u32>,
-            8 => Self::copy::<u64>,
-            size => unreachable!("no dtype has {size} bytes"),
-        };
-        let cost = 1 + self.len / ELEMENTS_PER_OPERATION;
-        // SAFETY: the caller's. The element type has the dtype's size, and the ranges are disjoint.
-        context.try_for_ranges(self.slabs.count() * self.indices.picks, cost, &|range| unsafe {
-            copy(self, context, range)
-        })
+        // SAFETY: the caller's, and each element type has the dtype's size.
+        unsafe {
+            match self.dtype.size() {
+                1 => self.run_as::<u8>(context),
+                2 => self.run_as::<u16>(context),
+                4 => self.run_as::<u32>(context),
+                8 => self.run_as::<u64>(context),
+                size => unreachable!("no dtype has {size} bytes"),
+            }
+        }
     }
 }

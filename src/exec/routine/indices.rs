@@ -85,14 +85,19 @@ impl IndexReader {
         Ok(())
     }
 
-    /// The index of a slab that has one pick, within the axis.
+    /// All the indices of a slab that has at most `SHORT_COPY`, within the axis.
     ///
     /// # Safety
     /// As for `visit`.
     #[inline(always)]
-    pub unsafe fn only_index(&mut self, slab: usize) -> Result<u64> {
-        // SAFETY: the caller's.
-        Ok(unsafe { self.starting_at(self.batch_of(slab))? }[0])
+    pub unsafe fn all_of(&mut self, slab: usize) -> Result<&[u64]> {
+        let picks = self.indices.picks;
+        let first = self.batch_of(slab) * picks;
+        if first < self.first || first + picks > self.first + self.copy.len() {
+            // SAFETY: the caller's.
+            unsafe { self.copy_from(first)? };
+        }
+        Ok(&self.copy[first - self.first..][..picks])
     }
 
     /// One or more of the indices from a position on.
@@ -118,12 +123,17 @@ impl IndexReader {
         // The top bit is set below 0 and from the size on. Unlike a search, an `or` of these is vectorised.
         let fault = |index: u64| (index | (size as u64).wrapping_sub(1).wrapping_sub(index)) as i64;
         self.first = first;
-        self.copy.resize(most.min(count - first), 0);
+        let len = most.min(count - first);
+        self.copy.clear();
+        self.copy.reserve(len);
         let faults = arch.dispatch(
             #[inline(always)]
             || {
-                // SAFETY: the positions are below `count`, and the copy has room for them.
-                unsafe { Elements(self.copy.as_mut_ptr().cast()).copy_from(source.skip(first), self.copy.len()) };
+                // SAFETY: the positions are below `count`. The copy has room for them, and they fill it.
+                unsafe {
+                    Elements(self.copy.as_mut_ptr().cast()).copy_from(source.skip(first), len);
+                    self.copy.set_len(len);
+                }
                 // The compiler must not take the copy and the source to be equal.
                 std::hint::black_box(&mut self.copy).iter().fold(0, |faults, &index| faults | fault(index))
             },

@@ -64,8 +64,8 @@ impl Routine for Scatter {
             };
             let is_long = self.indices.picks > MAX_ROUNDINGS;
             match (Kind::stored_as(dtype), op) {
-                (Kind::F32, Reduce::Sum) if is_long => self.update_counting(context, f32::plus, f64::plus),
-                (Kind::F32, Reduce::Prod) if is_long => self.update_counting(context, f32::times, f64::times),
+                (Kind::F32, Reduce::Sum) if is_long => self.update_accurately(context, f32::plus, f64::plus),
+                (Kind::F32, Reduce::Prod) if is_long => self.update_accurately(context, f32::times, f64::times),
                 (Kind::F32, _) => self.accumulate::<f32>(context, op),
                 (Kind::F64, _) => self.accumulate::<f64>(context, op),
                 (Kind::Int, _) => self.accumulate::<i64>(context, op),
@@ -105,10 +105,60 @@ impl Scatter {
         })
     }
 
+    /// # Safety
+    /// As for `Routine::run`, and the dtype is f32.
+    unsafe fn update_accurately(
+        &self,
+        context: &Context,
+        narrow: impl Fn(f32, f32) -> f32 + Sync,
+        wide: impl Fn(f64, f64) -> f64 + Sync,
+    ) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe {
+            match self.len == 1 && self.indices.size <= self.indices.picks {
+                true => self.update_in_f64(context, wide),
+                false => self.update_counting(context, narrow, wide),
+            }
+        }
+    }
+
+    /// Keeps every total in f64. For single elements of a short axis, that costs less than counting their updates.
+    ///
+    /// # Safety
+    /// As for `update_accurately`, and `len` is 1.
+    unsafe fn update_in_f64(&self, context: &Context, wide: impl Fn(f64, f64) -> f64 + Sync) -> Result<()> {
+        let Indices { picks, size, arch, .. } = self.indices;
+        self.share_parts(context, |parts: &mut dyn Iterator<Item = Part<f32>>, reader| {
+            let mut totals: Vec<f64> = memory::reserve(size)?;
+            for Part { slab, updates, result, .. } in parts {
+                totals.clear();
+                // SAFETY: the part is a whole slab and this task's alone, and the indices are within its axis.
+                unsafe {
+                    arch.dispatch(
+                        #[inline(always)]
+                        || totals.extend((0..size).map(move |place| f64::from(result.get(place)))),
+                    );
+                    let totals = Elements(totals.as_mut_ptr());
+                    reader.visit(slab, 0..picks, |first, indices| {
+                        for (pick, &place) in indices.iter().enumerate() {
+                            let place = place as usize;
+                            totals.set(place, wide(totals.get(place), updates.get(first + pick).into()));
+                        }
+                    })?;
+                    arch.dispatch(
+                        #[inline(always)]
+                        move || (0..size).for_each(|place| result.set(place, totals.get(place) as f32)),
+                    );
+                }
+            }
+            Ok(())
+        })
+    }
+
     /// Counts the updates of each place, and goes on in f64 where they are too many for f32.
     ///
     /// # Safety
-    /// As for `Routine::run`, and the dtype is f32.
+    /// As for `update_accurately`.
     unsafe fn update_counting(
         &self,
         context: &Context,

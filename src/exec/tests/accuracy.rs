@@ -101,7 +101,7 @@ fn a_very_deep_product_is_accurate() {
 #[test]
 fn a_few_crowded_places_of_a_long_axis_are_accurate() {
     const PLACES: usize = 1 << 13;
-    for (picks, len) in [(1 << 22, 1), (1 << 17, 2), (1 << 17, 16)] {
+    for (picks, len) in [(1 << 22, 1), (8000, 1), (1 << 17, 2), (1 << 17, 16)] {
         let crowded = [5, PLACES - 1];
         let indices = (0..picks).map(|pick| if pick < 100 { 100 + pick } else { crowded[pick % 2] } as i64);
         let inputs = [full(&[PLACES, len], 1.0), Tensor::new(&[picks], indices.collect()), full(&[picks, len], 0.1)];
@@ -119,8 +119,9 @@ fn crowded_places_are_found_in_every_slab_and_for_products() {
     // The first batch has no crowded place.
     let indices = (0..2 * PICKS).map(|pick| if pick < PICKS { pick % 100 } else { 7 } as i64);
     let factor = 1.0 + 3.0 * f32::EPSILON;
-    let inputs = [full(&[2, 3, 100], 1.0), Tensor::new(&[2, PICKS], indices.collect()), full(&[2, 3, PICKS], factor)];
-    for op in [Reduce::Sum, Reduce::Prod] {
+    let indices = Tensor::new(&[2, PICKS], indices.collect());
+    for (op, places) in itertools::iproduct!([Reduce::Sum, Reduce::Prod], [100, PICKS + 1]) {
+        let inputs = [full(&[2, 3, places], 1.0), indices.clone(), full(&[2, 3, PICKS], factor)];
         let case = Case::of(&inputs, |x| vec![x[0].scatter(x[1], x[2], 2, 1, Some(op))]);
         let expected = case.expected()[0].to_vec::<f64>();
         first_output(&case).into_iter().zip(expected).for_each(|(found, expected)| assert_near(found, expected));

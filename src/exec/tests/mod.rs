@@ -163,6 +163,19 @@ fn a_plan_too_large_for_memory_is_an_error() {
 }
 
 #[test]
+fn many_slabs_may_each_give_a_few_elements() {
+    const ROWS: usize = 7001;
+    let x = Tensor::new(&[ROWS, 2, 5], (0..10 * ROWS as i32).collect());
+    for picks in [1, 3, 33] {
+        let indices = Tensor::new(&[ROWS, picks], (0..(ROWS * picks) as i64).map(|at| at % 7 % 5).collect());
+        let case = Case::of(&[x.clone(), indices], |x| {
+            vec![x[0].gather(x[1], 2, 1), x[0].at(1, 0).gather(x[1], 1, 1), x[0].gather(x[1].at(0, 1), 2, 0)]
+        });
+        case.check_on(&backends()[..1], 0.0);
+    }
+}
+
+#[test]
 fn an_index_out_of_range_is_an_error() {
     for (columns, index) in [(2, 3), (2, -1), (0, 3), (2, i64::MIN)] {
         let inputs = [Tensor::new(&[3, columns], vec![1.0f32; 3 * columns]), Tensor::new(&[2], vec![0, index])];
