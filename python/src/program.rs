@@ -145,7 +145,7 @@ impl Program {
 
     /// What must hold between the sizes of a run.
     #[getter]
-    fn guards(&self, py: Python) -> Vec<String> {
+    fn guards(&self) -> Vec<String> {
         self.named().guards()
     }
 

@@ -1,5 +1,6 @@
 """Programs inside JAX: on one device, and across two processes."""
 
+import importlib.metadata
 import runpy
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from jax import numpy as jnp
 from numpy.typing import NDArray
+from packaging.requirements import Requirement
 
 import unfuse
 import unfuse.jax
@@ -71,3 +73,11 @@ def test_two_processes_get_the_gradients_of_one(tmp_path: Path) -> None:
         np.testing.assert_allclose(found[name], expected, 1e-4, 1e-6, err_msg=name)
     first, last = (float(line.split()[-1]) for line in printed.stdout.splitlines() if line.startswith("step"))
     assert last < first / 2
+
+
+def test_the_extra_admits_the_last_jax_of_python_3_10() -> None:
+    requirements = [Requirement(line) for line in importlib.metadata.requires("unfuse") or []]
+    environment = {"python_version": "3.10", "python_full_version": "3.10.0", "extra": "jax"}
+    (chosen,) = (each for each in requirements if each.marker and each.marker.evaluate(environment))
+    assert chosen.name == "jax"
+    assert "0.6.2" in chosen.specifier

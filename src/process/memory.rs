@@ -34,3 +34,35 @@ fn limit() -> Option<u64> {
     let allowed = group.map(|group| group.total_memory).filter(|&bytes| bytes < installed);
     Some(allowed.unwrap_or(installed + system.total_swap()))
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::fs::read_to_string;
+    use std::path::Path;
+
+    /// The limits of the process's own control group and of those above it, in either version.
+    fn group_limits() -> Vec<u64> {
+        let mut limits = Vec::new();
+        for line in read_to_string("/proc/self/cgroup").unwrap_or_default().lines() {
+            let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
+                [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+                _ => continue,
+            };
+            let read = |group: &Path| read_to_string(format!("{root}{}/{file}", group.display())).ok();
+            limits.extend(Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse::<u64>().ok()));
+        }
+        limits
+    }
+
+    #[test]
+    fn the_limit_is_the_least_of_the_machine_and_the_control_groups() {
+        let summary = read_to_string("/proc/meminfo").unwrap();
+        let bytes = |name: &str| {
+            let kibibytes = summary.split(name).nth(1).unwrap().split_whitespace().next().unwrap();
+            kibibytes.parse::<u64>().unwrap() << 10
+        };
+        let of_groups = group_limits().into_iter().filter(|&limit| limit < bytes("MemTotal:")).min();
+        assert_eq!(super::limit(), of_groups.or(Some(bytes("MemTotal:") + bytes("SwapTotal:"))));
+    }
+}

@@ -45,7 +45,7 @@ impl Gradient for Faulty {
 }
 
 /// A sound node, one with the fault, and a sound one that the fault reaches.
-fn check(fault: &str) -> Result<String> {
+pub fn check(fault: &str) -> Result<String> {
     let program = Program::build(|graph| {
         let mut x = graph.input("x", Type::new(DType::F32, [Dim::named("n")]));
         for (name, fault) in [("before", ""), ("planted", fault), ("after", "")] {

@@ -13,6 +13,13 @@ const NUMBERS: [&str; 10] = ["0", "1", "-1", "2", "-7", "33", "65536", "21474836
 /// What `check` says of a fault that is ours, whatever the file.
 const MISMATCHES: [&str; 3] = ["lowered and fused differ", "the fused kernel gives", "is malformed"];
 
+fn is_ours(error: &unfuse::Error) -> bool {
+    let text = error.to_string();
+    // A damaged constant can take a sound program beyond the range of f32.
+    let is_rounding = text.contains("they agree in f64");
+    !is_rounding && MISMATCHES.iter().any(|mismatch| text.contains(mismatch))
+}
+
 fn damage(original: &[u8], random: &mut Rng) -> Vec<u8> {
     let mut bytes = original.to_vec();
     let at = random.usize(..bytes.len());
@@ -66,14 +73,18 @@ fn fuzz(files: &[&str], count: u64) {
             std::panic::catch_unwind(|| exercise(&model)).unwrap_or_else(|_| panic!("{}, seed {seed}", files[0]));
         if let Err(error) = outcome {
             assert!(error.to_string().starts_with(folder.path().to_str().unwrap()), "it names no file: {error}");
-            // A damaged constant can take a sound program beyond the range of f32.
-            let is_rounding = error.to_string().contains("they agree in f64");
-            let is_ours = !is_rounding && MISMATCHES.iter().any(|mismatch| error.to_string().contains(mismatch));
-            assert!(!is_ours, "{}, seed {seed}: {error}", files[0]);
+            assert!(!is_ours(&error), "{}, seed {seed}: {error}", files[0]);
             refused += 1;
         }
     }
     assert!(refused > 0, "no damage to {} was noticed", files[0]);
+}
+
+#[test]
+fn a_planted_mismatch_counts_as_ours() {
+    for fault in ["value", "size of one"] {
+        assert!(is_ours(&crate::checking::check(fault).unwrap_err()));
+    }
 }
 
 #[test]

@@ -120,6 +120,15 @@ fn a_variance_survives_a_large_mean() {
 }
 
 #[test]
+fn a_constant_row_normalises_to_zero() {
+    let inputs = tensors([("x", Tensor::new(&[2, 1, 777], vec![200.7f32; 1554]))]);
+    for op in ["instance_norm", "group_norm", "layer_norm"] {
+        let program = parse(&format!("fn main(x: f32[2, 1, n]) {{ y, mean, spread = {op}(x) return y }}"));
+        assert_close(&program.run(&inputs).unwrap()["y"], &[0.0; 1554], 0.0);
+    }
+}
+
+#[test]
 fn cross_entropy_handles_labels_that_do_not_count() {
     let x = Tensor::new(&[2, 2], vec![f32::NEG_INFINITY, 0.0, 0.0, -100.0]);
     let hard = "fn main(x: f32[2, 2], label: i64[2, 1]) { p, y = cross_entropy_with_softmax(x, label) return y }";

@@ -27,13 +27,17 @@ pub fn input(name: &str, shape: &[i64]) -> Value {
 }
 
 /// The program that returns the last op's result as `y`.
-pub fn load(mut ops: Vec<Value>) -> Result<Program> {
+pub fn load(ops: Vec<Value>) -> Result<Program> {
+    load_with(ops, &unfuse::ReadOptions::default())
+}
+
+pub fn load_with(mut ops: Vec<Value>, options: &unfuse::ReadOptions) -> Result<Program> {
     ops.push(op("fetch", &[ops.len()], json!({"name": "y", "col": 0}), &[]));
     ops.iter_mut().zip(1..).for_each(|(op, id)| op["O"][0]["%"] = id.into());
     let folder = tempfile::tempdir().unwrap();
     let saved = json!({"base_code": {"magic": "pir"}, "program": {"regions": [{"blocks": [{"ops": ops}]}]}});
     std::fs::write(folder.path().join("model.json"), saved.to_string()).unwrap();
-    Program::load(folder.path().join("model.json"))
+    Program::load_with(folder.path().join("model.json"), options)
 }
 
 fn without_folder(error: unfuse::Error) -> String {

@@ -182,11 +182,11 @@ mod onnx {
 
 mod paddle {
     use serde_json::{Value, json};
-    use unfuse::{GradOptions, Tensor};
+    use unfuse::{GradOptions, ReadOptions, Sizes, Tensor};
 
     use crate::common::{assert_close, floats};
     use crate::onnx_models::counting;
-    use crate::paddle::{input, load, op};
+    use crate::paddle::{input, load, load_with, op};
 
     fn typed(mut op: Value, dtype: &str) -> Value {
         op["O"][0]["TT"]["D"][0]["#"] = format!("0.t_{dtype}").into();
@@ -334,12 +334,16 @@ mod paddle {
 
     #[test]
     fn squeeze_without_axes_needs_the_sizes_that_may_be_1() {
-        let squeeze = |shape: &[i64]| {
+        let squeeze = |shape: &[i64], sizes: Sizes| {
             let no_axes = typed(op("full_int_array", &[], json!({"value": []}), &[0]), "i64");
-            load(vec![input("x", shape), no_axes, op("squeeze", &[1, 2], json!({}), &[])])
+            let ops = vec![input("x", shape), no_axes, op("squeeze", &[1, 2], json!({}), &[])];
+            load_with(ops, &ReadOptions { sizes, ..Default::default() })
+                .map(|program| program.outputs()[0].1.to_string())
         };
-        assert_eq!(squeeze(&[1, 3]).unwrap().outputs()[0].1.to_string(), "f32[3]");
-        assert!(squeeze(&[-1, 3]).unwrap_err().to_string().contains("fix the size of x_0"));
+        assert_eq!(squeeze(&[1, 3], Sizes::default()).unwrap(), "f32[3]");
+        assert!(squeeze(&[-1, 3], Sizes::default()).unwrap_err().to_string().contains("fix the size of x_0"));
+        let with_rows = |rows| squeeze(&[-1, 3], Sizes::default().dim("x_0", rows)).unwrap();
+        assert_eq!([1, 2].map(with_rows), ["f32[3]", "f32[2, 3]"]);
     }
 
     #[test]
@@ -383,6 +387,23 @@ mod paddle {
         assert_eq!(applied("argsort", json!({"axis": -1, "descending": false, "stable": false}), &x), x[0]);
         let top = op("topk", &[1, 2], json!({"axis": -1, "largest": true, "sorted": true}), &[]);
         assert_eq!(run(vec![input("x", &[]), number(1.0, "i32"), top], &x), x[0]);
+    }
+
+    #[test]
+    fn one_hot_refuses_a_class_out_of_range() {
+        let labels = typed(input("x", &[1]), "i64");
+        let program = load(vec![labels, number(2.0, "i32"), op("one_hot", &[1, 2], json!({}), &[])]).unwrap();
+        let row = |class| program.call(&[integers(&[class])], Default::default());
+        assert_close(&row(1).unwrap()[0], &[0.0, 1.0], 0.0);
+        for class in [-1, 2] {
+            assert!(row(class).unwrap_err().to_string().contains("out of range"));
+        }
+    }
+
+    #[test]
+    fn softplus_in_f64_is_x_beyond_its_threshold() {
+        let x = [Tensor::scalar(20.5f64)];
+        assert_eq!(applied("softplus", json!({"beta": 1.0, "threshold": 20.0}), &x), x[0]);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use crate::decomp::indexing::tables::Embedding;
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Reduce, Values};
 use crate::shape::Axes;
+use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -20,7 +21,10 @@ pub fn rule(name: &str) -> Option<Rule> {
         "one_hot" => |op| {
             let labels = op.input(0)?;
             ensure!(labels.dtype().is_integer(), "x must hold integers, but it is {}", labels.ty());
-            one(one_hot(labels, op.size(1)?, labels.rank()).cast(op.dtype()?))
+            let depth = op.size(1)?;
+            // Paddle refuses a class that is out of range, and so does looking it up.
+            let classes = op.builder.iota(depth).gather(labels.cast(DType::I64), 0, 0);
+            one(one_hot(classes, depth, labels.rank()).cast(op.dtype()?))
         },
 
         "scatter" => scatter,

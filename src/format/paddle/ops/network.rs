@@ -8,10 +8,13 @@ use crate::decomp::reduction::softmax::{LogSoftmax, Softmax};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Values, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
+use crate::tensor::DType;
 use crate::values;
 
-/// From here on, softplus is x to within f32's precision, so a threshold changes nothing.
-const LINEAR_SOFTPLUS: f64 = 20.0;
+/// Whether softplus rounds to x from this threshold on, which then changes nothing.
+fn is_idle(threshold: f64, dtype: DType) -> bool {
+    threshold >= if dtype == DType::F64 { 37.0 } else { 20.0 }
+}
 
 pub fn rule(name: &str) -> Option<Rule> {
     Some(match name {
@@ -28,12 +31,12 @@ pub fn rule(name: &str) -> Option<Rule> {
         "silu" | "swish" => |op| op.call(Silu::default()),
         "swiglu" => swiglu,
         "mish" => |op| match op.attr::<f64>("lambda")? {
-            LINEAR_SOFTPLUS.. => op.call(Mish {}),
+            threshold if is_idle(threshold, op.input(0)?.dtype()) => op.call(Mish {}),
             threshold => op.call(ThresholdedMish { threshold }),
         },
         "softsign" => |op| op.call(Softsign {}),
         "softplus" => |op| match (op.attr::<f64>("beta")?, op.attr::<f64>("threshold")?) {
-            (1.0, LINEAR_SOFTPLUS..) => op.call(Softplus {}),
+            (1.0, threshold) if is_idle(threshold, op.input(0)?.dtype()) => op.call(Softplus {}),
             (beta, threshold) => op.call(ScaledSoftplus { alpha: beta.recip(), beta, threshold }),
         },
         "hardsigmoid" => |op| op.call(HardSigmoid { alpha: op.attr("slope")?, beta: op.attr("offset")? }),
