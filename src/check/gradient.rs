@@ -169,7 +169,8 @@ impl<'a> Measure<'a> {
             let pairs = results.iter().flat_map(floats).zip(self.cotangents.iter().flat_map(floats));
             Ok(pairs.map(|(y, dy)| y * dy).collect())
         };
-        let (above, below) = (terms_at(step)?, terms_at(-step)?);
+        let above = terms_at(step)?;
+        let below = terms_at(-step)?;
         self.reference.fixed.insert(leaf, base);
         // An output that does not move adds nothing, even if it is infinite.
         let moving = || above.iter().zip(&below).filter(|(above, below)| above != below);

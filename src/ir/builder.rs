@@ -322,14 +322,16 @@ impl Builder {
     }
 
     fn merge<'g>(&'g self, prim: Prim, args: &[Expr<'g>], ty: Type) -> Expr<'g> {
-        let (operands, commutes) = (|| args.iter().map(|arg| arg.value()), prim.commutes());
+        let operands = || args.iter().map(|arg| arg.value());
+        let commutes = prim.commutes();
         let mut hasher = FxHasher::default();
         prim.hash(&mut hasher);
         match *args {
             [a, b] if commutes => (a.value().min(b.value()), a.value().max(b.value())).hash(&mut hasher),
             _ => operands().for_each(|operand| operand.hash(&mut hasher)),
         }
-        let (hash, table) = (hasher.finish(), operands().max().map_or(0, |last| last.index() / TABLE_SPAN));
+        let hash = hasher.finish();
+        let table = operands().max().map_or(0, |last| last.index() / TABLE_SPAN);
         let state = self.state.borrow();
         // Each step of a loop draws anew, so a draw inside is never one from outside.
         let start = state.scopes.last().filter(|_| matches!(prim, Prim::Random { .. })).map_or(0, |scope| scope.start);

@@ -61,7 +61,8 @@ impl Loop {
 
     /// The index of each step that it may take, in order.
     pub(crate) fn indices(&self, bindings: &Bindings) -> Result<impl Iterator<Item = i64> + use<>> {
-        let (steps, reverse) = (self.steps.map_or(Ok(i64::MAX), |steps| bindings.value(steps))?, self.reverse);
+        let steps = self.steps.map_or(Ok(i64::MAX), |steps| bindings.value(steps))?;
+        let reverse = self.reverse;
         Ok((0..steps).map(move |step| if reverse { steps - 1 - step } else { step }))
     }
 

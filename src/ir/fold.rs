@@ -36,7 +36,7 @@ impl Builder {
         if does_nothing(prim, x.ty(), args.len(), ty) {
             return Some(x);
         }
-        self.join_moves(prim, x, ty).or_else(|| self.reciprocal_root(prim, args)).or_else(|| {
+        self.join_layouts(prim, x, ty).or_else(|| self.reciprocal_root(prim, args)).or_else(|| {
             let stored = |arg: &Expr| {
                 let graph = self.graph();
                 let node = &graph[arg.value()];
@@ -52,7 +52,7 @@ impl Builder {
         })
     }
 
-    fn join_moves<'g>(&'g self, prim: &Prim, x: Expr<'g>, ty: Type) -> Option<Expr<'g>> {
+    fn join_layouts<'g>(&'g self, prim: &Prim, x: Expr<'g>, ty: Type) -> Option<Expr<'g>> {
         if let Prim::Broadcast { axes, .. } = prim
             && !axes.is_empty()
             && let Some(value) = x.splat()
@@ -63,7 +63,7 @@ impl Builder {
             let graph = self.graph();
             let node = &graph[x.value()];
             let &source = node.args.first()?;
-            (joined_move(prim, node.prim()?, graph[source].ty.shape, node.ty.shape)?, source)
+            (joined_layout(prim, node.prim()?, graph[source].ty.shape, node.ty.shape)?, source)
         };
         Some(self.apply_typed(joined, &[Expr::new(self, source)], ty))
     }
@@ -133,7 +133,7 @@ pub fn does_nothing(prim: &Prim, first: Type, operands: usize, ty: Type) -> bool
 }
 
 /// The one layout op that does `inner`, from the shape `source` to `middle`, and then `outer`.
-pub fn joined_move(outer: &Prim, inner: &Prim, source: Shape, middle: Shape) -> Option<Prim> {
+pub fn joined_layout(outer: &Prim, inner: &Prim, source: Shape, middle: Shape) -> Option<Prim> {
     let through = |outer: &[usize], inner: &[usize]| inner.iter().map(|&axis| outer[axis]).collect::<Axes>();
     Some(match (outer, inner) {
         (Prim::Reshape(_), Prim::Reshape(_)) => outer.clone(),
@@ -150,6 +150,16 @@ pub fn joined_move(outer: &Prim, inner: &Prim, source: Shape, middle: Shape) -> 
         }
         _ => return None,
     })
+}
+
+/// For two tensors that are padded to one shape, each given as `[low, its shape, high]`: the axis along which one starts
+/// just where the other ends, and whether the second comes first.
+pub fn abutting(padded @ [[a_low, _, a_high], [b_low, _, b_high]]: [[Shape; 3]; 2]) -> Option<(usize, bool)> {
+    let differs = |&axis: &usize| (a_low[axis], a_high[axis]) != (b_low[axis], b_high[axis]);
+    let axis = (0..a_low.len()).filter(differs).exactly_one().ok()?;
+    let comes_first = |[low, shape, _]: [Shape; 3], [next, ..]: [Shape; 3]| low[axis] + shape[axis] == next[axis];
+    let [a, b] = padded;
+    (comes_first(a, b) || comes_first(b, a)).then(|| (axis, !comes_first(a, b)))
 }
 
 /// Rising axes below `rank` for a shape: the `real` ones for its sizes other than 1, and any that is free for a 1.

@@ -253,7 +253,8 @@ fn contracted(dot: &Dot, shapes: [Shape; 2], guards: &mut Vec<Guard>) -> Result<
         check_rising(&paired, shape.rank())?;
     }
     let mut unify_pairs = |axes: &[Axes; 2]| unify_all(&shapes[0].pick(&axes[0]), &shapes[1].pick(&axes[1]), guards);
-    let (batch, _) = (unify_pairs(&dot.batch)?, unify_pairs(&dot.contract)?);
+    let batch = unify_pairs(&dot.batch)?;
+    let _ = unify_pairs(&dot.contract)?;
     let free = |side: usize| dot.free(side, shapes[side].rank()).into_iter().map(move |axis| shapes[side][axis]);
     Ok(batch.iter().copied().chain(free(0)).chain(free(1)).collect())
 }

@@ -54,6 +54,6 @@ pub(crate) use symbols::Symbols;
 pub use walk::Readable;
 pub(crate) use walk::Run;
 pub(crate) use {
-    fold::{does_nothing, joined_move, reshapes_only_ones},
+    fold::{abutting, does_nothing, joined_layout, reshapes_only_ones},
     infer::infer,
 };

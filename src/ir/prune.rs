@@ -37,7 +37,8 @@ impl Graph {
     }
 
     fn retain(&mut self, live: &[bool]) {
-        let (mut renamed, mut kept) = (Vec::with_capacity(live.len()), 0);
+        let mut renamed = Vec::with_capacity(live.len());
+        let mut kept = 0;
         self.nodes.retain_mut(|node| {
             let stays = live[renamed.len()];
             renamed.push(Value(kept));
@@ -70,7 +71,9 @@ impl Graph {
     /// Cuts a branch or a loop down to the results that are live and those that they need, which it marks too.
     fn trim(&mut self, value: Value, live: &mut [bool]) {
         let Node { op, args, origin, .. } = &mut self.nodes[value.index()];
-        let (origin, mut op, mut args) = (*origin, std::mem::replace(op, Op::Input), std::mem::take(args));
+        let origin = *origin;
+        let mut op = std::mem::replace(op, Op::Input);
+        let mut args = std::mem::take(args);
         let (used, sizes) = match &mut op {
             Op::If(choice) => {
                 let choice = Arc::make_mut(choice);

@@ -95,7 +95,8 @@ impl Expr<'_> {
         if self.depends().data {
             return None;
         }
-        let (builder, symbols) = (self.builder(), RefCell::new(IndexSet::new()));
+        let builder = self.builder();
+        let symbols = RefCell::new(IndexSet::new());
         for value in builder.ancestors(self.value(), |value, _| Expr::new(builder, value).depends().varies) {
             let note = |size: Dim| {
                 symbols.borrow_mut().extend(size.symbols());
@@ -140,7 +141,8 @@ impl Builder {
     /// The symbol for an element of an integer input.
     pub(crate) fn element(&self, input: &str, index: usize) -> Dim {
         let dim = Dim::from(Symbol::Element(input.to_owned(), index));
-        let (symbol, elements) = (dim.symbols()[0], &mut self.state.borrow_mut().graph.elements);
+        let symbol = dim.symbols()[0];
+        let elements = &mut self.state.borrow_mut().graph.elements;
         if !elements.contains(&symbol) {
             elements.push(symbol);
         }
@@ -160,7 +162,8 @@ impl Builder {
     /// A value and what it is computed from, in order, going no further than the nodes that `opens` accepts.
     pub(super) fn ancestors(&self, root: Value, opens: impl Fn(Value, &Node) -> bool) -> Vec<Value> {
         let graph = self.graph();
-        let (mut seen, mut pending) = (std::collections::BTreeSet::from([root]), vec![root]);
+        let mut seen = std::collections::BTreeSet::from([root]);
+        let mut pending = vec![root];
         while let Some(value) = pending.pop() {
             if opens(value, &graph[value]) {
                 pending.extend(graph[value].args.iter().filter(|&&arg| seen.insert(arg)));
@@ -224,7 +227,8 @@ pub(super) fn sizes_of(prim: &Prim, operands: &[(Type, Shape)], ty: Type) -> Opt
 
 /// Moves the elements' numbers with the plain evaluator, and looks them up. The operand at `indices` is read as it is.
 fn moved_sizes(prim: &Prim, operands: &[(Type, Shape)], indices: Option<usize>, ty: Type) -> Option<Shape> {
-    let (mut pool, mut tensors) = (Vec::new(), Vec::new());
+    let mut pool = Vec::new();
+    let mut tensors = Vec::new();
     for (position, &(Type { shape, .. }, sizes)) in operands.iter().enumerate() {
         let numbers: Vec<i64> = match indices == Some(position) {
             true => sizes.iter().map(|size| size.known()).collect::<Option<_>>()?,
@@ -242,8 +246,8 @@ fn size_of_element(prim: &Prim, operands: &[Dim], dtype: DType) -> Option<Dim> {
         |a: Dim, b: Dim| a.equals(b).map_or_else(|| a.less_than(b) + b.less_than(a), |same| i64::from(!same).into());
     // Division of sizes rounds down, and that of tensors toward zero.
     let quotient = |a: Dim, b: Dim| {
-        let (magnitude, sign) =
-            (b.maximum(-b), if Dim::ZERO.surely_at_most(b) { Dim::ONE } else { b.maximum(-1).minimum(1) });
+        let magnitude = b.maximum(-b);
+        let sign = if Dim::ZERO.surely_at_most(b) { Dim::ONE } else { b.maximum(-1).minimum(1) };
         (a.maximum(0) / magnitude - (-a).maximum(0) / magnitude) * sign
     };
     let logical = dtype == DType::Bool;

@@ -89,7 +89,8 @@ impl Program {
     /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let _mode = StandardFloatMode::enter();
-        let (path, graph) = (path.as_ref(), &*self.graph);
+        let path = path.as_ref();
+        let graph = &*self.graph;
         match file::suffix(path).as_str() {
             "uf" => text::write(graph, path),
             "dot" => file::write(path, |out| Ok(write!(out, "{}", picture::dot(graph))?)),

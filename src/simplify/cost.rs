@@ -34,7 +34,7 @@ pub fn cost(prim: &Prim, written: i64, read: i64) -> i64 {
         Prim::Binary(Binary::Pow | Binary::Atan2) => 16 * written,
         Prim::Unary(_) | Prim::Binary(Binary::Div | Binary::Rem) => 4 * written,
         Prim::Reduce { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } => read,
-        // The forms of one contraction do the same sums, and it must never be done twice to save a move.
+        // The forms of one contraction do the same sums, and it must never be done twice to save a layout op.
         Prim::Dot(_) | Prim::Conv(_) => 64 * written,
         Prim::Transpose(_) | Prim::Gather { .. } | Prim::Scatter { .. } => 3 * written,
         _ => 2 * written,

@@ -8,7 +8,6 @@ use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use super::rules::Rule;
 use crate::ir::{Node, Origin, Prim, Type, Value, does_nothing, infer};
 use crate::shape::{Axes, Shape};
 use crate::tensor::{Scalar, Tensor};
@@ -31,7 +30,7 @@ pub enum Head {
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Term {
+pub struct ENode {
     pub head: Head,
     pub children: Children,
 }
@@ -63,7 +62,7 @@ pub struct Class {
 }
 
 /// A class's terms. Rules hold these while they add to the e-graph, so they are shared and never change.
-type Terms = Rc<[Term]>;
+type Terms = Rc<[ENode]>;
 
 /// A term that a rule may rewrite.
 pub struct Match<'a> {
@@ -72,17 +71,25 @@ pub struct Match<'a> {
     pub ty: Type,
 }
 
+#[derive(Clone, Copy)]
+pub struct Rule {
+    #[cfg(test)]
+    pub name: &'static str,
+    /// A class that equals the term, if the rule applies.
+    pub apply: fn(&mut Rewriter, &Match) -> Option<Id>,
+}
+
 /// The facts of the term that is being added.
 #[derive(Default)]
 pub struct NextFacts(Option<Facts>);
 
 pub struct Saturated {
-    pub egraph: EGraph<Term, NextFacts>,
+    pub egraph: EGraph<ENode, NextFacts>,
     pub notes: Vec<Note>,
 }
 
 pub struct Rewriter<'r> {
-    egraph: EGraph<Term, NextFacts>,
+    egraph: EGraph<ENode, NextFacts>,
     notes: Vec<Note>,
     prims: IndexSet<Rc<Prim>, FxBuildHasher>,
     rules: &'r [Rule],
@@ -103,13 +110,13 @@ impl<'r> Rewriter<'r> {
         (self.origin, self.limit) = (node.origin, self.notes.len() + MAX_GROWTH);
         match node.prim() {
             Some(prim) => self.saturate(prim, children, Some(node.ty)).expect("a typed node is always added"),
-            None => self.add(Term { head: Head::Node(value), children }, node.ty, None, false),
+            None => self.add(ENode { head: Head::Node(value), children }, node.ty, None, false),
         }
     }
 
     /// Adds a value that is already built.
     pub fn leaf(&mut self, value: Value, ty: Type) -> Id {
-        self.add(Term { head: Head::Node(value), children: Children::new() }, ty, None, false)
+        self.add(ENode { head: Head::Node(value), children: Children::new() }, ty, None, false)
     }
 
     pub fn finish(mut self) -> Saturated {
@@ -154,7 +161,7 @@ impl<'r> Rewriter<'r> {
     }
 
     fn saturate(&mut self, prim: &Prim, children: Children, known: Option<Type>) -> Option<Id> {
-        let mut term = Term { head: self.head(prim), children };
+        let mut term = ENode { head: self.head(prim), children };
         if let Some(class) = self.egraph.lookup(&mut term) {
             return Some(class);
         }
@@ -198,7 +205,7 @@ impl<'r> Rewriter<'r> {
         Head::Prim(index as u32, self.prims[index].clone())
     }
 
-    fn add(&mut self, term: Term, ty: Type, splat: Option<Scalar>, rewritten: bool) -> Id {
+    fn add(&mut self, term: ENode, ty: Type, splat: Option<Scalar>, rewritten: bool) -> Id {
         self.egraph.analysis.0 = Some(Facts { ty, splat, rank: self.notes.len(), terms: Rc::new([term.clone()]) });
         let class = self.egraph.add(term);
         let origin = self.origin;
@@ -257,7 +264,7 @@ impl Head {
 }
 
 // Terms are cloned more than anything else is done to them, and a derived clone would push the children one by one.
-impl Clone for Term {
+impl Clone for ENode {
     fn clone(&self) -> Self {
         Self { head: self.head.clone(), children: Children::from_slice(&self.children) }
     }
@@ -289,7 +296,7 @@ impl Hash for Head {
     }
 }
 
-impl Language for Term {
+impl Language for ENode {
     /// Only egg's pattern search indexes terms by this, and the rules do not use it.
     type Discriminant = ();
 
@@ -308,14 +315,14 @@ impl Language for Term {
     }
 }
 
-impl Analysis<Term> for NextFacts {
+impl Analysis<ENode> for NextFacts {
     type Data = Facts;
 
-    fn make(egraph: &mut EGraph<Term, Self>, _: &Term, _: Id) -> Facts {
+    fn make(egraph: &mut EGraph<ENode, Self>, _: &ENode, _: Id) -> Facts {
         egraph.analysis.0.take().expect("a term is added with its facts")
     }
 
-    fn remake(egraph: &mut EGraph<Term, Self>, _: &Term, id: Id) -> Facts {
+    fn remake(egraph: &mut EGraph<ENode, Self>, _: &ENode, id: Id) -> Facts {
         egraph[id].data.clone()
     }
 

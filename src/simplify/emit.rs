@@ -58,7 +58,8 @@ impl<'a, 'g> Emitter<'a, 'g> {
     }
 
     fn build(&self, term: &Candidate) -> Expr<'g> {
-        let (graph, builder) = (self.graph, self.builder);
+        let graph = self.graph;
+        let builder = self.builder;
         let args: Values = term.children.iter().filter_map(|&child| self.built[child]).collect();
         builder.set_origin(term.origin);
         let value = match &term.head {

@@ -46,16 +46,21 @@ pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Op
 /// By rank, each class's terms that make no cycle.
 fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Options> {
     let facts = (0..notes.len()).map(|id| &egraph[Id::from(id)].data).collect_vec();
-    let (mut options, mut elements) = (vec![Options::new(); notes.len()], Elements::default());
+    let mut options = vec![Options::new(); notes.len()];
+    let mut elements = Elements::default();
     for (term, note, own) in itertools::izip!(egraph.nodes(), notes, &facts) {
         let child = |&id: &Id| facts[usize::from(id)];
         let children: SmallVec<_> = term.children.iter().map(|id| child(id).rank).collect();
         if children.iter().all(|&rank| rank < own.rank) {
             let first = term.children.first().map(|id| child(id).ty);
             let is_literal = own.splat.is_some() && first.is_none_or(|ty| ty.shape.is_empty());
-            let (written, read) = (elements.of(own.ty.shape), first.map_or(0, |ty| elements.of(ty.shape)));
+            let written = elements.of(own.ty.shape);
+            let read = first.map_or(0, |ty| elements.of(ty.shape));
             let cost = term.head.prim().filter(|_| !is_literal).map_or(0, |prim| cost(prim, written, read));
-            let (head, ty, origin, rewritten) = (term.head.clone(), own.ty, note.origin, note.rewritten);
+            let head = term.head.clone();
+            let ty = own.ty;
+            let origin = note.origin;
+            let rewritten = note.rewritten;
             options[own.rank].push(Candidate { head, children, ty, origin, cost, rewritten });
         }
     }
@@ -125,7 +130,8 @@ impl<'a> Selection<'a> {
 
     /// Adds or drops a term's references, and returns the cost of all that comes to life or dies.
     fn count(&mut self, term: &'a Candidate, add: bool) -> i64 {
-        let (mut total, mut pending) = (0, SmallVec::<[_; 8]>::from_slice(&[term]));
+        let mut total = 0;
+        let mut pending = SmallVec::<[_; 8]>::from_slice(&[term]);
         while let Some(term) = pending.pop() {
             total += term.cost;
             for &child in &term.children {

@@ -18,16 +18,16 @@ use std::ops::Range;
 use egg::Id;
 use rustc_hash::FxHashMap;
 
-use self::egraph::{Children, Rewriter};
+use self::egraph::{Children, Rewriter, Rule};
 use self::emit::Emitter;
-use self::rules::{RULES, Rule};
+use self::rules::RULES;
 use crate::error::Result;
 use crate::ir::{Builder, Expr, Graph, Op, Prim, Value};
 
 /// The most nodes of one e-graph. A larger one outgrows the caches, so a longer graph is taken a part at a time.
 const PART: usize = 1 << 16;
 
-/// How many moves of an earlier part a later one looks through.
+/// How many layout ops of an earlier part a later one looks through.
 const LOOK_BACK: usize = 3;
 
 pub fn simplify(graph: &Graph) -> Result<Graph> {
@@ -35,7 +35,8 @@ pub fn simplify(graph: &Graph) -> Result<Graph> {
 }
 
 fn simplify_with(graph: &Graph, rules: &[Rule], part: usize) -> Result<Graph> {
-    let (builder, count) = (Builder::continuing(graph), graph.nodes().len());
+    let builder = Builder::continuing(graph);
+    let count = graph.nodes().len();
     builder.keep_later_guards(graph);
     let needed = needed_elsewhere(graph, part);
     let mut images: Vec<Option<Expr>> = vec![None; count];

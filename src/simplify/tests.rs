@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use super::rules::{RULES, Rule};
+use super::egraph::Rule;
+use super::rules::RULES;
 use super::{PART, simplify_with};
 use crate::check::Reference;
 use crate::format::text::{Listing, parse};
@@ -32,7 +33,7 @@ const EXAMPLES: &[(&str, &str)] = &[
     ("known_selection", "p = not(c) q = select(c, b, 1.0) y = select(p, a, q)"),
     ("exact_cast", "p = cast(a, to=f64) y = cast(p, to=f16)"),
     ("exact_cast", "p = cast(k, to=i64) y = cast(p, to=i8)"),
-    ("join_moves", "p = transpose(a, axes=[1, 0]) q = exp(p) y = transpose(q, axes=[1, 0])"),
+    ("join_layouts", "p = transpose(a, axes=[1, 0]) q = exp(p) y = transpose(q, axes=[1, 0])"),
     ("transpose_of_ones", "p = reshape(v, shape=[1, m]) y = transpose(p, axes=[1, 0])"),
     ("transpose_of_broadcast", "p = broadcast(v, shape=[n, m], axes=[1]) y = transpose(p, axes=[1, 0])"),
     ("reshape_of_broadcast", "p = broadcast(v, shape=[n, 2, m], axes=[2]) y = reshape(p, shape=[2 * n, m])"),

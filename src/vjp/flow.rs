@@ -3,13 +3,15 @@
 //! A region is differentiated as a graph of its own, which computes its forward values again. So a branch that was not
 //! taken adds nothing to a gradient, and a loop keeps only the values that it carried into each step.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 
 use super::activity::operands_reached;
 use super::{Flow, Tape, cotangent_type, reverse};
 use crate::error::Result;
-use crate::ir::{Builder, Expr, Graph, If, Loop, Op, Repeat, Type, Values};
-use crate::shape::Dim;
+use crate::ir::{Builder, Dot, Expr, Graph, If, Loop, Op, Prim, Repeat, Type, Values};
+use crate::shape::{Axes, Dim};
 
 /// A branch or a loop, and what is wanted of its gradient.
 struct Wanted<'a, 'g> {
@@ -110,6 +112,7 @@ impl<'g> Wanted<'_, 'g> {
             sliced: &rows,
         };
         let fixed_sizes = carried.iter().map(|value| vec![None; value.rank()]).collect();
+        let mut postponed = Vec::new();
         let results = builder.repeat_with(repeat, &fixed_sizes, |step| {
             let (cotangents, sums) = step.carried.split_at(carried_count);
             let (given, of_stacked) = step.slices.split_at(forward.carried + forward.sliced);
@@ -117,16 +120,65 @@ impl<'g> Wanted<'_, 'g> {
                 builder.inline(&one_step, &[&[step.index], given, captured, cotangents, of_stacked].concat())?;
             let (of_carried, rest) = gradients.split_at(carried_count);
             let (of_sliced, of_captured) = rest.split_at(sliced_count);
-            let sums = sums.iter().zip(of_captured).map(|(&sum, term)| sum + term.widened());
-            Ok(of_carried.iter().copied().chain(sums).chain(of_sliced.iter().copied()).collect())
+            postponed = of_captured.iter().map(|&term| Product::of(term)).collect();
+            let add = |((&sum, term), product): ((&Expr<'g>, &Expr<'g>), &Option<_>)| {
+                if product.is_some() { sum } else { sum + term.widened() }
+            };
+            let sums = sums.iter().zip(of_captured).zip(&postponed).map(add);
+            let factors = postponed.iter().flatten().flat_map(|product| product.factors);
+            Ok(of_carried.iter().copied().chain(sums).chain(of_sliced.iter().copied()).chain(factors).collect())
         })?;
 
         let (of_carried, rest) = results.split_at(carried_count);
-        let (of_captured, of_sliced) = rest.split_at(captured_reached.len());
+        let (sums, rest) = rest.split_at(captured_reached.len());
+        let (of_sliced, factors) = rest.split_at(sliced_count);
+        let mut factors = factors.iter().copied().tuples();
+        let total = |(&sum, product): (&Expr<'g>, Option<Product>)| {
+            product.and_then(|product| Some(product.over_steps(factors.next()?))).unwrap_or(sum)
+        };
+        let of_captured = sums.iter().zip(postponed).map(total);
         let to_whole = |(stack, &position): (&Expr<'g>, &usize)| {
             stack.pad_axis(0, Dim::ZERO, self.operands[position].dim(0) - taken, 0.0)
         };
         let of_sliced = of_sliced.iter().zip(sliced_reached).map(to_whole);
-        Ok(of_carried.iter().copied().chain(of_sliced).chain(of_captured.iter().copied()).collect())
+        Ok(of_carried.iter().copied().chain(of_sliced).chain(of_captured).collect())
+    }
+}
+
+/// One step's gradient for a matrix, as a `dot` of few terms. Adding it to a sum would read and write the whole matrix for
+/// little arithmetic, so its factors are stacked, and one `dot` after the loop sums over the steps too.
+struct Product<'g> {
+    factors: [Expr<'g>; 2],
+    pairs: Arc<Dot>,
+    /// Of a transpose that follows it.
+    permutation: Axes,
+}
+
+impl<'g> Product<'g> {
+    /// With so many terms, a step's own `dot` hides the cost of the sum.
+    const MANY_TERMS: i64 = 256;
+
+    fn of(term: Expr<'g>) -> Option<Self> {
+        let (product, permutation) = match term.op() {
+            Op::Prim(Prim::Transpose(permutation)) => (term.operands()[0], permutation),
+            _ => (term, term.axes()),
+        };
+        let Op::Prim(Prim::Dot(pairs)) = product.op() else { return None };
+        let factors = [0, 1].map(|side| product.operands()[side]);
+        let terms = factors[0].shape().pick(&pairs.contract[0]).numel();
+        let mut symbols = factors.iter().flat_map(|factor| factor.shape().dims()).flat_map(|size| size.symbols());
+        let can_stack = !symbols.any(|symbol| term.builder().is_computed(symbol));
+        (can_stack && !Dim::from(Self::MANY_TERMS).surely_at_most(terms)).then_some(Self {
+            factors,
+            pairs,
+            permutation,
+        })
+    }
+
+    fn over_steps<'h>(self, (left, right): (Expr<'h>, Expr<'h>)) -> Expr<'h> {
+        let shifted = |axes: &Axes| axes.iter().map(|axis| axis + 1).collect::<Axes>();
+        let batch = self.pairs.batch.each_ref().map(shifted);
+        let contract = self.pairs.contract.each_ref().map(|axes| [&[0], &shifted(axes)[..]].concat());
+        left.dot(right, [&batch[0], &batch[1]], [&contract[0], &contract[1]]).transpose(&self.permutation)
     }
 }

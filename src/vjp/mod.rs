@@ -245,7 +245,7 @@ impl<'g> Tape<'g> {
         let dtype = if to.dtype().is_float() { to.dtype() } else { total.unwrap_or(cotangent).dtype().widened() };
         // Sizes that a guard makes equal may be spelt differently in the two.
         let cotangent = cotangent.cast(dtype).reshape(to.shape());
-        *total = Some(total.map_or(cotangent, |total| total + cotangent));
+        *total = Some(total.map_or(cotangent, |total| rules::added(total, cotangent)));
     }
 }
 

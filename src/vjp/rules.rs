@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use crate::ir::{Binary, Conv, ConvRole, Dot, Expr, Prim, Reduce, Scan, Type, Unary, select};
+use crate::ir::{Binary, Conv, ConvRole, Dot, Expr, Op, Prim, Reduce, Scan, Type, Unary, abutting, concat, select};
 use crate::shape::{Axes, Dim, Shape, other_axes};
 use crate::tensor::DType;
 
@@ -55,6 +55,23 @@ pub fn pull_back<'g>(prim: &Prim, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Exp
 /// Whether a primitive does to integers what it does to the same numbers as floats, so that its rule holds for them.
 pub fn holds_for_integers(prim: &Prim) -> bool {
     prim.accepts(DType::F64) && !matches!(prim, Prim::Bitcast(_) | Prim::Binary(Binary::Div | Binary::Pow))
+}
+
+/// The sum of two cotangents. Those of neighbouring slices are joined, since a gradient's zero has no promised sign.
+pub fn added<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
+    let zero_padded = |padded: Expr<'g>| {
+        let Op::Prim(Prim::Pad { low, high }) = padded.op() else { return None };
+        let operands = padded.operands();
+        (operands[1].splat()?.to_f64() == 0.0).then(|| (operands[0], [low, operands[0].shape(), high]))
+    };
+    let joined = || {
+        let a = zero_padded(a)?;
+        let b = zero_padded(b)?;
+        let (axis, is_swapped) = abutting([a.1, b.1])?;
+        let [(first, [low, ..]), (second, [.., high])] = if is_swapped { [b, a] } else { [a, b] };
+        Some(concat(&[first, second], axis).pad(low, high, 0.0))
+    };
+    joined().unwrap_or_else(|| a + b)
 }
 
 /// The cotangents of all operands of a concat.
@@ -136,7 +153,8 @@ fn shifted<'g>(x: Expr<'g>, axis: usize, first: f64) -> Expr<'g> {
 /// The product of what comes before times the product of what comes after: `y / x` fails at a zero.
 fn product_of_others<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     let order: Axes = other_axes(x.rank(), axes).iter().chain(axes).copied().collect();
-    let (moved, last) = (x.widened().transpose(&order), x.rank() - axes.len());
+    let moved = x.widened().transpose(&order);
+    let last = x.rank() - axes.len();
     let rows = moved.merge_axes(last..x.rank());
     let before = |rows: Expr<'g>| shifted(rows, last, 1.0).scan(Scan::Prod, last);
     let others = before(rows) * before(rows.reverse(&[last])).reverse(&[last]);
@@ -180,7 +198,8 @@ impl<'g> Indexing<'g> {
     }
 
     fn unscatter(self, combine: Option<Reduce>, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Expr<'g>) -> Expr<'g> {
-        let (base, updates) = (x[0], x[2]);
+        let base = x[0];
+        let updates = x[2];
         match (combine, i) {
             (None, 0) => self.put(dy, updates.full_like(0.0), None),
             (None, _) => select(self.last_writers(base), self.take(dy), 0.0),
@@ -192,7 +211,8 @@ impl<'g> Indexing<'g> {
                 // zeros, one keeps every derivative. More are `0^(k - 1/2)`, whose derivatives are 0 below order k,
                 // as theirs are, and then not finite.
                 let zero = updates.eq(0.0);
-                let (factors, zeros) = (select(zero, 1.0, updates), select(zero, updates, 0.0));
+                let factors = select(zero, 1.0, updates);
+                let zeros = select(zero, updates, 0.0);
                 let total = |updates: Expr<'g>| self.take(self.put(base.full_like(0.0), updates, Some(Reduce::Sum)));
                 let count = total(zero.cast_like(base));
                 let many = select(zero & count.gt(2.0), total(zeros), 1.0).pow(count - 1.5);
@@ -224,7 +244,8 @@ impl<'g> Indexing<'g> {
 
 /// Contracts the cotangent with the other operand, in the order that needs no transpose if there is one.
 fn dot<'g>(pairs: &Dot, i: usize, x: &[Expr<'g>], dy: Expr<'g>) -> Expr<'g> {
-    let (other, batch) = (1 - i, pairs.batch[0].len());
+    let other = 1 - i;
+    let batch = pairs.batch[0].len();
     let free = [0, 1].map(|side| pairs.free(side, x[side].rank()));
     let start = if other == 0 { batch } else { batch + free[0].len() };
     let (dy_batch, dy_other): (Axes, Axes) = ((0..batch).collect(), (start..start + free[other].len()).collect());

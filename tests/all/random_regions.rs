@@ -34,10 +34,14 @@ pub fn region_step<'g>(random: &mut Rng, x: Expr<'g>, known: &[Expr<'g>], depth:
         2 | 3 => {
             let rows = x.move_axis(axis, 0);
             let start = graph.scalar(x.dtype(), 0.5).broadcast_to(x.shape().without(&[axis]));
+            // A captured matrix, of at most three columns.
+            let column = rows.sum(&[0]).flatten();
+            let matrix = (column.unsqueeze(&[1]) - column.narrow(0, 0, column.dim(0).minimum(3)) * 2.0).sin() * 0.1;
             let repeat =
                 Repeat { reverse: random.bool(), carried: &[start, total(x)], sliced: &[rows], ..Repeat::default() };
             let results = graph.repeat(repeat, |step| {
-                let next = (step.carried[0] * step.slices[0] + step.carried[1]).tanh();
+                let mixed = matrix.dot(step.carried[0].flatten(), [&[], &[]], [&[0], &[0]]);
+                let next = (total(mixed) + step.carried[0] * step.slices[0] + step.carried[1]).tanh();
                 Ok(values![next, total(after(4, &[next])), next * step.index.cast_like(x)])
             });
             let results = results.unwrap();

@@ -92,7 +92,8 @@ pub fn of_model(
         Some(given) => graph.arrange(given)?,
         None => {
             let runs = |inputs: &[Tensor]| {
-                let (mut run, step_limit) = (Run::new(graph, inputs, options.seed)?, inputs::step_limit());
+                let mut run = Run::new(graph, inputs, options.seed)?;
+                let step_limit = inputs::step_limit();
                 run.before_step = &step_limit;
                 graph.walk(&run, &[], on_executor).map(drop)
             };

@@ -28,7 +28,8 @@ pub enum Token<'t> {
 pub fn token_at(text: &str, offset: usize) -> Result<(Token<'_>, usize, usize)> {
     let mut rest = &text[offset..];
     while blank(&mut rest).is_ok() {}
-    let (start, first) = (text.len() - rest.len(), rest.chars().next());
+    let start = text.len() - rest.len();
+    let first = rest.chars().next();
     let token = match first {
         None => Ok(Token::End),
         Some('"') => quoted(&mut rest).map_err(|_| error!("a quoted name must end on its line, with JSON's escapes")),

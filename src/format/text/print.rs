@@ -237,7 +237,8 @@ impl<'a> Listing<'a> {
 
     /// The guards that reading the primitives back adds by itself.
     fn implied_guards(&self) -> FxHashSet<Guard> {
-        let (graph, mut implied) = (self.graph, Vec::new());
+        let graph = self.graph;
+        let mut implied = Vec::new();
         for node in graph.nodes().iter().filter(|_| graph.guards().next().is_some()) {
             let types: Vec<_> = node.args.iter().map(|&arg| graph[arg].ty).collect();
             node.prim().map(|prim| infer(prim, &types, &mut implied));

@@ -50,8 +50,8 @@ pub fn sample(op: &dyn Composite, text: &str) -> Result<Sample> {
     let builder = Builder::new();
     let (types, attributes) = text.split_once(';').unwrap_or((text, ""));
     let (types, attributes) = (format!("{types})"), format!("{attributes})"));
-    let (mut ranges, mut names) =
-        (IndexMap::new(), op.operands().iter().map(Some).chain(std::iter::repeat(None)).enumerate());
+    let mut ranges = IndexMap::new();
+    let mut names = op.operands().iter().map(Some).chain(std::iter::repeat(None)).enumerate();
     let operands = Cursor::new(&types, &builder)?.list(")", |cursor| {
         let name = match names.next() {
             Some((_, Some(name))) => name.trim_end_matches(['?', '.']).to_owned(),
@@ -165,7 +165,8 @@ impl<'t, 'g> Reader<'t, 'g> {
         self.statements()?;
         let mut outputs = IndexMap::new();
         self.cursor.list("}", |cursor| {
-            let (offset, name) = (cursor.offset, cursor.is_before("=").then(|| cursor.name()).transpose()?);
+            let offset = cursor.offset;
+            let name = cursor.is_before("=").then(|| cursor.name()).transpose()?;
             cursor.eat("=")?;
             let (own, value) = lookup(cursor, &self.scope)?;
             match outputs.insert(name.unwrap_or(own), value) {
@@ -215,8 +216,10 @@ impl<'t, 'g> Reader<'t, 'g> {
             let name = (!cursor.eat("_")?).then(|| cursor.name()).transpose()?;
             Ok((name, cursor.eat(":")?.then(|| cursor.ty()).transpose()?))
         })?;
-        let (offset, op) = (self.cursor.offset, self.cursor.name()?);
-        let (name, declared) = (targets[0].0.as_deref().unwrap_or("_"), targets[0].1);
+        let offset = self.cursor.offset;
+        let op = self.cursor.name()?;
+        let name = targets[0].0.as_deref().unwrap_or("_");
+        let declared = targets[0].1;
         match self.heading {
             Some(origin) => self.builder.set_origin(origin),
             None => self.builder.begin(name, &*op),
@@ -371,7 +374,8 @@ impl<'t, 'g> Reader<'t, 'g> {
     }
 
     fn largest_written_stream(&self) -> Result<i128> {
-        let (mut cursor, mut largest) = (self.start.clone(), -1);
+        let mut cursor = self.start.clone();
+        let mut largest = -1;
         while cursor.token != Token::End {
             let named = matches!(cursor.advance()?, Token::Word(key) if key.len() >= 3 && "stream".starts_with(key));
             if named
@@ -386,7 +390,8 @@ impl<'t, 'g> Reader<'t, 'g> {
 }
 
 pub(super) fn lookup<'t, 'g>(cursor: &mut Cursor<'t, 'g>, scope: &Scope<'t, 'g>) -> Result<(Cow<'t, str>, Expr<'g>)> {
-    let (offset, name) = (cursor.offset, cursor.name()?);
+    let offset = cursor.offset;
+    let name = cursor.name()?;
     let value = scope.get(&name).ok_or_else(|| {
         let known = scope.keys().map(|known| &**known).sorted();
         cursor.locate(offset, error!("{name:?} is not defined above this line").suggest(&name, known))

@@ -130,7 +130,8 @@ impl<'t, 'g> Reader<'t, 'g> {
     /// Reads a region, after `begin` has defined its inputs. The names in it end with it.
     fn block(&mut self, begin: impl FnOnce(&mut Self) -> Result<()>) -> Result<Values<'g>> {
         ensure!(self.depth < MAX_NESTING, "branches and loops nest deeper than the limit of {MAX_NESTING}");
-        let (names, sizes) = (self.scope.len(), self.cursor.sizes.borrow().len());
+        let names = self.scope.len();
+        let sizes = self.cursor.sizes.borrow().len();
         self.depth += 1;
         begin(self)?;
         self.statements()?;

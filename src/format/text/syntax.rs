@@ -225,7 +225,8 @@ impl<'t, 'g> Cursor<'t, 'g> {
 
     /// `n`, `shape[0]` or `min(a, b)`
     fn named_size(&mut self) -> Result<Dim> {
-        let (offset, name) = (self.offset, self.name()?);
+        let offset = self.offset;
+        let name = self.name()?;
         if self.eat("[")? {
             let Token::Number(Scalar::Int(index)) = self.token else { return Err(self.unexpected("an index")) };
             self.advance().and_then(|_| self.expect("]"))?;

@@ -10,7 +10,8 @@ use crate::ir::{Conv, ConvRole, Dot};
 use crate::tensor::Tensor;
 
 pub fn dot(dot: &Dot, args: &[Tensor], shape: &[usize]) -> Tensor {
-    let (left, right) = (&args[0], &args[1]);
+    let left = &args[0];
+    let right = &args[1];
     let count = |x: &Tensor, axes: &[usize]| axes.iter().map(|&axis| x.shape()[axis]).product::<usize>();
     let rows = dot.free(0, left.shape().len());
     let columns = dot.free(1, right.shape().len());
@@ -42,7 +43,8 @@ pub fn conv(conv: &Conv, pads: &[i64], args: &[Tensor], shape: &[usize]) -> Tens
     (shapes[first], shapes[second]) = (args[0].shape(), args[1].shape());
     let [x, w, y] = shapes;
     let [image, kernel, outputs] = shapes.map(|shape| shape[2..].iter().product::<usize>());
-    let (a, b) = (args[0].to_vec::<f64>(), args[1].to_vec::<f64>());
+    let a = args[0].to_vec::<f64>();
+    let b = args[1].to_vec::<f64>();
     let mut sums = vec![0.0; shape.iter().product()];
     for (k, tap) in indices(&w[2..]).into_iter().enumerate() {
         let pairs = reached(conv, pads, tap.slice(), &x[2..], &y[2..]);

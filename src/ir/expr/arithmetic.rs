@@ -42,7 +42,8 @@ impl<'g> Operand<'g> {
 
 /// `then` where the condition holds, else `otherwise`. One of the two must be a tensor.
 pub fn select<'g>(condition: Expr<'g>, then: impl Into<Operand<'g>>, otherwise: impl Into<Operand<'g>>) -> Expr<'g> {
-    let (then, otherwise) = (then.into(), otherwise.into());
+    let then = then.into();
+    let otherwise = otherwise.into();
     let ((Operand::Expr(tensor), _) | (_, Operand::Expr(tensor))) = (then, otherwise) else {
         return condition.builder().placeholder(error!("select needs a tensor to take its dtype from"), condition.ty());
     };

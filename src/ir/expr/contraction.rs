@@ -65,7 +65,8 @@ impl Expr<'_> {
 
     /// The gradient of [`Self::broadcast_in`]. An axis that may be stretched at run time is summed only then.
     pub fn sum_into(self, shape: Shape, axes: &[usize]) -> Self {
-        let (mut split, mut summed) = (Vec::new(), Axes::new());
+        let mut split = Vec::new();
+        let mut summed = Axes::new();
         for (axis, &size) in self.shape().iter().enumerate() {
             let source = axes.iter().position(|&kept| kept == axis).and_then(|position| shape.get(position));
             if source != Some(&size) && size != 1 {

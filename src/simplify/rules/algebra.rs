@@ -149,7 +149,8 @@ pub fn known_selection(e: &mut Rewriter, m: &Match) -> Option<Id> {
 pub fn exact_cast(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let Prim::Cast(_) = m.prim else { return None };
     let x = m.args[0].find(|prim, x| matches!(prim, Prim::Cast(_)).then(|| x[0]))?;
-    let (from, via) = (e.ty(x).dtype, m.args[0].ty.dtype);
+    let from = e.ty(x).dtype;
+    let via = m.args[0].ty.dtype;
     let exact = match from {
         DType::Bool => true,
         _ if from.is_float() => via.is_float() && via.size() > from.size(),

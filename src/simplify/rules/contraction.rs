@@ -25,14 +25,16 @@ pub fn dot_of_transpose(e: &mut Rewriter, m: &Match) -> Option<Id> {
     if m.args.iter().all(|arg| arg.transposed().is_none()) {
         return None;
     }
-    let (mut dot, mut args) = ((**old).clone(), [m.args[0].id, m.args[1].id]);
+    let mut dot = (**old).clone();
+    let mut args = [m.args[0].id, m.args[1].id];
     let mut wanted = [0, 1].map(|side| old.free(side, m.args[side].ty.shape.rank()));
     for (side, (x, permutation)) in (0..2).filter_map(|side| Some((side, m.args[side].transposed()?))) {
         map_side(&mut dot, side, |axis| Some(permutation[axis]))?;
         wanted[side].iter_mut().for_each(|axis| *axis = permutation[*axis]);
         args[side] = x;
     }
-    let (batch, given) = (dot.batch[0].len(), wanted.clone().map(sorted));
+    let batch = dot.batch[0].len();
+    let given = wanted.clone().map(sorted);
     let result = e.make(Prim::Dot(Arc::new(dot)), &args)?;
     e.transpose(result, reorder(&labels(batch, [&given[0], &given[1]]), &labels(batch, [&wanted[0], &wanted[1]]))?)
 }
@@ -42,7 +44,8 @@ pub fn transpose_of_dot(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let Prim::Transpose(permutation) = m.prim else { return None };
     let (dot, args) = m.args[0].find(|prim, args| if let Prim::Dot(dot) = prim { Some((dot, args)) } else { None })?;
     let (order, rest) = permutation.split_at(dot.batch[0].len());
-    let (batch, middle) = (order.len(), e.shape(args[0]).rank() - dot.contract[0].len());
+    let batch = order.len();
+    let middle = e.shape(args[0]).rank() - dot.contract[0].len();
     let sides = match rest.iter().copied() {
         rest if rest.clone().eq(batch..permutation.len()) => [0, 1],
         rest if rest.clone().eq((middle..permutation.len()).chain(batch..middle)) => [1, 0],
@@ -61,7 +64,8 @@ pub fn dot_of_reshape(e: &mut Rewriter, m: &Match) -> Option<Id> {
         let groups = groups(e.shape(x), m.args[side].ty.shape)?;
         let untouched =
             |axis: usize| groups.iter().find(|(before, after)| before.len() == 1 && *after == (axis..axis + 1));
-        let (mut dot, mut args) = ((**old).clone(), [m.args[0].id, m.args[1].id]);
+        let mut dot = (**old).clone();
+        let mut args = [m.args[0].id, m.args[1].id];
         map_side(&mut dot, side, |axis| Some(untouched(axis)?.0.start))?;
         args[side] = x;
         Some((dot, args))
@@ -99,11 +103,15 @@ pub fn reduce_of_transpose(e: &mut Rewriter, m: &Match) -> Option<Id> {
 
 /// `reduce(reshape(x))` → `reshape(reduce(x))`, where the reshape only adds and drops axes of size 1
 pub fn reduce_of_reshape(e: &mut Rewriter, m: &Match) -> Option<Id> {
-    let (axes, x) = (reduced_axes(m.prim)?, m.args[0].reshaped()?);
-    let (from, to) = (e.shape(x), m.args[0].ty.shape);
+    let axes = reduced_axes(m.prim)?;
+    let x = m.args[0].reshaped()?;
+    let from = e.shape(x);
+    let to = m.args[0].ty.shape;
     let groups = reshapes_only_ones(from, to).then(|| groups(from, to))??;
     let reduced = groups.into_iter().filter(|(_, after)| after.clone().any(|axis| axes.contains(&axis)));
     let reduced: Axes = reduced.flat_map(|(before, _)| before).collect();
+    let with_ones: Axes = (0..from.rank()).filter(|axis| reduced.contains(axis) || from[*axis] == 1).collect();
+    let reduced = if from.without(&with_ones) == m.ty.shape { with_ones } else { reduced };
     let result = (!reduced.is_empty() || !adds_floats(m)).then(|| reduce_like(e, m.prim, x, reduced))??;
     e.reshape(result, m.ty.shape)
 }

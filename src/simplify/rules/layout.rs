@@ -6,7 +6,7 @@ use egg::Id;
 use smallvec::SmallVec;
 
 use super::{Class, Match, Rewriter, reorder, sorted};
-use crate::ir::{Prim, Type, joined_move};
+use crate::ir::{Prim, Type, joined_layout};
 use crate::shape::{Axes, Dim, Shape, inverse_permutation};
 use crate::simplify::egraph::Children;
 
@@ -14,7 +14,9 @@ use crate::simplify::egraph::Children;
 pub type Groups = SmallVec<[(Range<usize>, Range<usize>); 6]>;
 
 pub fn groups(from: Shape, to: Shape) -> Option<Groups> {
-    let (mut groups, mut i, mut j) = (Groups::new(), 0, 0);
+    let mut groups = Groups::new();
+    let mut i = 0;
+    let mut j = 0;
     let product = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
     while i < from.rank() || j < to.rank() {
         let (a, b) = match (from.get(i), to.get(j)) {
@@ -22,7 +24,8 @@ pub fn groups(from: Shape, to: Shape) -> Option<Groups> {
             (Some(&Dim::ONE), _) => (1, 0),
             (_, Some(&Dim::ONE)) => (0, 1),
             _ => {
-                let (left, right) = (from.rank() - i, to.rank() - j);
+                let left = from.rank() - i;
+                let right = to.rank() - j;
                 let mut lengths = (3..=left + right).flat_map(|both| (1..both).map(move |a| (a, both - a)));
                 lengths.find(|&(a, b)| a <= left && b <= right && product(&from[i..i + a]) == product(&to[j..j + b]))?
             }
@@ -34,13 +37,13 @@ pub fn groups(from: Shape, to: Shape) -> Option<Groups> {
 }
 
 /// Two reshapes, transposes, broadcasts or reversals in a row → one
-pub fn join_moves(e: &mut Rewriter, m: &Match) -> Option<Id> {
+pub fn join_layouts(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let ([x], Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Reverse(_)) = (m.args, m.prim)
     else {
         return None;
     };
     let (joined, source) =
-        x.find(|inner, args| Some((joined_move(m.prim, inner, e.shape(*args.first()?), x.ty.shape)?, args[0])))?;
+        x.find(|inner, args| Some((joined_layout(m.prim, inner, e.shape(*args.first()?), x.ty.shape)?, args[0])))?;
     e.make(joined, &[source])
 }
 
@@ -64,7 +67,8 @@ pub fn transpose_of_broadcast(e: &mut Rewriter, m: &Match) -> Option<Id> {
 /// The shape and the axes that a broadcast's operand needs to be broadcast to `to` in place of `from`.
 fn respread(source: Shape, axes: &[usize], from: Shape, to: Shape) -> Option<(Shape, Axes)> {
     let size_at = |axis: usize| axes.iter().position(|&at| at == axis).map_or(Dim::ONE, |position| source[position]);
-    let (mut sizes, mut landing) = (Vec::new(), Axes::new());
+    let mut sizes = Vec::new();
+    let mut landing = Axes::new();
     for (before, after) in
         groups(from, to)?.into_iter().filter(|(before, _)| before.clone().any(|axis| size_at(axis) != 1))
     {

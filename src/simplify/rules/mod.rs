@@ -10,17 +10,9 @@ mod windows;
 
 use egg::Id;
 
-use super::egraph::{Class, Match, Rewriter};
+use super::egraph::{Class, Match, Rewriter, Rule};
 use crate::ir::{Prim, Unary};
 use crate::shape::{Axes, sorted};
-
-#[derive(Clone, Copy)]
-pub struct Rule {
-    #[cfg(test)]
-    pub name: &'static str,
-    /// A class that equals the term, if the rule applies.
-    pub apply: fn(&mut Rewriter, &Match) -> Option<Id>,
-}
 
 macro_rules! rules {
     ($($module:ident: $($name:ident),+;)+) => {
@@ -31,7 +23,7 @@ macro_rules! rules {
 pub const RULES: &[Rule] = rules! {
     algebra: neutral_operand, absorbing_operand, same_operands, double_negation, absorb_negation, lift_negation,
         small_power, exact_reciprocal, known_selection, exact_cast;
-    layout: join_moves, transpose_of_ones, transpose_of_broadcast, reshape_of_broadcast,
+    layout: join_layouts, transpose_of_ones, transpose_of_broadcast, reshape_of_broadcast,
         reshape_of_transpose, compute_before_broadcast, compute_before_transpose, compute_before_reshape;
     contraction: dot_of_transpose, transpose_of_dot, dot_of_reshape, reduce_ones, reduce_of_transpose, reduce_of_reshape;
     windows: window_of_transpose, slice_of_slice, slice_of_broadcast, slice_of_concat, slice_of_pad, pad_of_pad,

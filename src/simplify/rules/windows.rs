@@ -4,7 +4,7 @@ use egg::Id;
 use itertools::{Itertools, izip};
 
 use super::{Class, Match, Rewriter, sorted};
-use crate::ir::{Binary, Prim};
+use crate::ir::{Binary, Prim, abutting};
 use crate::shape::{Axes, Dim, Shape, inverse_permutation};
 use crate::simplify::egraph::Children;
 
@@ -127,8 +127,8 @@ pub fn pad_of_pad(e: &mut Rewriter, m: &Match) -> Option<Id> {
     e.make(Prim::Pad { low, high }, &[inner.x, inner.value])
 }
 
-/// `pad(a, 0) + pad(b, 0)` → `pad(concat(a, b), 0) + 0`, where b starts just where a ends. The gradient of a split is
-/// this. The last addition turns -0 into 0, as the first did.
+/// `pad(a, 0) + pad(b, 0)` → `pad(concat(a, b), 0) + 0`, where b starts just where a ends. The last addition turns
+/// -0 into 0, as the first did.
 pub fn sum_of_pads(e: &mut Rewriter, m: &Match) -> Option<Id> {
     let Prim::Binary(Binary::Add) = m.prim else { return None };
     let zero_padded = |arg: &Class| {
@@ -137,13 +137,10 @@ pub fn sum_of_pads(e: &mut Rewriter, m: &Match) -> Option<Id> {
         };
         arg.padded().or_else(|| arg.find(before_addition)).filter(|padded| e.class(padded.value).is(0.0))
     };
-    let (a, b) = (zero_padded(&m.args[0])?, zero_padded(&m.args[1])?);
-    let axis = (0..a.low.len())
-        .filter(|&axis| (a.low[axis], a.high[axis]) != (b.low[axis], b.high[axis]))
-        .exactly_one()
-        .ok()?;
-    let (first, second) =
-        [(a, b), (b, a)].into_iter().find(|(a, b)| a.low[axis] + e.shape(a.x)[axis] == b.low[axis])?;
+    let a = zero_padded(&m.args[0])?;
+    let b = zero_padded(&m.args[1])?;
+    let (axis, is_swapped) = abutting([a, b].map(|padded| [padded.low, e.shape(padded.x), padded.high]))?;
+    let (first, second) = if is_swapped { (b, a) } else { (a, b) };
     let both = e.make(Prim::Concat { axis }, &[first.x, second.x])?;
     let padded = e.make(Prim::Pad { low: first.low, high: second.high }, &[both, first.value])?;
     let zero = e.full(m.ty, 0.0)?;

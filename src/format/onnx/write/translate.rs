@@ -40,7 +40,8 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
         }
         *first = walk.checks.attach_at_end(*first, graph, false)?;
     }
-    let (kept, labels) = (walk.kept.take(), walk.checks.labels.take());
+    let kept = walk.kept.take();
+    let labels = walk.checks.labels.take();
     Ok(Model { graph, tensors: net.finish(), outputs, kept, labels, opset })
 }
 
