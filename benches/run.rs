@@ -7,7 +7,7 @@ use unfuse::{DType, GradOptions, Program, Result, RunOptions, Tensor, Type};
 const IMAGE: &str = "x: f32[8, 64, 56, 56], scale: f32[64], bias: f32[64]";
 
 /// A name, the inputs, and the call that gives `y`.
-const KERNELS: [(&str, &str, &str); 13] = [
+const KERNELS: [(&str, &str, &str); 17] = [
     ("instance_norm", IMAGE, "y, _m, _r = instance_norm(x, scale, bias)"),
     ("group_norm", IMAGE, "y, _m, _v = group_norm(x, scale, bias, groups=32)"),
     ("layer_norm", "x: f32[4096, 768], scale: f32[768], bias: f32[768]", "y, _m, _r = layer_norm(x, scale, bias)"),
@@ -25,6 +25,23 @@ const KERNELS: [(&str, &str, &str); 13] = [
     ("small_layer", "x: f32[8, 768], scale: f32[768], bias: f32[768]", "y, _m, _r = layer_norm(x, scale, bias)"),
     ("dot_large", "x: f32[512, 768], w: f32[768, 3072]", "y = dot(x, w, contract=[[1], [0]])"),
     ("dot_medium", "x: f32[128, 384], w: f32[384, 384]", "y = dot(x, w, contract=[[1], [0]])"),
+    // A thousand steps, so that milliseconds read as microseconds for each.
+    ("loop_scalar", "x: f32[]", "y = loop(steps=1000) for (a = x) { b = mul(a, 0.999) return b }"),
+    (
+        "loop_stacking",
+        "xs: f32[1000, 16], x: f32[16]",
+        "_, y = loop() for (a = x, b in xs) { c = add(a, b) return c, c }",
+    ),
+    (
+        "loop_branching",
+        "xs: f32[1000], x: f32[]",
+        "y = loop() for (a = x, b in xs) {
+          c = compare(b, 0.0, op=lt)
+          d = if(c) { e = add(a, b) return e } else { f = mul(a, b) return f }
+          return d
+        }",
+    ),
+    ("loop_lstm", "x: f32[1000, 1, 16], w: f32[1, 64, 16], r: f32[1, 64, 16]", "y = lstm(x, w, r)"),
 ];
 
 fn main() -> Result<()> {

@@ -178,7 +178,10 @@ impl Program {
     ) -> PyResult<usize> {
         let given = tensors(inputs, to_tensor)?;
         let theirs = tensors(values, to_tensor)?;
-        released(inputs.py(), || self.program.check_against(&given, &theirs, &AgainstOptions { seed, case }))
+        let options = AgainstOptions { seed, case };
+        interruptible(inputs.py(), |should_stop| {
+            self.program.check_against_interruptible(&given, &theirs, &options, should_stop)
+        })
     }
 
     /// Adds the gradients of the outputs `of` for the inputs and weights `wrt`; by default, all floats.
@@ -219,11 +222,9 @@ impl Program {
         let py = inputs.py();
         let inputs = tensors(inputs, borrow)?;
         let options = RunOptions { seed, threads, fused: false };
-        let signals = Signals::default();
-        let outputs = released(py, || {
-            self.program.call_interruptible(&self.program.arrange(&inputs)?, options, &|| signals.have_raised())
-        });
-        let outputs = signals.into_result().and(outputs)?;
+        let outputs = interruptible(py, |should_stop| {
+            self.program.call_interruptible(&self.program.arrange(&inputs)?, options, should_stop)
+        })?;
         // The executor gives each result fresh memory, which only equal outputs share.
         let arrays = PyDict::new(py);
         let mut seen = HashSet::with_capacity(outputs.len());
@@ -240,7 +241,7 @@ impl Program {
         let inputs = inputs.map(|inputs| tensors(inputs, to_tensor)).transpose()?;
         let grad = grad.then(GradOptions::default);
         let options = CheckOptions { inputs, grad, seed, ..CheckOptions::default() };
-        released(py, || Ok(self.program.check(&options)?.to_string()))
+        interruptible(py, |should_stop| Ok(self.program.check_interruptible(&options, should_stop)?.to_string()))
     }
 
     /// Writes it as it is, in the format that the suffix names.
@@ -289,4 +290,14 @@ impl Program {
     fn _repr_svg_(&self, py: Python) -> Option<String> {
         (self.program.op_counts().values().sum::<usize>() <= MAX_DRAWN).then(|| py.detach(|| self.program.to_svg()))
     }
+}
+
+/// Works without the GIL, and runs Python's signal handlers whenever the work asks whether to stop.
+fn interruptible<T: Send>(
+    py: Python,
+    work: impl FnOnce(&(dyn Fn() -> bool + Sync)) -> unfuse::Result<T> + Send,
+) -> PyResult<T> {
+    let signals = Signals::default();
+    let outcome = released(py, || work(&|| signals.have_raised()));
+    signals.into_result().and(outcome)
 }

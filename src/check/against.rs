@@ -12,7 +12,7 @@ use super::Reference;
 use super::cases::{Case, Tolerance};
 use crate::error::{Error, Result, ensure, error};
 use crate::format::text::{Listing, spell_number};
-use crate::ir::{Attr, BoundNode, Graph, Op, Prim, Readable, Run, Type, Value};
+use crate::ir::{Attr, BeforeStep, BoundNode, Graph, Op, Prim, Readable, Run, Type, Value};
 use crate::tensor::{Tensor, Tensors};
 
 /// How to check a back end's values.
@@ -45,12 +45,13 @@ pub fn against(
     inputs: &[Tensor],
     values: &Tensors,
     options: &AgainstOptions,
+    before_step: BeforeStep,
 ) -> Result<usize> {
     let theirs = by_value(names, values)?;
     let seed = options.seed.unwrap_or(0);
     let mut reference = Reference { seed, ..Reference::default() };
     let mut compared = 0;
-    graph.walk(&Run::new(graph, inputs, seed)?, &[], |node, known: &[Known]| {
+    graph.walk(&Run::new(graph, inputs, seed)?.until(before_step), &[], |node, known: &[Known]| {
         let operands: Vec<_> = known.iter().map(|known| known.tensor.clone()).collect();
         let right = reference.compute(graph, node, &operands)?;
         let tolerance = Tolerance::of(&node.op, &operands, &right);

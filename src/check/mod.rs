@@ -21,7 +21,7 @@ pub use reference::{Precision, Reference};
 
 use crate::error::{Result, error};
 use crate::exec::Executable;
-use crate::ir::{Graph, Op};
+use crate::ir::{BeforeStep, Graph, Op};
 use crate::tensor::{Tensor, Tensors};
 use crate::vjp::GradOptions;
 use crate::{decomp, simplify};
@@ -72,7 +72,7 @@ impl Default for CheckOptions {
 }
 
 /// Passes, or names the first source node that differs.
-pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
+pub fn check(graph: &Graph, options: &CheckOptions, before_step: BeforeStep) -> Result<CheckReport> {
     let values = values::ValueCheck::new(graph, options)?;
     let gradients = options.grad.as_ref().map(|grad| gradient::GradientCheck::new(graph, grad, options)).transpose()?;
     let trials = match &options.inputs {
@@ -87,7 +87,7 @@ pub fn check(graph: &Graph, options: &CheckOptions) -> Result<CheckReport> {
         let sizes = if bindings == Default::default() { String::new() } else { bindings.to_string() };
         let with_sizes =
             |cause: crate::Error| if sizes.is_empty() { cause } else { cause.context(format!("with {sizes}")) };
-        let error = values.run(&inputs, &mut report.without_kernel).map_err(with_sizes)?;
+        let error = values.run(&inputs, &mut report.without_kernel, before_step).map_err(with_sizes)?;
         let gradient_error =
             gradients.as_ref().map(|check| check.run(&inputs)).transpose().map_err(with_sizes)?.flatten();
         report.trials.push(Trial { sizes, error, gradient_error });

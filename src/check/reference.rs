@@ -7,7 +7,7 @@ use super::allowance::Allowance;
 use super::difference::PERTURBATION;
 use crate::decomp::{self, gradient::blocks_gradient};
 use crate::error::{Result, ensure};
-use crate::ir::{BoundNode, Call, Graph, Op, Origin, Prim, Run, Type, Value, eval};
+use crate::ir::{BeforeStep, BoundNode, Call, Graph, Op, Origin, Prim, Run, Type, Value, eval};
 use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
@@ -55,22 +55,24 @@ impl Reference {
         self.run_until(graph, inputs, &|| Ok(()))
     }
 
-    /// The same, with a function that may end the run before each step of a loop.
-    pub fn run_until(
-        &mut self,
-        graph: &Graph,
-        inputs: &[Tensor],
-        before_step: &dyn Fn() -> Result<()>,
-    ) -> Result<Vec<Tensor>> {
-        let mut run = Run::new(graph, inputs, self.seed)?;
-        run.before_step = before_step;
-        let outputs: Vec<_> = graph.outputs().values().copied().collect();
-        graph.walk(&run, &outputs, |node, operands| self.compute(graph, node, operands))
+    pub fn run_until(&mut self, graph: &Graph, inputs: &[Tensor], before_step: BeforeStep) -> Result<Vec<Tensor>> {
+        self.values_until(graph, inputs, &graph.outputs().values().copied().collect::<Vec<_>>(), before_step)
     }
 
     /// Runs the whole graph, and returns these of its values.
     pub fn values(&mut self, graph: &Graph, inputs: &[Tensor], wanted: &[Value]) -> Result<Vec<Tensor>> {
-        graph.walk(&Run::new(graph, inputs, self.seed)?, wanted, |node, operands| self.compute(graph, node, operands))
+        self.values_until(graph, inputs, wanted, &|| Ok(()))
+    }
+
+    pub fn values_until(
+        &mut self,
+        graph: &Graph,
+        inputs: &[Tensor],
+        wanted: &[Value],
+        before_step: BeforeStep,
+    ) -> Result<Vec<Tensor>> {
+        let run = Run::new(graph, inputs, self.seed)?.until(before_step);
+        graph.walk(&run, wanted, |node, operands| self.compute(graph, node, operands))
     }
 
     /// The results of one node of a graph.

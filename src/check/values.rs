@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use super::difference::{NOISE_MARGIN, coarsest, distances, largest_distance, noise, scale};
 use super::{CheckOptions, Lowered, Precision, Reference};
 use crate::error::{Error, Result, error};
-use crate::ir::{Graph, Op, Value};
+use crate::ir::{BeforeStep, Graph, Op, Value};
 use crate::tensor::Tensor;
 
 /// Rounding is blamed for a mismatch if the plain evaluator is off by at least this share of what is allowed.
@@ -45,11 +45,16 @@ impl<'a> ValueCheck<'a> {
     }
 
     /// The largest error as a share of its tensor's scale, if all are within tolerance.
-    pub fn run(&self, inputs: &[Tensor], without_kernel: &mut IndexSet<String>) -> Result<f64> {
+    pub fn run(
+        &self,
+        inputs: &[Tensor],
+        without_kernel: &mut IndexSet<String>,
+        before_step: BeforeStep,
+    ) -> Result<f64> {
         let seed = self.plain.options.seed;
         let mut reference = Reference { seed, ..Reference::default() };
         let values: Vec<_> = self.probes.iter().chain(self.graph.outputs().values()).copied().collect();
-        let fused = reference.values(self.graph, inputs, &values)?;
+        let fused = reference.values_until(self.graph, inputs, &values, before_step)?;
         without_kernel.extend(reference.without_kernel);
         let lowered = [self.probed.run(inputs)?, self.plain.run(inputs)?].concat();
         let noise = LazyCell::new(|| noise(&self.probed.graph, inputs, seed));

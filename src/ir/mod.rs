@@ -52,7 +52,7 @@ pub use repeat::{Repeat, Step};
 pub(crate) use replay::Site;
 pub(crate) use symbols::Symbols;
 pub use walk::Readable;
-pub(crate) use walk::Run;
+pub(crate) use walk::{BeforeStep, Run};
 pub(crate) use {
     fold::{abutting, does_nothing, joined_layout, reshapes_only_ones},
     infer::infer,

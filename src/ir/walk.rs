@@ -28,14 +28,20 @@ pub(crate) struct Run<'a> {
     inputs: &'a [Tensor],
     bindings: Bindings,
     seed: u64,
-    /// It is asked before each step of a loop, and may end the run.
-    pub before_step: &'a dyn Fn() -> Result<()>,
+    before_step: BeforeStep<'a>,
 }
+
+/// It is asked before each step of a loop, and may end the run.
+pub(crate) type BeforeStep<'a> = &'a dyn Fn() -> Result<()>;
 
 impl<'a> Run<'a> {
     /// Checks the inputs, which are in order, against the graph's types and guards.
     pub fn new(graph: &Graph, inputs: &'a [Tensor], seed: u64) -> Result<Self> {
         Ok(Self { inputs, bindings: graph.bind(inputs)?, seed, before_step: &|| Ok(()) })
+    }
+
+    pub fn until(self, before_step: BeforeStep<'a>) -> Self {
+        Self { before_step, ..self }
     }
 }
 

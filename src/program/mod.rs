@@ -138,8 +138,17 @@ impl Program {
     /// # Ok::<(), unfuse::Error>(())
     /// ```
     pub fn check(&self, options: &CheckOptions) -> Result<CheckReport> {
+        self.check_interruptible(options, &|| false)
+    }
+
+    /// As [`Self::check`], but fails once `should_stop` says so. It is asked between the steps of a loop.
+    pub fn check_interruptible(
+        &self,
+        options: &CheckOptions,
+        should_stop: crate::exec::ShouldStop,
+    ) -> Result<CheckReport> {
         let _mode = StandardFloatMode::enter();
-        check::check(&self.graph, options).map_err(|error| self.blame(error))
+        check::check(&self.graph, options, &run::unless(should_stop)).map_err(|error| self.blame(error))
     }
 
     /// The names and types of its inputs, in order.

@@ -2,9 +2,11 @@
 
 use indexmap::IndexMap;
 
+use super::run::unless;
 use super::{Program, RunOptions};
 use crate::check::{self, AgainstOptions};
 use crate::error::Result;
+use crate::exec::ShouldStop;
 use crate::format::text::Listing;
 use crate::ir::{Args, BoundNode, Graph, Node, Readable, Run, Value, Values};
 use crate::process::StandardFloatMode;
@@ -105,8 +107,20 @@ impl Program {
     /// Checks the values that a back end computed for it, named as in [`Self::with_all_values`], and says how many
     /// were compared. The error names the first node that is wrong for the operands that the back end gave it.
     pub fn check_against(&self, inputs: &Tensors, values: &Tensors, options: &AgainstOptions) -> Result<usize> {
+        self.check_against_interruptible(inputs, values, options, &|| false)
+    }
+
+    /// As [`Self::check_against`], but fails once `should_stop` says so. It is asked between the steps of a loop.
+    pub fn check_against_interruptible(
+        &self,
+        inputs: &Tensors,
+        values: &Tensors,
+        options: &AgainstOptions,
+        should_stop: ShouldStop,
+    ) -> Result<usize> {
         let _mode = StandardFloatMode::enter();
         let inputs = self.arrange(inputs)?;
-        check::against(&self.graph, &self.named_values(), &inputs, values, options).map_err(|error| self.blame(error))
+        check::against(&self.graph, &self.named_values(), &inputs, values, options, &unless(should_stop))
+            .map_err(|error| self.blame(error))
     }
 }

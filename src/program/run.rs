@@ -87,10 +87,7 @@ impl Program {
         let _mode = StandardFloatMode::enter();
         let seed = options.seed_of_run();
         match options.fused {
-            true => Reference { seed, ..Reference::default() }.run_until(&self.graph, inputs, &|| {
-                ensure!(!should_stop(), "the run was interrupted");
-                Ok(())
-            }),
+            true => Reference { seed, ..Reference::default() }.run_until(&self.graph, inputs, &unless(should_stop)),
             false => self
                 .with_executable(inputs, |executable| executable.run_until(inputs, seed, options.threads, should_stop)),
         }
@@ -126,6 +123,14 @@ impl Program {
             *last = Some((bindings, executable.clone()));
             Ok(executable)
         })
+    }
+}
+
+/// Fails once `should_stop` says so.
+pub(super) fn unless(should_stop: ShouldStop) -> impl Fn() -> Result<()> {
+    move || {
+        ensure!(!should_stop(), "the run was interrupted");
+        Ok(())
     }
 }
 

@@ -264,6 +264,17 @@ fn a_loop_that_never_ends_can_be_interrupted() {
 }
 
 #[test]
+fn checking_a_loop_that_never_ends_can_be_interrupted_or_gives_up() {
+    let options =
+        CheckOptions { inputs: Some(tensors([("x", Tensor::scalar(f32::INFINITY))])), ..CheckOptions::default() };
+    assert!(parse(HALVING).check_interruptible(&options, &|| true).unwrap_err().to_string().ends_with("interrupted"));
+    let endless = parse(
+        "fn main(x: f32[]) { t: bool[] = const(true) _, y = loop() for (while go = t, a = x) { b = neg(a) return go, b } return y }",
+    );
+    assert!(endless.check(&CheckOptions::default()).unwrap_err().to_string().contains("has not ended after"));
+}
+
+#[test]
 fn an_output_never_shares_memory_with_an_input() {
     let program = parse(
         "fn main(x: f32[2], c: bool[], n: i64[]) {

@@ -105,6 +105,7 @@ fn paddle() {
 fn text() {
     let [text, weights] = ["tests/data/v1/model.uf", "tests/data/v1/model.uf.safetensors"];
     fuzz(&["examples/classifier.uf"], 100);
+    fuzz(&["tests/data/fuzz/text/regions.uf"], 100);
     fuzz(&[text, weights], 100);
     fuzz(&[weights, text], 15);
 }

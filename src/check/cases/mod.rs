@@ -92,10 +92,9 @@ pub fn of_model(
         Some(given) => graph.arrange(given)?,
         None => {
             let runs = |inputs: &[Tensor]| {
-                let mut run = Run::new(graph, inputs, options.seed)?;
-                let step_limit = inputs::step_limit();
-                run.before_step = &step_limit;
-                graph.walk(&run, &[], on_executor).map(drop)
+                graph
+                    .walk(&Run::new(graph, inputs, options.seed)?.until(&inputs::step_limit()), &[], on_executor)
+                    .map(drop)
             };
             let elements = |inputs: &Vec<Tensor>| inputs.iter().map(Tensor::numel).sum::<usize>();
             inputs::trials(graph, options, runs)?.into_iter().max_by_key(elements).unwrap_or_default()
