@@ -41,6 +41,7 @@ pub use format::ReadOptions;
 pub use format::tensors::{load_npy, load_tensors, save_tensors};
 pub use ir::{Sizes, Type};
 pub use program::{Pass, Program, RunOptions};
+pub use target::Target;
 pub use tensor::{DType, Element, Scalar, Tensor, Tensors};
 pub use vjp::GradOptions;
 

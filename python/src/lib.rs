@@ -5,6 +5,7 @@ mod graph;
 mod interpret;
 mod program;
 mod signals;
+mod target;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -33,6 +34,8 @@ mod _native {
     use super::graph::{Node, Region, Size};
     #[pymodule_export]
     use super::program::{Program, load, load_tensors, parse, save_tensors, unpickle};
+    #[pymodule_export]
+    use super::target::Target;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

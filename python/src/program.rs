@@ -14,6 +14,7 @@ use crate::graph::{Named, Node};
 use crate::interpret::Kernels;
 use crate::released;
 use crate::signals::Signals;
+use crate::target::Target;
 
 /// A notebook draws a program of up to this many operations, and shows a larger one as text.
 const MAX_DRAWN: usize = 300;
@@ -203,6 +204,12 @@ impl Program {
             let lowered = self.program.specialize(&sizes(dims, shapes))?.decompose(&keep)?;
             if simplify { lowered.simplify() } else { Ok(lowered) }
         })
+    }
+
+    /// Lowers it to what a target has.
+    #[pyo3(signature = (target, *, simplify = true))]
+    fn lower_to(&self, py: Python, target: &Target, simplify: bool) -> PyResult<Self> {
+        Self::made(py, || self.program.lower_with(&target.0, simplify))
     }
 
     /// The program with its weights as further inputs, and their values.

@@ -17,13 +17,25 @@ from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._native import Error, Node, Program, Region, Size, load_tensors, parse, save_tensors
+from ._native import Error, Node, Program, Region, Size, Target, load_tensors, parse, save_tensors
 
 if TYPE_CHECKING:
     import onnx
     import torch
 
-__all__ = ["Error", "Node", "Program", "Region", "Size", "from_torch", "load", "load_tensors", "parse", "save_tensors"]
+__all__ = [
+    "Error",
+    "Node",
+    "Program",
+    "Region",
+    "Size",
+    "Target",
+    "from_torch",
+    "load",
+    "load_tensors",
+    "parse",
+    "save_tensors",
+]
 __version__ = _native.VERSION
 
 

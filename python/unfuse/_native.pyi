@@ -11,6 +11,7 @@ __all__ = [
     "Program",
     "Region",
     "Size",
+    "Target",
     "load",
     "load_tensors",
     "main",
@@ -128,6 +129,21 @@ class Region:
         """The sizes of carried values that may change from step to step."""
 
 @final
+class Target:
+    """What a back end has: its ops, dtypes and ranks."""
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> Target:
+        """Read a `.toml` file."""
+
+    @staticmethod
+    def parse(text: str) -> Target:
+        """Read the text of such a file."""
+
+    def keeping(self, composites: Sequence[str]) -> Target:
+        """The same target, which also has these composites."""
+
+@final
 class Program:
     """A tensor program. It never changes: each pass returns a new one. `str` gives its text form."""
 
@@ -201,6 +217,9 @@ class Program:
         simplify: bool = True,
     ) -> Program:
         """Fix the sizes in `dims` and the inputs' `shapes`, turn all composites but `keep` into primitives, simplify."""
+
+    def lower_to(self, target: Target, *, simplify: bool = True) -> Program:
+        """Lower it to what a target has. Its exports then hold nothing else."""
 
     def split_weights(self) -> tuple[Program, dict[str, NDArray[Any]]]:
         """The program with its weights as further inputs, and their values."""

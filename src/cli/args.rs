@@ -117,6 +117,9 @@ pub struct Passes {
     /// Differentiate only these outputs [default: every float one]
     #[arg(long, value_name = "Y,Z", value_delimiter = ',', requires = "grad")]
     pub of: Vec<String>,
+    /// Lower to the ops, dtypes and ranks that this file lists
+    #[arg(long, value_name = "FILE.toml", value_hint = ValueHint::FilePath)]
+    pub target: Option<PathBuf>,
     /// Leave these composites whole
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     pub keep: Vec<String>,

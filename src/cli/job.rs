@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use super::args::{ModelArgs, RunArgs};
+use super::args::{ModelArgs, Passes, RunArgs};
 use super::console::Console;
 use super::report;
 use crate::error::{Result, error};
 use crate::format::file::{self, Staged};
 use crate::format::tensors;
-use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Tensors};
+use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Target, Tensors};
 
 /// Tries with the sizes that the user fixed. If an op must be unrolled, tries again with those of the inputs.
 pub fn unrolling<T>(model: &ModelArgs, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
@@ -29,6 +29,7 @@ pub struct Job {
 impl Job {
     pub fn new(model: &ModelArgs, sizes: Sizes, lowered: bool, console: &Console) -> Result<Self> {
         console.doing("reading");
+        let target = model.passes.target()?;
         let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?;
         let mut program = source.clone();
         let mut weights = Tensors::new();
@@ -40,12 +41,8 @@ impl Job {
             (program, weights) = program.split_weights()?;
         }
         if lowered {
-            console.doing("decomposing");
-            program = program.decompose(&model.passes.keep)?;
-        }
-        if lowered && !model.passes.no_simplify {
-            console.doing("simplifying");
-            program = program.simplify()?;
+            console.doing("lowering");
+            program = program.lower_with(&target, !model.passes.no_simplify)?;
         }
         Ok(Self { source, program, weights })
     }
@@ -67,6 +64,12 @@ impl Job {
             (true, true) => console.print(report::stats_json(&self.source, &self.program)),
             (true, false) => console.remark(report::stats(&self.source, &self.program)),
         }
+    }
+}
+
+impl Passes {
+    pub fn target(&self) -> Result<Target> {
+        Ok(self.target.as_ref().map(Target::load).transpose()?.unwrap_or_default().keeping(&self.keep))
     }
 }
 

@@ -18,5 +18,5 @@ mod pass;
 mod registry;
 
 use operands::{Fused, by_name, given, sorted_axes};
-pub use pass::decompose;
+pub use pass::{Kernels, decompose, decompose_for};
 pub use registry::{composites, find, find_any, register};

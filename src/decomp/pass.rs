@@ -1,30 +1,67 @@
 //! The lowering pass: every composite that is not kept becomes primitives.
 
+use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
+
+use itertools::Itertools;
 
 use super::composites;
 use crate::error::{Result, error};
-use crate::ir::{Graph, Keep, Node, Op, Role};
+use crate::ir::{Composite, Graph, Node, Op, Role, Type};
 use crate::values;
+
+/// The composites that a back end has.
+pub trait Kernels {
+    /// Those that are worth asking for where a rule calls them.
+    fn names(&self) -> Vec<String>;
+
+    /// Whether it has the call on operands of these types.
+    fn has(&self, op: &dyn Composite, operands: &[Option<Type>]) -> bool;
+}
 
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
 pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
-    let keep: Vec<String> = keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?;
-    let kept = keep.clone();
-    let keeps: Keep = Rc::new(move |op| kept.iter().any(|name| name == op.name()));
-    graph.rewrite(|node, args| {
-        let builder = args.builder();
-        match &node.op {
-            Op::Weight(weight) if weight.role != Role::Trainable => {
-                Ok(Some(values![builder.constant(weight.tensor.clone())]))
+    decompose_for(graph, keep, None)
+}
+
+/// The same, where the calls that a back end has stay too.
+pub fn decompose_for(graph: &Graph, keep: &[String], kernels: Option<&dyn Kernels>) -> Result<Graph> {
+    let keep: Rc<[String]> = keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?;
+    let offered: Rc<[String]> = kernels.map(Kernels::names).unwrap_or_default().into();
+    // A rule has called an op that is offered. Whether the back end has that very call is for another round.
+    let is_unsettled = Rc::new(Cell::new(false));
+    let round = |graph: &Graph| {
+        graph.rewrite(|node, args| {
+            let builder = args.builder();
+            let call = match &node.op {
+                Op::Weight(weight) if weight.role != Role::Trainable => {
+                    return Ok(Some(values![builder.constant(weight.tensor.clone())]));
+                }
+                Op::Call(call) => call,
+                _ => return Ok(None),
+            };
+            let types = || args.all().iter().map(|operand| operand.map(|operand| operand.ty())).collect_vec();
+            let is_named = names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own));
+            if is_named || kernels.is_some_and(|kernels| kernels.has(&*call.op, &types())) {
+                return Ok(None);
             }
-            Op::Call(call) if !names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own)) => {
-                builder.set_keep(keeps.clone());
-                builder.call_shared(call.op.clone(), args.all()).map(Some)
-            }
-            _ => Ok(None),
-        }
-    })
+            let (keep, offered, is_unsettled, refused) =
+                (keep.clone(), offered.clone(), is_unsettled.clone(), call.op.clone());
+            builder.set_keep(Rc::new(move |op| {
+                let is_among = |names: &[String]| names.iter().any(|name| name == op.name());
+                let is_offered = is_among(&offered) && !std::ptr::addr_eq(op, Arc::as_ptr(&refused));
+                is_unsettled.set(is_unsettled.get() || is_offered);
+                is_offered || is_among(&keep)
+            }));
+            builder.call_shared(call.op.clone(), args.all()).map(Some)
+        })
+    };
+    let mut lowered = round(graph)?;
+    while is_unsettled.take() {
+        lowered = round(&lowered)?;
+    }
+    Ok(lowered)
 }
 
 /// A call's own name, and that of the op that it was read from. An unknown op holds the second itself.

@@ -9,6 +9,7 @@ mod origin;
 pub mod paddle;
 pub mod picture;
 pub mod stablehlo;
+mod target;
 pub mod tensors;
 pub mod text;
 mod unread;

@@ -1,6 +1,7 @@
 //! [`Program`]: the whole pipeline, as methods that each return a new program.
 
 mod files;
+mod lower;
 mod open;
 mod run;
 
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::format::text::{self, Listing};
 use crate::ir::{Builder, Expr, Graph, Role, Sizes, Type};
 use crate::process::StandardFloatMode;
+use crate::target::Target;
 use crate::tensor::Tensors;
 use crate::vjp::{self, GradOptions, Selection};
 use crate::{decomp, simplify};
@@ -32,6 +34,8 @@ pub struct Program {
     source: Arc<Graph>,
     /// Where it was read from, for errors.
     file: Option<PathBuf>,
+    /// What it was lowered to.
+    target: Arc<Target>,
     passes: Vec<Pass>,
     runner: Arc<run::Runner>,
 }
@@ -80,7 +84,7 @@ impl Program {
     fn new(graph: Graph, file: Option<PathBuf>, time: Duration) -> Self {
         let passes = vec![Pass { name: "import", nodes: graph.operation_count(), time }];
         let graph = Arc::new(graph);
-        Self { source: graph.clone(), graph, file, passes, runner: Arc::default() }
+        Self { source: graph.clone(), graph, file, target: Arc::default(), passes, runner: Arc::default() }
     }
 
     /// Fixes some of its dynamic sizes.
@@ -187,6 +191,7 @@ impl Program {
             graph: Arc::new(graph),
             source: self.source.clone(),
             file: self.file.clone(),
+            target: self.target.clone(),
             passes,
             runner: Arc::default(),
         })

@@ -4,6 +4,7 @@
 //! derivatives. What a rule builds is offered to the rules after it and to none before, so fitting ends, and a rule may
 //! build the very primitive that it works around.
 
+mod description;
 mod fit;
 pub mod guards;
 mod indices;
@@ -16,4 +17,7 @@ mod rules;
 pub mod sizes;
 #[cfg(test)]
 mod tests;
+pub mod vocabulary;
 pub mod xla;
+
+pub use description::Target;

@@ -8,14 +8,17 @@ pub mod proto;
 mod read;
 mod subgraphs;
 mod tensors;
+mod versions;
 mod write;
 
+pub use kept::KeptBy;
 pub use ops::supported;
 pub use read::read;
+pub use versions::op_types;
 pub use write::write;
 
 /// The newest opset whose ops we know.
-const NEWEST_OPSET: i64 = 29;
+pub const NEWEST_OPSET: i64 = 29;
 
 /// Whether a domain is that of ONNX's own ops.
 fn is_standard(domain: &str) -> bool {

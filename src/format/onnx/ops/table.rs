@@ -7,10 +7,8 @@ use super::attributes::Spelt;
 use super::node::Node;
 use super::standard::{KeptCall, Written};
 use crate::error::Result;
+use crate::format::onnx::versions::USUAL_OPSET;
 use crate::ir::{Args, Composite, Type, Values};
-
-/// The opset that kept ops are written in, unless one needs a later one.
-const USUAL_OPSET: i64 = 21;
 
 pub type Rule = for<'g> fn(&Node<'_, '_, 'g>) -> Result<Values<'g>>;
 

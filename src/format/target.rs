@@ -1,0 +1,89 @@
+//! Reads a [`Target`] from TOML.
+
+use std::path::{Path, PathBuf};
+
+use itertools::Itertools;
+use toml::{Table, Value};
+
+use super::{file, onnx};
+use crate::decomp::composites;
+use crate::error::{Result, ensure, error};
+use crate::target::{Target, vocabulary};
+use crate::tensor::DType;
+
+const KEYS: [&str; 6] = ["ops", "dtypes", "max_rank", "static", "opset", "rules"];
+
+/// The oldest opset that we write.
+const OLDEST_OPSET: i64 = 11;
+
+impl Target {
+    /// Reads a `.toml` file. The path of its `rules` starts from the file's folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = file::read(path)?;
+        let text = str::from_utf8(&bytes).map_err(|_| error!("it is not text").help("a target is a .toml file"));
+        let folder = path.parent().unwrap_or(Path::new(""));
+        text.and_then(|text| read(text, folder)).map_err(|error| error.in_file(path))
+    }
+
+    /// Reads the text of such a file.
+    pub fn parse(text: &str) -> Result<Self> {
+        read(text, Path::new(""))
+    }
+}
+
+fn read(text: &str, folder: &Path) -> Result<Target> {
+    let table: Table = toml::from_str(text).map_err(|cause| {
+        let offset = text.floor_char_boundary(cause.span().map_or(0, |span| span.start));
+        error!("{}", cause.message()).at_offset(text, offset)
+    })?;
+    if let Some(key) = table.keys().find(|key| !KEYS.contains(&key.as_str())) {
+        return Err(error!("a target has no key {key:?}").suggest(key, KEYS));
+    }
+    let dtypes = field(&table, "dtypes", "a list of names, such as [\"f32\", \"bool\"]", names)?;
+    let rank = |value: &Value| usize::try_from(value.as_integer()?).ok().filter(|&rank| rank > 0);
+    let target = Target {
+        ops: field(&table, "ops", "a list of names, such as [\"Add\", \"dot\"]", names)?.map(<_>::from_iter),
+        keep: Vec::new(),
+        dtypes: dtypes.map(|names| names.iter().map(|name| dtype(name)).collect()).transpose()?,
+        max_rank: field(&table, "max_rank", "a number from 1 up", rank)?,
+        is_static: field(&table, "static", "true or false", Value::as_bool)?.unwrap_or(false),
+        opset: field(&table, "opset", "a number", Value::as_integer)?,
+        rules: field(&table, "rules", "the path of a .uf file", |value| value.as_str().map(PathBuf::from))?
+            .map(|rules| folder.join(rules)),
+    };
+    if let Some(opset) = target.opset {
+        let newest = onnx::NEWEST_OPSET;
+        ensure!(
+            (OLDEST_OPSET..=newest).contains(&opset),
+            "its opset is {opset}, and we write {OLDEST_OPSET} to {newest}"
+        );
+    }
+    check_op_names(&target)?;
+    Ok(target)
+}
+
+fn field<T>(table: &Table, key: &str, due: &str, read: impl Fn(&Value) -> Option<T>) -> Result<Option<T>> {
+    table.get(key).map(|value| read(value).ok_or_else(|| error!("{key} must be {due}"))).transpose()
+}
+
+fn names(value: &Value) -> Option<Vec<String>> {
+    value.as_array()?.iter().map(|name| name.as_str().map(String::from)).collect()
+}
+
+fn dtype(name: &str) -> Result<DType> {
+    let found = DType::ALL.into_iter().find(|dtype| dtype.to_string() == name);
+    found.ok_or_else(|| error!("there is no dtype {name:?}").help(format!("use {}", DType::ALL.iter().join(", "))))
+}
+
+/// A misspelt name would silently leave its op out.
+fn check_op_names(target: &Target) -> Result<()> {
+    let all = composites();
+    let own = vocabulary::own_names().map(|name| -> &str { name }).chain(all.iter().map(|op| op.name()));
+    let known: indexmap::IndexSet<&str> = own.chain(onnx::op_types().map(|name| -> &str { name })).collect();
+    let may_be_a_rule = |name: &str| target.rules.is_some() && !name.starts_with(char::is_uppercase);
+    match target.ops.iter().flatten().find(|name| !known.contains(name.as_str()) && !may_be_a_rule(name)) {
+        Some(name) => Err(error!("there is no op named {name:?}").suggest(name, known)),
+        None => Ok(()),
+    }
+}

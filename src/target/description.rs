@@ -1,0 +1,74 @@
+//! [`Target`]: what a back end has.
+
+use std::path::{Path, PathBuf};
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+
+use crate::ir::Type;
+use crate::tensor::DType;
+
+pub type Names = IndexSet<String, FxBuildHasher>;
+
+/// What a back end has: its ops, dtypes and ranks. The default has the 50 primitives, with no limit.
+///
+/// ```
+/// use unfuse::{Program, Target};
+///
+/// let target = Target::parse(r#"ops = ["Softmax", "Add", "Mul"]"#)?;
+/// let program = Program::parse("fn main(x: f32[4]) { y = softmax(x) return y }")?;
+/// assert!(program.lower_to(&target)?.op_counts().contains_key("softmax"));
+/// # Ok::<(), unfuse::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Target {
+    /// ONNX op types and our own names. `None` is every primitive.
+    pub(crate) ops: Option<Names>,
+    /// Composites that stay whole in every call, by our name or their source's.
+    pub(crate) keep: Vec<String>,
+    pub(crate) dtypes: Option<Vec<DType>>,
+    pub(crate) max_rank: Option<usize>,
+    pub(crate) is_static: bool,
+    pub(crate) opset: Option<i64>,
+    pub(crate) rules: Option<PathBuf>,
+}
+
+impl Target {
+    /// The same target, which also has these composites: by our name (`layer_norm`) or the source's
+    /// (`LayerNormalization`).
+    pub fn keeping(mut self, composites: &[impl AsRef<str>]) -> Self {
+        self.keep.extend(composites.iter().map(|name| name.as_ref().to_owned()));
+        self
+    }
+
+    /// Its `.uf` file of rules.
+    pub fn rules(&self) -> Option<&Path> {
+        self.rules.as_deref()
+    }
+
+    /// Whether a graph of primitives may have to change to fit it.
+    pub(crate) fn restricts(&self) -> bool {
+        self.ops.is_some() || self.dtypes.is_some() || self.max_rank.is_some() || self.is_static || self.opset.is_some()
+    }
+
+    /// Whether its `ops` hold this very name.
+    pub(crate) fn lists(&self, name: &str) -> bool {
+        self.ops.as_ref().is_some_and(|ops| ops.contains(name))
+    }
+
+    pub(crate) fn has_dtype(&self, dtype: DType) -> bool {
+        self.dtypes.as_ref().is_none_or(|dtypes| dtypes.contains(&dtype))
+    }
+
+    pub(crate) fn has_rank(&self, rank: usize) -> bool {
+        self.max_rank.is_none_or(|most| rank <= most)
+    }
+
+    pub(crate) fn has_type(&self, ty: Type) -> bool {
+        self.has_dtype(ty.dtype) && self.has_rank(ty.shape.rank())
+    }
+
+    pub(crate) fn has_opset(&self, opset: i64) -> bool {
+        self.opset.is_none_or(|own| opset <= own)
+    }
+}
