@@ -9,6 +9,7 @@ pub use super::rules::contraction::fixed_pads;
 use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
 use crate::error::Result;
 use crate::ir::{Graph, Prim};
+use crate::shape::Dim;
 
 pub(super) const RULES: &[Rule] = &rules![
     empty::result,
@@ -70,7 +71,8 @@ pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
     let ranges = AllRanges::new(graph);
     // A constant in place of an empty result would take the check of its indices with it.
     let checks_indices_alone = |graph: &Graph| {
-        graph.nodes().iter().any(|node| node.ty.shape.numel() == 0 && ranges.of(graph).unproved(graph, node).is_some())
+        let mut empty = graph.nodes().iter().filter(|node| node.ty.shape.contains(&Dim::ZERO));
+        empty.any(|node| ranges.of(graph).unproved(graph, node).is_some())
     };
     if graph.with_regions().any(checks_indices_alone) {
         rules.retain(|rule| rule.name != "empty::result");
