@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexSet;
 use itertools::Itertools;
 
 /// A result whose error is [`Error`].
@@ -24,8 +25,52 @@ struct Report {
     help: Option<String>,
     /// The help in the words of the command, where those differ.
     command_help: Option<String>,
-    needed_symbols: Vec<String>,
+    needs: Needs,
     is_of_sizes: bool,
+}
+
+/// What would cure an error, if it were fixed beforehand.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Needs {
+    /// The names of dynamic sizes.
+    pub sizes: IndexSet<String>,
+    /// The names of inputs.
+    pub values: IndexSet<String>,
+}
+
+impl Needs {
+    pub fn is_empty(&self) -> bool {
+        self.sizes.is_empty() && self.values.is_empty()
+    }
+
+    pub fn and(mut self, other: Self) -> Self {
+        self.sizes.extend(other.sizes);
+        self.values.extend(other.values);
+        self
+    }
+
+    /// As a caller of the library is asked: `the size of n and the value of axes`.
+    pub fn in_words(&self) -> String {
+        let listed = |(what, names): (&str, &IndexSet<String>)| {
+            let names = names.iter().map(|name| name.escape_debug()).join(" and ");
+            (!names.is_empty()).then(|| format!("the {what} of {names}"))
+        };
+        [("size", &self.sizes), ("value", &self.values)].into_iter().filter_map(listed).join(" and ")
+    }
+
+    /// As a user of the command is asked.
+    pub fn as_flags(&self) -> String {
+        let sizes = self.sizes.iter().map(|name| format!("--dim {}=N", name.escape_debug()));
+        let flags = sizes.chain(self.values.iter().map(|name| format!("--fix {}=VALUE", name.escape_debug())));
+        let what = match (self.sizes.len(), self.values.len()) {
+            (1, 0) => "the size",
+            (_, 0) => "the sizes",
+            (0, 1) => "the input",
+            (0, _) => "the inputs",
+            _ => "them",
+        };
+        format!("fix {what} with {}", flags.format(" "))
+    }
 }
 
 /// A place in a text, and the characters around it.
@@ -96,20 +141,23 @@ impl Error {
     }
 
     /// Records the symbols whose values would cure this error, and asks for them.
-    pub(crate) fn needing(mut self, symbols: Vec<String>) -> Self {
-        if !symbols.is_empty() {
-            let flags = symbols.iter().map(|symbol| format!("--dim {symbol}=N")).join(" ");
-            self = self
-                .help(format_args!("fix the size of {} when you load or specialize it", symbols.join(" and ")))
-                .command_help(format_args!("fix the size with {flags}"));
+    pub(crate) fn needing(self, symbols: Vec<String>) -> Self {
+        self.needing_all(Needs { sizes: symbols.into_iter().collect(), ..Needs::default() })
+    }
+
+    /// The same for sizes and the values of inputs.
+    pub(crate) fn needing_all(mut self, needs: Needs) -> Self {
+        if !needs.is_empty() {
+            let help = format!("fix {} when you load or specialize it", needs.in_words());
+            self = self.help(help).command_help(needs.as_flags());
         }
-        self.0.needed_symbols = symbols;
+        self.0.needs = needs;
         self
     }
 
     /// Says that no value given beforehand would cure this error.
     pub(crate) fn needing_nothing(mut self) -> Self {
-        self.0.needed_symbols.clear();
+        self.0.needs = Needs::default();
         self.0.help = None;
         self.0.command_help = None;
         self
@@ -126,8 +174,13 @@ impl Error {
         self.0.is_of_sizes && self.0.position.is_none()
     }
 
-    pub(crate) fn needed_symbols(&self) -> &[String] {
-        &self.0.needed_symbols
+    pub(crate) fn needs(&self) -> &Needs {
+        &self.0.needs
+    }
+
+    /// The node and the cause, without the help.
+    pub(crate) fn located_cause(&self) -> String {
+        self.0.node.iter().chain([&self.0.cause]).join(": ")
     }
 
     pub(crate) fn cause(&self) -> &str {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueHint};
 
+use crate::Tensor;
 use crate::format::file;
 
 const EXAMPLES: &str = "\
@@ -129,6 +130,9 @@ pub struct Passes {
     /// Fix one dynamic size
     #[arg(long, value_name = "BATCH=8", value_parser = dim)]
     pub dim: Vec<(String, usize)>,
+    /// Fix an input's value, from numbers or a .npy file
+    #[arg(long, value_name = "AXES=0,2", value_parser = fixed)]
+    pub fix: Vec<(String, Fixed)>,
     /// Write the weights here, and make them inputs
     #[arg(long, value_name = "FILE.safetensors", value_parser = tensor_file)]
     pub weights: Option<PathBuf>,
@@ -144,6 +148,13 @@ pub struct Passes {
     /// Report as one line of JSON
     #[arg(long)]
     pub json: bool,
+}
+
+/// The value of an input.
+#[derive(Clone)]
+pub enum Fixed {
+    Numbers(Tensor),
+    File(PathBuf),
 }
 
 #[derive(Args)]
@@ -196,4 +207,21 @@ fn shape(text: &str) -> Result<(String, Vec<usize>), String> {
 fn dim(text: &str) -> Result<(String, usize), String> {
     let (name, value) = text.rsplit_once('=').ok_or("write it as NAME=8")?;
     Ok((name.into(), size(value)?))
+}
+
+fn fixed(text: &str) -> Result<(String, Fixed), String> {
+    let form = "write it as NAME=1,2 or NAME=FILE.npy";
+    if file::suffix(text.as_ref()) == "npy" {
+        let (name, path) = text.split_once('=').ok_or(form)?;
+        return Ok((name.into(), Fixed::File(path.into())));
+    }
+    let (name, list) = text.rsplit_once('=').ok_or(form)?;
+    let words: Vec<&str> = list.split_terminator(',').map(str::trim).collect();
+    let integer = |word: &str| word.parse().ok().or_else(|| word.to_lowercase().parse::<bool>().ok().map(i64::from));
+    let float = |word: &&str| word.parse::<f64>().map_err(|_| format!("{word:?} is not a number: {form}"));
+    let numbers = match words.iter().copied().map(integer).collect::<Option<Vec<i64>>>() {
+        Some(integers) => Tensor::new(&[words.len()], integers),
+        None => Tensor::new(&[words.len()], words.iter().map(float).collect::<Result<_, _>>()?),
+    };
+    Ok((name.into(), Fixed::Numbers(numbers)))
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::args::{ModelArgs, Passes, RunArgs};
+use super::args::{Fixed, ModelArgs, Passes, RunArgs};
 use super::console::Console;
 use super::report;
 use crate::error::{Result, error};
@@ -10,11 +10,14 @@ use crate::format::file::{self, Staged};
 use crate::format::tensors;
 use crate::{CheckOptions, GradOptions, Program, ReadOptions, RunOptions, Sizes, Target, Tensors};
 
-/// Tries with the sizes that the user fixed. If an op must be unrolled, tries again with those of the inputs.
-pub fn unrolling<T>(model: &ModelArgs, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
-    match (attempt(model.sizes()), inputs) {
-        (Err(error), Some(inputs)) if !error.needed_symbols().is_empty() => attempt(model.sizes().shapes_of(inputs)),
-        (outcome, _) => outcome,
+/// Tries with what the user fixed. While that lacks a size or an input's value, takes it from the inputs and tries again.
+pub fn fixing<T>(model: &ModelArgs, inputs: Option<&Tensors>, attempt: impl Fn(Sizes) -> Result<T>) -> Result<T> {
+    let mut sizes = model.sizes()?;
+    loop {
+        match attempt(sizes.clone()) {
+            Ok(outcome) => return Ok(outcome),
+            Err(error) => sizes = inputs.and_then(|inputs| sizes.meeting(error.needs(), inputs)).ok_or(error)?,
+        }
     }
 }
 
@@ -49,7 +52,7 @@ impl Job {
 
     /// The job, and all that it needs to run: the given inputs, and the weights that they do not replace.
     pub fn with_inputs(model: &ModelArgs, given: Tensors, lowered: bool, console: &Console) -> Result<(Self, Tensors)> {
-        let job = unrolling(model, Some(&given), |sizes| Self::new(model, sizes, lowered, console))?;
+        let job = fixing(model, Some(&given), |sizes| Self::new(model, sizes, lowered, console))?;
         let inputs = job.weights.clone().into_iter().chain(given).collect();
         Ok((job, inputs))
     }
@@ -74,9 +77,16 @@ impl Passes {
 }
 
 impl ModelArgs {
-    pub fn sizes(&self) -> Sizes {
-        let shapes = self.passes.shape.iter().fold(Sizes::default(), |sizes, (name, shape)| sizes.shape(name, shape));
-        self.passes.dim.iter().fold(shapes, |sizes, (name, size)| sizes.dim(name, *size))
+    pub fn sizes(&self) -> Result<Sizes> {
+        let sizes = self.passes.shape.iter().fold(Sizes::default(), |sizes, (name, shape)| sizes.shape(name, shape));
+        let mut sizes = self.passes.dim.iter().fold(sizes, |sizes, (name, size)| sizes.dim(name, *size));
+        for (name, value) in &self.passes.fix {
+            sizes = match value {
+                Fixed::Numbers(numbers) => sizes.value(name, numbers.clone()),
+                Fixed::File(path) => sizes.value(name, tensors::load_npy(path)?),
+            };
+        }
+        Ok(sizes)
     }
 
     pub fn grad_options(&self) -> Option<GradOptions> {

@@ -16,7 +16,7 @@ use clap::{CommandFactory, Parser};
 
 use self::args::{Cli, Command, ModelArgs, RunArgs};
 use self::console::Console;
-use self::job::{Job, unrolling};
+use self::job::{Job, fixing};
 use crate::error::Result;
 use crate::format::file::{self, Staged};
 use crate::format::tensors;
@@ -96,7 +96,7 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
 }
 
 fn lower(model: &ModelArgs, output: Option<&Path>, console: &Console) -> Result<()> {
-    let job = Job::new(model, model.sizes(), !model.passes.no_decompose, console)?;
+    let job = Job::new(model, model.sizes()?, !model.passes.no_decompose, console)?;
     console.doing("writing");
     let weights = job.stage_weights(model)?;
     output.map(|path| job.program.save(path)).transpose()?;
@@ -137,7 +137,7 @@ fn check(model: &ModelArgs, data: &RunArgs, console: &Console) -> Result<()> {
     let checked = |sizes| {
         Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?.check(&options)
     };
-    console.print(format_args!("{}\n", unrolling(model, options.inputs.as_ref(), checked)?))
+    console.print(format_args!("{}\n", fixing(model, options.inputs.as_ref(), checked)?))
 }
 
 fn against(model: &ModelArgs, data: &RunArgs, file: &Path, case: Option<PathBuf>, console: &Console) -> Result<()> {

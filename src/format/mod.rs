@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod file;
+mod flow;
 mod gguf;
 pub mod mistaken;
 pub mod onnx;
@@ -22,7 +23,7 @@ use crate::ir::{Composite, Graph, Sizes};
 /// What a reader must know before it starts.
 #[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
-    /// Sizes of the inputs to fix.
+    /// Sizes and values of the inputs to fix.
     pub sizes: Sizes,
     /// Ops to leave whole. An op that we do not know can be read only if it is listed here.
     pub keep: Vec<String>,

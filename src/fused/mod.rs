@@ -25,5 +25,7 @@ pub mod recurrent;
 pub mod resize;
 mod rows;
 pub mod sample;
+pub mod selection;
 pub mod softmax;
+pub mod suppression;
 pub mod window;

@@ -8,7 +8,7 @@ use ndarray::{ArrayD, Axis};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// Upward, with NaN last.
-fn order(a: Scalar, b: Scalar) -> Ordering {
+pub(super) fn order(a: Scalar, b: Scalar) -> Ordering {
     a.partial_cmp(&b).unwrap_or_else(|| a.to_f64().is_nan().cmp(&b.to_f64().is_nan()))
 }
 

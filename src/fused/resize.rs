@@ -4,7 +4,7 @@ use ndarray::{ArrayD, Axis, Dimension};
 
 use crate::ir::keywords;
 use crate::shape::simplest_fraction;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Scalar, Tensor};
 
 keywords! {
     pub enum Interpolation { Nearest = "nearest", Linear = "linear", Cubic = "cubic" }
@@ -38,6 +38,8 @@ pub struct Request<'a> {
     pub axes: &'a [i64],
     pub sizes: &'a [usize],
     pub scales: &'a [f64],
+    /// Scales that are taken as they are, and whose dtype rounds what is computed from them.
+    pub factors: Option<&'a Tensor>,
     /// With one scale for all axes: whether the sizes are upper bounds, or else lower ones.
     pub keeps_aspect: Option<bool>,
     pub crop: &'a [f64],
@@ -49,6 +51,8 @@ struct ResizedAxis {
     output: usize,
     /// A numerator and a denominator, kept apart so that a position halfway between two pixels is exactly that.
     scale: [f64; 2],
+    /// What rounds each step on the way to a position.
+    precision: DType,
     /// The part of the axis that is read, as fractions of it.
     crop: [f64; 2],
 }
@@ -67,8 +71,10 @@ impl Request<'_> {
         }
         let stretch = |(at, &axis): (usize, &usize)| {
             let by_scale = || simplest_fraction(self.scales[at]).expect("the composite checks it").map(|n| n as f64);
-            let scale = by_size.get(at).copied().unwrap_or_else(by_scale);
-            let length = shape[axis] as f64 * scale[0] / scale[1];
+            let factor = self.factors.map(|factors| [factors.get(at).to_f64(), 1.0]);
+            let scale = factor.or(by_size.get(at).copied()).unwrap_or_else(by_scale);
+            let precision = self.factors.map_or(DType::F64, |factors| factors.dtype().widened());
+            let length = rounded(shape[axis] as f64 * scale[0] / scale[1], precision);
             let output = match self.sizes.get(at) {
                 Some(&size) if self.keeps_aspect.is_none() => size,
                 Some(_) => length.round() as usize,
@@ -76,12 +82,16 @@ impl Request<'_> {
             };
             let crop =
                 self.crop.get(axes.len() + at).filter(|_| is_cropped).map_or([0.0, 1.0], |&end| [self.crop[at], end]);
-            ResizedAxis { axis, output, scale, crop }
+            ResizedAxis { axis, output, scale, precision, crop }
         };
         // An axis that stays as it is must not spread an infinity to its neighbours by a weight of 0.
         let changes = |stretch: &ResizedAxis| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
         axes.iter().enumerate().map(stretch).filter(changes).collect()
     }
+}
+
+fn rounded(number: f64, precision: DType) -> f64 {
+    Scalar::from(number).cast(precision).to_f64()
 }
 
 /// The weight of a pixel at this distance in cubic convolution (Keys, 1981).
@@ -98,13 +108,14 @@ impl Filter {
         let [n, m, o] = [input, stretch.output, o].map(|number| number as f64);
         let [p, q] = stretch.scale;
         let [start, end] = stretch.crop;
+        let unscaled = |position: f64| rounded(position * q / p, stretch.precision);
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if m == 1.0 => 0.0,
-            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => (o + 0.5) * q / p - 0.5,
-            Coordinates::HalfPixelSymmetric => (o + 0.5 - m / 2.0) * q / p + (n - 1.0) / 2.0,
-            Coordinates::TfHalfPixel => (o + 0.5) * q / p,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => unscaled(o + 0.5) - 0.5,
+            Coordinates::HalfPixelSymmetric => unscaled(o + 0.5 - m / 2.0) + (n - 1.0) / 2.0,
+            Coordinates::TfHalfPixel => unscaled(o + 0.5),
             Coordinates::AlignCorners => o * (n - 1.0) / (m - 1.0),
-            Coordinates::Asymmetric => o * q / p,
+            Coordinates::Asymmetric => unscaled(o),
             Coordinates::CropAndResize if m == 1.0 => (start + end) / 2.0 * (n - 1.0),
             Coordinates::CropAndResize => (start + (end - start) * (o / (m - 1.0))) * (n - 1.0),
         }

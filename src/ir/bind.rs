@@ -2,16 +2,17 @@
 
 use indexmap::IndexMap;
 
-use super::{Graph, Origin, Type, Value};
-use crate::error::{Error, Result, ensure, error};
+use super::{Builder, Expr, Graph, Origin, Type, Value};
+use crate::error::{Error, Needs, Result, bail, ensure, error};
 use crate::shape::{Atom, Bindings, Dim, Guard, MAX_SIZE, Shape, Symbol};
-use crate::tensor::{Element, Tensor, Tensors};
+use crate::tensor::{Element, Scalar, Tensor, Tensors};
 
-/// Sizes to fix while lowering.
+/// Sizes, and values of inputs, to fix while lowering.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Sizes {
-    pub(crate) shapes: IndexMap<String, Vec<usize>>,
+    shapes: IndexMap<String, Vec<usize>>,
     dims: IndexMap<String, usize>,
+    values: Tensors,
     /// Whether a shape for something that is no input is passed over.
     lenient: bool,
 }
@@ -29,6 +30,14 @@ impl Sizes {
         self
     }
 
+    /// Also fixes the value of an input, which is then a constant and no longer an input.
+    ///
+    /// The numbers take the input's dtype. A list of them also takes its shape, if that is known and has as many elements.
+    pub fn value(mut self, input: impl Into<String>, value: Tensor) -> Self {
+        self.values.insert(input.into(), value);
+        self
+    }
+
     /// Also fixes the shape of each input that is among these tensors.
     pub fn shapes_of(mut self, tensors: &Tensors) -> Self {
         self.shapes.extend(tensors.iter().map(|(name, tensor)| (name.clone(), tensor.shape().into())));
@@ -37,7 +46,46 @@ impl Sizes {
 
     /// Whether nothing is fixed.
     pub fn is_empty(&self) -> bool {
-        self.shapes.is_empty() && self.dims.is_empty()
+        self.shapes.is_empty() && self.dims.is_empty() && self.values.is_empty()
+    }
+
+    /// The rank that is given for an input.
+    pub(crate) fn rank_of(&self, input: &str) -> Option<usize> {
+        self.shapes.get(input).map(Vec::len).or_else(|| Some(self.values.get(input)?.shape().len()))
+    }
+
+    /// Also fixes what an error needs, as these inputs have it. `None` if that is nothing more.
+    pub(crate) fn meeting(&self, needs: &Needs, inputs: &Tensors) -> Option<Self> {
+        let mut more = if needs.sizes.is_empty() { self.clone() } else { self.clone().shapes_of(inputs) };
+        more.shapes.retain(|name, _| !self.values.contains_key(name) || self.shapes.contains_key(name));
+        more.values.extend(needs.values.iter().filter_map(|name| Some((name.clone(), inputs.get(name)?.clone()))));
+        (more != *self).then_some(more)
+    }
+
+    /// The fixed value of an input of this type.
+    pub(crate) fn value_of(&self, input: &str, ty: Type) -> Result<Option<Tensor>> {
+        let Some(given) = self.values.get(input) else { return Ok(None) };
+        let is_held = |number: &Scalar| ty.dtype.is_float() || number.cast(ty.dtype).to_f64() == number.to_f64();
+        if let Some(number) = given.scalars().find(|number| !is_held(number)) {
+            bail!("input {input:?} is {ty}, so it cannot be fixed to {}", number.to_f64());
+        }
+        let is_list = given.shape().len() <= 1 && ty.shape.numel() == Dim::from(given.numel());
+        let shape = ty.shape.known().filter(|_| is_list);
+        Ok(Some(given.cast(ty.dtype).reshape(shape.as_deref().unwrap_or(given.shape()))))
+    }
+
+    /// Adds an input with its fixed sizes, or the constant that stands for it.
+    pub(crate) fn declare<'g>(
+        &self,
+        builder: &'g Builder,
+        name: &str,
+        ty: Type,
+        bindings: &Bindings,
+    ) -> Result<Expr<'g>> {
+        Ok(match self.value_of(name, ty)? {
+            Some(value) => builder.constant(value),
+            None => builder.input(name, Type::new(ty.dtype, ty.shape.map(|size| bindings.apply(size)))),
+        })
     }
 
     /// The values that these sizes give to the symbols of a model with these inputs.
@@ -53,15 +101,21 @@ impl Sizes {
             bindings.bind(symbol, i64::try_from(size).unwrap_or(i64::MAX));
         }
         let types: IndexMap<&str, Type> = inputs.iter().copied().collect();
+        let type_of = |name: &str| {
+            let unknown = || error!("there is no input named {name:?}").suggest(name, types.keys().copied());
+            types.get(name).copied().ok_or_else(unknown)
+        };
         let mut fixed = Vec::new();
         for (name, sizes) in self.shapes.iter().filter(|(name, _)| !self.lenient || types.contains_key(name.as_str())) {
-            let unknown = || error!("there is no input named {name:?}").suggest(name, types.keys().copied());
-            let ty = types.get(name.as_str()).ok_or_else(unknown)?;
-            bind_axes(ty.shape, sizes, &mut bindings);
-            fixed.push((name, ty.shape, sizes));
+            fixed.push((name, type_of(name)?.shape, sizes.clone()));
         }
+        for name in self.values.keys() {
+            let ty = type_of(name)?;
+            fixed.extend(self.value_of(name, ty)?.map(|value| (name, ty.shape, value.shape().to_vec())));
+        }
+        fixed.iter().for_each(|(_, shape, sizes)| bind_axes(*shape, sizes, &mut bindings));
         // A cotangent's size may be a formula of a symbol that a later shape binds.
-        fixed.into_iter().try_for_each(|(name, shape, sizes)| check_axes(name, shape, sizes, &bindings))?;
+        fixed.iter().try_for_each(|(name, shape, sizes)| check_axes(name, *shape, sizes, &bindings))?;
         Ok(bindings)
     }
 }
@@ -70,6 +124,27 @@ impl Graph {
     /// The inputs' names and types.
     pub(crate) fn signature(&self) -> Vec<(&str, Type)> {
         self.inputs.iter().map(|(name, &input)| (name.as_str(), self[input].ty)).collect()
+    }
+
+    /// The same graph with these sizes and values.
+    pub(crate) fn fixed(&self, sizes: &Sizes) -> Result<Self> {
+        let mut bindings = sizes.resolve(&self.signature())?;
+        let mut values = Tensors::new();
+        for (name, ty) in self.signature() {
+            values.extend(sizes.value_of(name, ty)?.map(|value| (name.to_owned(), value)));
+        }
+        self.bind_elements(|name| values.get(name), &mut bindings);
+        self.specialize_with(&bindings, &values)
+    }
+
+    fn bind_elements<'t>(&self, input: impl Fn(&str) -> Option<&'t Tensor>, bindings: &mut Bindings) {
+        for &symbol in &self.elements {
+            if let Symbol::Element(name, index) = symbol
+                && let Some(tensor) = input(name).filter(|tensor| *index < tensor.numel())
+            {
+                bindings.bind(symbol, i64::from_scalar(tensor.get(*index)));
+            }
+        }
     }
 
     /// Named tensors in the order of the inputs. Others are passed over, unless they would seem to replace a weight.
@@ -105,14 +180,7 @@ impl Graph {
             );
             bind_axes(ty.shape, tensor.shape(), &mut bindings);
         }
-        for &symbol in &self.elements {
-            if let Symbol::Element(name, index) = symbol
-                && let Some(tensor) = self.inputs.get_index_of(name).map(|position| &tensors[position])
-                && *index < tensor.numel()
-            {
-                bindings.bind(symbol, i64::from_scalar(tensor.get(*index)));
-            }
-        }
+        self.bind_elements(|name| Some(&tensors[self.inputs.get_index_of(name)?]), &mut bindings);
         inputs().try_for_each(|((name, ty), tensor)| check_axes(name, ty.shape, tensor.shape(), &bindings))?;
         self.check_guards(self.entry_guards(), &bindings)?;
         Ok(bindings)

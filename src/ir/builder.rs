@@ -60,6 +60,8 @@ pub(super) struct State {
     pub(super) suggested_names: VecDeque<String>,
     /// The regions that are open, from the outermost.
     pub(super) scopes: Vec<Scope>,
+    /// The index of each loop so far, with its most steps.
+    pub(super) indices: FxHashMap<Value, Option<Dim>>,
     /// How often a loop of the present nest has been built again.
     pub(super) retries: usize,
     pub(super) keeps_history: bool,
@@ -236,6 +238,13 @@ impl Builder {
         Ok(())
     }
 
+    /// Whether a condition on sizes is proved, or has been demanded.
+    pub(crate) fn is_sure_of(&self, guard: Guard) -> bool {
+        let state = self.state.borrow();
+        let mut demanded = state.scopes.iter().map(|scope| &scope.guards).chain([&state.graph.guards]);
+        guard.holds() == Some(true) || demanded.any(|guards| guards.contains_key(&guard))
+    }
+
     pub(crate) fn assume(&self, guards: impl IntoIterator<Item = Guard>) {
         for guard in guards {
             let State { graph, origin, scopes, .. } = &mut *self.state.borrow_mut();
@@ -267,7 +276,7 @@ impl Builder {
 
     /// Names the current source node in an error.
     pub(crate) fn blame(&self, error: Error) -> Error {
-        let error = self.needing_input_sizes(error);
+        let error = self.needing_inputs(error);
         let state = self.state.borrow();
         state.graph.blame(state.origin, error)
     }

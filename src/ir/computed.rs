@@ -2,13 +2,13 @@
 
 use std::hash::Hash;
 
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 
 use super::sizes::{is_followed, sizes_of};
 use super::symbols::Symbols;
-use super::{Builder, Expr, Graph, Node, Op, Type, Value};
-use crate::error::{Error, Result, ensure, error};
-use crate::shape::{Dim, Guard, Shape, Symbol};
+use super::{Builder, Expr, Graph, Node, Op, Prim, Type, Value};
+use crate::error::{Result, ensure, error};
+use crate::shape::{Dim, Guard, MAX_SIZE, Shape, Symbol};
 use crate::tensor::{DType, Element};
 
 /// Starts the name of each symbol that a trace computes. No name of a model's size does.
@@ -101,8 +101,20 @@ impl Expr<'_> {
         Ok(settled(self.value()).expect("it was settled last"))
     }
 
+    /// The number that its elements are below, if they are positions: a loop's index, or the result of an `argmax`.
+    fn position_limit(mut self) -> Option<Dim> {
+        while let Op::Prim(Prim::Reshape(_) | Prim::Slice { .. }) = self.op() {
+            self = self.operands()[0];
+        }
+        match self.op() {
+            Op::Prim(Prim::ArgMax { axis }) => Some(self.operands()[0].dim(axis)),
+            _ => Some(self.builder().state.borrow().indices.get(&self.value())?.unwrap_or(MAX_SIZE.into())),
+        }
+    }
+
     fn elements_as_symbols(self) -> Shape {
-        let kind = if self.dtype() == DType::Bool { Symbol::Size } else { Symbol::Signed };
+        let kind =
+            if self.dtype() == DType::Bool || self.position_limit().is_some() { Symbol::Size } else { Symbol::Signed };
         let flat = self.flatten().cast(DType::I64);
         let count = flat.dim(0).known().expect("a followed tensor has a known shape");
         (0..count).map(|index| flat.at(0, index).to_symbol("k", kind)).collect()
@@ -110,9 +122,37 @@ impl Expr<'_> {
 }
 
 impl Builder {
+    /// The same size, spelt so that a proof can use what is known of the positions in it.
+    pub(crate) fn with_limits(&self, size: Dim) -> Dim {
+        size.substitute(&|symbol| {
+            let number = Expr::new(self, self.definition(symbol)?);
+            let Op::Size(_) = number.op() else { return None };
+            Some(Dim::from(symbol).minimum(number.operands()[0].position_limit()? - 1))
+        })
+    }
+
+    /// The node that computes a symbol.
+    pub(super) fn definition(&self, symbol: &Symbol) -> Option<Value> {
+        let defines = |(_, node): &(Value, &Node)| node.op.sizes().contains(&symbol);
+        self.is_computed(symbol).then(|| Some(self.graph().iter().rev().find(defines)?.0))?
+    }
+
+    /// Whether a size holds a symbol that a node computes.
+    pub(crate) fn depends_on_data(&self, size: Dim) -> bool {
+        size.symbols().iter().any(|symbol| self.is_computed(symbol))
+    }
+
+    /// Tells whether a size holds a symbol that is made after this call.
+    pub(crate) fn later_sizes(&self) -> impl Fn(Dim) -> bool {
+        let earlier = self.state.borrow().symbols.len();
+        move |size| {
+            size.symbols().iter().any(|symbol| self.state.borrow().symbols.get_index_of(symbol) >= Some(earlier))
+        }
+    }
+
     /// A size under a name of its own, if it is a formula of computed sizes. That keeps later formulas short.
     pub(crate) fn abbreviate(&self, size: Dim) -> Dim {
-        if size.symbol().is_some() || !size.symbols().iter().any(|symbol| self.is_computed(symbol)) {
+        if size.symbol().is_some() || !self.depends_on_data(size) {
             return size;
         }
         let number = self.size(size);
@@ -188,28 +228,5 @@ impl Builder {
         let symbol = Dim::from(kind(name)).symbol().expect("it is a symbol");
         state.symbols.insert(symbol, true);
         symbol
-    }
-
-    /// Asks for the sizes of the inputs that decide the computed ones which an error needs, if any do.
-    pub(super) fn needing_input_sizes(&self, error: Error) -> Error {
-        let is_computed =
-            |name: &String| [Symbol::Size, Symbol::Signed].iter().any(|kind| self.is_computed(&kind(name.clone())));
-        if !error.needed_symbols().iter().any(is_computed) {
-            return error;
-        }
-        let mut needed: IndexSet<String> = error.needed_symbols().iter().cloned().collect();
-        let definitions: Vec<_> = (self.graph().iter().rev())
-            .filter_map(|(_, node)| if let Op::Size(symbol) = node.op { Some((symbol, node.args[0])) } else { None })
-            .collect();
-        for (symbol, number) in definitions {
-            if needed.contains(symbol.name())
-                && let Some(deciding) = Expr::new(self, number).deciding_sizes()
-            {
-                needed.shift_remove(symbol.name());
-                needed.extend(deciding);
-            }
-        }
-        let error = error.needing_nothing();
-        if needed.iter().any(is_computed) { error } else { error.needing(needed.into_iter().collect()) }
     }
 }

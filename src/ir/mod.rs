@@ -19,6 +19,7 @@ mod graph;
 mod infer;
 mod join_loop;
 mod manual;
+mod needs;
 mod placeholder;
 mod prim;
 mod prune;
@@ -50,6 +51,7 @@ pub use prim::{Binary, Bitwise, Compare, Conv, ConvRole, Dot, Prim, Reduce, Scan
 pub(crate) use repeat::Changing;
 pub use repeat::{Repeat, Step};
 pub(crate) use replay::Site;
+pub(crate) use sizes::MAX_FOLLOWED;
 pub(crate) use symbols::Symbols;
 pub use walk::Readable;
 pub(crate) use walk::{BeforeStep, Run};

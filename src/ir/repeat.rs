@@ -40,6 +40,13 @@ pub struct Step<'a, 'g> {
 /// For each axis of each carried value, a name if its size may change. Sizes of one name stay equal.
 pub(crate) type Changing = Vec<Vec<Option<String>>>;
 
+impl Expr<'_> {
+    /// Whether it is the index of a loop's step.
+    pub(crate) fn is_loop_index(self) -> bool {
+        self.builder().state.borrow().indices.contains_key(&self.value())
+    }
+}
+
 impl Builder {
     /// A loop. The body gives the next carried values and then any others, which are stacked along a new first axis.
     /// The results are the last carried values and then those stacks.
@@ -105,6 +112,7 @@ impl Builder {
 
         let origin = self.origin();
         let draft = self.open_region(&types, |inputs| {
+            self.state.borrow_mut().indices.insert(inputs[0].value(), steps);
             let (carried, slices) = inputs[1..].split_at(first.len());
             let outputs = body(Step { index: inputs[0], carried, slices })?;
             check_next(carried, &outputs)?;

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::{Args, Builder, Call, Changing, Expr, Graph, Loop, Node, Op, Origin, Repeat, Role, Type, Value, Values};
 use crate::error::{Result, ensure};
 use crate::shape::{Bindings, Dim, Guard, Symbol};
+use crate::tensor::Tensors;
 use crate::values;
 
 /// A node on its way into the new graph, in the symbols of that graph.
@@ -320,13 +321,21 @@ impl Graph {
 
     /// The same graph with some symbols fixed.
     pub(crate) fn specialize(&self, bindings: &Bindings) -> Result<Self> {
+        self.specialize_with(bindings, &Tensors::new())
+    }
+
+    /// The same, with these constants in place of the inputs of their names.
+    pub(super) fn specialize_with(&self, bindings: &Bindings, values: &Tensors) -> Result<Self> {
         let builder = Builder::continuing(self);
         builder.state.borrow_mut().graph.guards.clear();
+        builder.state.borrow_mut().graph.elements.retain(|element| !values.contains_key(element.name()));
+        let value_of = |input: Value| Some(values![builder.constant(values.get(self.input_name(input)?)?.clone())]);
         let mut replay = Replay {
             builder: &builder,
             // A composite may refuse sizes that it now knows.
             rewrite: &mut |site, args| match &site.node.op {
                 Op::Call(call) => builder.call_shared(call.op.clone(), &call.spread(args.iter().copied())).map(Some),
+                Op::Input => Ok(site.value.and_then(value_of)),
                 _ => Ok(None),
             },
             renamed: bindings.iter().map(|(symbol, value)| (symbol, value.into())).collect(),

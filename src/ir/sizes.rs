@@ -3,10 +3,8 @@
 //! Exporters compute shapes with such tensors. Following them here turns them into attributes, and leaves no nodes.
 //! Floats round, so nothing is followed through them.
 
-use std::cell::RefCell;
 use std::sync::Arc;
 
-use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::{Binary, Bitwise, Builder, Compare, Expr, Node, Op, Prim, Reduce, Role, Type, Unary, Value, eval};
@@ -14,7 +12,7 @@ use crate::shape::{Dim, Shape, Symbol};
 use crate::tensor::{DType, Element, Scalar, Tensor};
 
 /// The most elements of a tensor that is followed as sizes.
-const MAX_FOLLOWED: i64 = 256;
+pub const MAX_FOLLOWED: usize = 256;
 
 /// The most elements of a step on the way to a constant.
 const MAX_COMPUTED: i64 = 1 << 20;
@@ -90,22 +88,25 @@ impl Expr<'_> {
         if self.dtype().is_float() { None } else { self.followed() }
     }
 
-    /// The dynamic sizes whose values would make it a constant. `None` if it depends on data.
-    pub(crate) fn deciding_sizes(self) -> Option<Vec<String>> {
-        if self.depends().data {
+    /// The value of a bool or an integer of one element, if constants and fixed sizes decide it.
+    ///
+    /// A trainable weight of several elements does not: it would lose its gradient for the sake of a choice.
+    pub(crate) fn decided(self) -> Option<i64> {
+        let builder = self.builder();
+        let is_trained = |value: Value| {
+            let node = &builder.graph()[value];
+            matches!(&node.op, Op::Weight(weight) if weight.role == Role::Trainable && weight.tensor.numel() > 1)
+        };
+        let trainable = |value: Value, _: &Node| Expr::new(builder, value).depends().trainable;
+        if self.depends().data || builder.ancestors(self.value(), trainable).into_iter().any(is_trained) {
             return None;
         }
-        let builder = self.builder();
-        let symbols = RefCell::new(IndexSet::new());
-        for value in builder.ancestors(self.value(), |value, _| Expr::new(builder, value).depends().varies) {
-            let note = |size: Dim| {
-                symbols.borrow_mut().extend(size.symbols());
-                size
-            };
-            drop(builder.graph()[value].prim().map(|prim| prim.map_dims(note)));
-        }
-        let name = |symbol: &Symbol| (!matches!(symbol, Symbol::Element(..))).then(|| symbol.name().to_owned());
-        symbols.into_inner().into_iter().map(name).collect()
+        self.sizes()?.first()?.known()
+    }
+
+    /// Whether only a run can give it.
+    pub(super) fn varies(self) -> bool {
+        self.depends().varies
     }
 
     /// Whether it is computed from sizes and constants alone.

@@ -29,9 +29,7 @@ impl Program {
                 "json" => format::paddle::read(&bytes, path, options),
                 "uf" => {
                     let graph = text::read(&bytes, path)?;
-                    let fixed = !options.sizes.is_empty();
-                    let graph =
-                        if fixed { graph.specialize(&options.sizes.resolve(&graph.signature())?)? } else { graph };
+                    let graph = if options.sizes.is_empty() { graph } else { graph.fixed(&options.sizes)? };
                     Ok(Imported { graph, decoding: Default::default() })
                 }
                 _ => Err(error!("its suffix names no format").help("a model is .onnx, Paddle's .json, or .uf")),

@@ -87,12 +87,12 @@ impl Program {
         Self { source: graph.clone(), graph, file, target: Arc::default(), passes, runner: Arc::default() }
     }
 
-    /// Fixes some of its dynamic sizes.
+    /// Fixes some of its dynamic sizes, or the values of some inputs.
     pub fn specialize(&self, sizes: &Sizes) -> Result<Self> {
         if sizes.is_empty() {
             return Ok(self.clone());
         }
-        self.pass("specialize", |graph| graph.specialize(&sizes.resolve(&graph.signature())?))
+        self.pass("specialize", |graph| graph.fixed(sizes))
     }
 
     /// Adds gradients. The result also takes `grad_<output>` for each differentiated output, and also returns

@@ -109,7 +109,7 @@ impl Program {
     fn with_executable<T>(&self, inputs: &[Tensor], action: impl FnOnce(&Executable) -> Result<T>) -> Result<T> {
         match fork::get_or_init(&self.runner.general, || compile(self.graph.clone())) {
             Ok(executable) => action(executable),
-            Err(error) if error.needed_symbols().is_empty() => Err(error.clone()),
+            Err(error) if error.needs().is_empty() => Err(error.clone()),
             Err(_) => action(&*self.unrolled(self.graph.bind(inputs)?)?),
         }
     }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
 use super::bounds::Bounds;
-use crate::error::{Error, Result};
+use crate::error::{Error, Needs, Result};
 use crate::process::fork;
 
 /// The most atoms that one size may spell out. It bounds every walk over a size, in time and in depth.
@@ -107,11 +107,12 @@ impl Dim {
     /// The number, or an error that says which symbols `what` needs fixed.
     pub(crate) fn require_known(self, what: &str) -> Result<i64> {
         self.known().ok_or_else(|| {
-            let names = self.symbols().into_iter().filter_map(|symbol| match symbol {
-                Symbol::Size(name) | Symbol::Signed(name) => Some(name.clone()),
-                Symbol::Element(..) => None,
-            });
-            Error::new(format_args!("{what} must be known while lowering, but it is {self}")).needing(names.collect())
+            let mut needs = Needs::default();
+            for symbol in self.symbols() {
+                let names = if let Symbol::Element(..) = symbol { &mut needs.values } else { &mut needs.sizes };
+                names.insert(symbol.name().into());
+            }
+            Error::new(format_args!("{what} must be known while lowering, but it is {self}")).needing_all(needs)
         })
     }
 

@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use unfuse::{Program, Tensor, load_tensors, save_tensors};
 
 use crate::common::{assert_close, floats, snapshot, tensors};
+use crate::onnx_models::{counting, graph};
 
 /// A folder with a copy of `examples/`, to run the command in.
 pub struct Workspace(TempDir);
@@ -134,15 +135,41 @@ fn a_seed_repeats_on_any_number_of_threads() {
 #[test]
 fn an_op_that_must_be_unrolled_takes_its_size_from_the_inputs() {
     let workspace = Workspace::new();
-    workspace.write("rnn.uf", "fn main(x: f32[steps, 1, 1], w: f32[1, 1, 1]) { y = rnn(x, w, w) return y }");
-    let inputs = tensors([("x", Tensor::new(&[2, 1, 1], vec![1f32, 0.0])), ("w", Tensor::new(&[1, 1, 1], vec![1f32]))]);
+    workspace.write("det.uf", "fn main(x: f32[order, order]) { y = det(x) return y }");
+    let inputs = tensors([("x", floats(&[1.0, 2.0, 3.0, 4.0]).reshape(&[2, 2]))]);
     save_tensors(&inputs, workspace.path("in.safetensors")).unwrap();
-    workspace.stdout("run rnn.uf -i in.safetensors -o out.safetensors");
-    let by_library = Program::load(workspace.path("rnn.uf")).unwrap().run(&inputs).unwrap();
+    workspace.stdout("run det.uf -i in.safetensors -o out.safetensors");
+    let by_library = Program::load(workspace.path("det.uf")).unwrap().run(&inputs).unwrap();
     for outputs in [load_tensors(workspace.path("out.safetensors")).unwrap(), by_library] {
-        assert_close(&outputs["y"], &[1f64.tanh(), 1f64.tanh().tanh()], 1e-6);
+        assert_close(&outputs["y"], &[-2.0], 1e-6);
     }
-    assert!(workspace.run("rnn.uf -o rnn.onnx").stderr.contains("--dim steps="));
+    assert!(workspace.run("det.uf -o det.onnx").stderr.contains("--dim order="));
+}
+
+#[test]
+fn an_axis_that_is_an_input_is_fixed_or_taken_from_the_inputs() {
+    let workspace = Workspace::new();
+    // The second axis is asked for only once the first is known.
+    let main = graph(&["x: f32[2, 2]", "axes: i64[1]", "along: i32[]"], &["y", "axes"]);
+    workspace.write("m.onnx", main.op("sums = ReduceSum(x, axes)").op("y = CumSum(sums, along)").model(14).0);
+    let given = [("x", counting(&[2, 2])), ("axes", Tensor::new(&[1], vec![1i64])), ("along", Tensor::scalar(0i32))];
+    save_tensors(&tensors(given), workspace.path("in.safetensors")).unwrap();
+    let run = |flags: &str| {
+        workspace.stdout(&format!("run m.onnx -i in.safetensors -o out.safetensors {flags}"));
+        load_tensors(workspace.path("out.safetensors")).unwrap()
+    };
+    assert_eq!(
+        run(""),
+        tensors([("y", floats(&[1.0, 6.0]).reshape(&[2, 1])), ("axes", Tensor::new(&[1], vec![1i64]))])
+    );
+    assert_eq!(run("--fix axes=0 --fix along=-1")["y"], floats(&[2.0, 6.0]).reshape(&[1, 2]));
+    workspace.stdout("check m.onnx -i in.safetensors --grad");
+
+    workspace.write("pass.uf", "fn main(axes: i64[1]) { return axes }");
+    workspace.stdout("run pass.uf --fix axes=1 -o axes.npy");
+    assert!(workspace.stdout("m.onnx --fix axes=axes.npy --fix along=0").starts_with("fn main(x: f32[2, 2]) {"));
+    let flags = ["", "--fix axes=1", "--fix axes=0.5", "--fix axes=0,1", "--fix axis=0", "--fix axes=first"];
+    snapshot("command", "fix", &flags.map(|flags| workspace.run(format!("m.onnx {flags}").trim()).stderr).join("\n"));
 }
 
 #[test]

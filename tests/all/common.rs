@@ -79,3 +79,8 @@ pub fn without_headings(text: &str) -> String {
         |at: usize| lines[at].starts_with("  # ") || lines[at] == "\n" && at > 0 && lines[at - 1].starts_with("  ");
     (0..lines.len()).filter(|&at| !is_heading(at)).map(|at| lines[at]).collect()
 }
+
+/// A 1-D i64 tensor.
+pub fn integers(values: &[i64]) -> Tensor {
+    Tensor::new(&[values.len()], values.to_vec())
+}

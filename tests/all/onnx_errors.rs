@@ -11,17 +11,19 @@ fn from_x() -> Graph {
 
 #[test]
 fn one_error_lists_all_that_is_unsupported() {
-    let body = graph(&[], &["z"]).op("z = acme.Fancy(x)");
-    let model = graph(&["x: f32[n, 3]", "words: 8[2]"], &["y"])
-        .op("a = NonZero(x)")
-        .op("b = NonZero(x)")
-        .op_with("c = Loop(a)", &[subgraph("body", body)])
+    // The body is read twice, because what it carries turns out to be refused.
+    let body =
+        graph(&["i", "go", "z"], &["go", "next"]).op_with("next = Cast(z)", &[int("to", 17)]).op("_ = acme.Odd(z)");
+    let model = graph(&["x: f32[n, 3]", "words: 8[2]", "axes: i64[1]", "count: i64[]"], &["y", "d"])
+        .op("a = acme.Fancy(x)")
+        .op("b = acme.Fancy(x)")
+        .op_with("c = Loop(count, , x)", &[subgraph("body", body)])
         .op("d = SequenceConstruct(x)")
-        .op_with("e = Cast(x)", &[int("to", 17)])
+        .op("e = ReduceSum(x, axes)")
         .op("f = Squeeze(x)")
         .op("g = ArgMax(x)")
-        .op("h = Reshape(x, g)")
-        .op("y = Sum(a, b, c, d, e, f, h)");
+        .op("h = Unsqueeze(x, g)")
+        .op("y = Sum(a, b, c, e, f, h)");
     snapshot("onnx", "unsupported", &model.model(21).error());
 }
 

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use unfuse::build::composites;
-use unfuse::{DType, GradOptions, Program, ReadOptions, Sizes, Tensor};
+use unfuse::{DType, GradOptions, Program, ReadOptions, Tensor};
 
 use crate::common::{assert_close, floats, parse, snapshot};
 use crate::onnx_models::*;
@@ -81,13 +81,12 @@ fn a_kept_norm_stays_whole_beside_its_gradient() {
 }
 
 #[test]
-fn a_recurrence_of_unknown_length_needs_a_size_or_to_be_kept() {
+fn a_recurrence_of_unknown_length_is_a_loop_unless_it_is_kept() {
     let layer =
         graph(&["x: f32[steps, 1, 2]"], &["y"]).constant("w", counting(&[1, 8, 2])).constant("r", counting(&[1, 8, 2]));
     let program = layer.op_with("y = LSTM(x, w, r)", &[int("hidden_size", 2)]).model(14).read();
-    snapshot("onnx", "unknown_length", &program.lower().unwrap_err().to_string());
+    assert_eq!(program.lower().unwrap().op_counts()["loop"], 1);
     assert_eq!(exported(&program.decompose(&["LSTM"]).unwrap()).unwrap().read().op_counts()["lstm"], 1);
-    assert!(program.specialize(&Sizes::default().dim("steps", 4)).unwrap().lower().is_ok());
     assert_eq!(program.call(&[counting(&[5, 1, 2])], Default::default()).unwrap()[0].shape(), [5, 1, 1, 2]);
 }
 
@@ -179,6 +178,6 @@ fn a_kept_function_is_written_with_its_body_and_those_that_it_calls() {
 #[test]
 fn non_zero_of_data_can_be_kept() {
     let model = graph(&["x: f32[n]"], &["y: i64[1, found]"]).op("y = NonZero(x)").model(13);
-    assert!(model.error().contains("keeping NonZero"));
-    assert_eq!(model.read_with(&keeping(&["NonZero"])).unwrap().op_counts()["onnx_op"], 1);
+    let kept = model.read_with(&keeping(&["NonZero"])).unwrap().decompose(&["NonZero"]).unwrap();
+    assert_eq!(exported(&kept).unwrap().read().op_counts().into_iter().collect_vec(), [("non_zero", 1)]);
 }

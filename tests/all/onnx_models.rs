@@ -151,6 +151,11 @@ impl Graph {
         self.constant(name, Tensor::from_scalars(DType::I64, &[values.len()], values.iter().copied()))
     }
 
+    /// A 0-D i64.
+    pub fn number(self, name: &str, value: i64) -> Self {
+        self.constant(name, Tensor::scalar(value))
+    }
+
     pub fn model(self, opset: i64) -> Model {
         let opsets = [("", opset), ("local", 1), ("acme", 3)];
         let opsets = opsets.map(|(domain, version)| Message::default().bytes(1, domain).int(2, version));

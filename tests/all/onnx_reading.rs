@@ -186,7 +186,7 @@ fn two_branches_may_each_hold_a_weight_of_one_name() {
 
 #[test]
 fn an_op_that_no_output_needs_may_be_unknown() {
-    let model = graph(&["x: f32[1]"], &["y"]).op("unused = NonZero(x)").op("y = Neg(x)").model(17);
+    let model = graph(&["x: f32[1]"], &["y"]).op("unused = acme.Fancy(x)").op("y = Neg(x)").model(17);
     assert_eq!(values(model.run(&[floats(&[2.0])])), [-2.0]);
 }
 

@@ -152,7 +152,7 @@ mod onnx {
         }
         // How `1 / n` rounds depends on n.
         let unit = stepping(1.0).op("part = Div(step, size)").op("y = Range(zero, step, part)").model(11);
-        assert!(unit.error().contains("fix the size of n"), "{}", unit.error());
+        assert_eq!([10, 25].map(|n| unit.run(&[counting(&[n])]).numel()), [10, 26]);
         let at = |n| unit.read_with(&ReadOptions { sizes: Sizes::default().dim("n", n), ..Default::default() });
         let count = |program: Program| program.outputs()[0].1.to_string();
         assert_eq!([10, 25].map(|n| count(at(n).unwrap())), ["f32[10]", "f32[26]"]);

@@ -141,9 +141,13 @@ fn decompositions_differentiate_by_themselves() {
 #[test]
 fn second_gradients_match_central_differences() {
     let in_f64 = |sample: &str| sample.replace("bf16", "f64").replace("f16", "f64").replace("f32", "f64");
-    for_each_changed_sample(in_f64, |program, options| match has_gradient(program) {
-        true => program.grad(&GradOptions::default())?.check(&with_gradients(options)).map(drop),
-        false => Ok(()),
+    for_each_changed_sample(in_f64, |program, options| {
+        // No cotangent can be drawn beforehand for a result whose size depends on data.
+        let computes_sizes = program.graph().nodes().iter().any(|node| !node.op.sizes().is_empty());
+        match has_gradient(program) && !computes_sizes {
+            true => program.grad(&GradOptions::default())?.check(&with_gradients(options)).map(drop),
+            false => Ok(()),
+        }
     });
 }
 

@@ -6,5 +6,6 @@ pub mod region;
 pub mod resize;
 pub mod sample;
 pub mod shuffle;
+pub mod suppression;
 pub mod unpool;
 pub mod window;

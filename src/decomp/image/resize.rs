@@ -1,12 +1,13 @@
 //! Resizing by interpolation, one axis after the other.
 //!
 //! A scale is a fraction, and positions are computed in integers. So a position that lies on a pixel or halfway
-//! between two is exactly there, at any size and on any back end.
+//! between two is exactly there, at any size and on any back end. A scale that is an operand is no fraction, and
+//! positions are then computed in its dtype.
 
 use itertools::Itertools;
 
-use crate::decomp::Fused;
 use crate::decomp::math::elementary::ceil;
+use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure, error};
 use crate::fused::resize as kernel;
 pub use crate::fused::resize::{Coordinates, Interpolation, Rounding};
@@ -23,8 +24,9 @@ keywords! {
 composite! {
     /// Interpolates `axes` (by default all) to `sizes`, or by `scales` with the sizes rounded down. A scale is read
     /// as the simplest fraction that rounds to it in f32. `crop` lists the starts and then the ends of the part that
-    /// `tf_crop_and_resize` reads, as fractions of each axis.
-    pub struct Resize: "resize"("x") {
+    /// `tf_crop_and_resize` reads, as fractions of each axis. In place of `scales`, the operand `factors` may give
+    /// them when the graph runs: sizes and positions are then rounded as its dtype rounds.
+    pub struct Resize: "resize"("x", "factors?") {
         axes: Vec<i64> = Vec::new(),
         sizes: Shape = Shape::scalar(),
         scales: Vec<f64> = Vec::new(),
@@ -74,11 +76,13 @@ impl Ratio {
 
 /// How one axis changes.
 #[derive(Clone, Copy)]
-struct Stretch {
+struct Stretch<'g> {
     axis: usize,
     input: Dim,
     output: Dim,
     scale: Ratio,
+    /// The 0-D scale, if it is an operand.
+    factor: Option<Expr<'g>>,
     crop: [f64; 2],
 }
 
@@ -113,28 +117,37 @@ pub fn neighbours(mode: Interpolation, fraction: Expr, a: f64) -> Vec<(i64, Expr
 
 impl Resize {
     /// The axes that change, the last one first.
-    fn stretches(&self, shape: Shape) -> Result<Vec<Stretch>> {
+    fn stretches<'g>(&self, shape: Shape, factors: Option<Expr<'g>>) -> Result<Vec<Stretch<'g>>> {
         let axes =
             if self.axes.is_empty() { (0..shape.rank()).collect() } else { resolve_axes(&self.axes, shape.rank())? };
         let count = axes.len();
-        let given = [self.sizes.len(), self.scales.len()];
-        ensure!(given == [count, 0] || given == [0, count], "it needs either {count} sizes or {count} scales");
+        let stated = [self.sizes.len(), self.scales.len()];
+        let is_given = if factors.is_some() { stated == [0, 0] } else { stated == [count, 0] || stated == [0, count] };
+        ensure!(is_given, "it needs either {count} sizes or {count} scales");
+        let factors = factors.map(|factors| factors.assume_shape([count].into()).widened());
         let is_cropped = self.coordinates == Coordinates::CropAndResize && !self.crop.is_empty();
         ensure!(!is_cropped || self.crop.len() == 2 * count, "crop must have {} entries", 2 * count);
 
         let common_scale = self.common_scale(shape.pick(&axes));
         let stretch = |(position, &axis): (usize, &usize)| {
             let input = shape[axis];
+            let factor = factors.map(|factors| factors.at(0, position));
             let (scale, output) = match (common_scale, self.scales.get(position)) {
+                _ if let Some(factor) = factor => {
+                    // A scale that is not above 0 gives a negative size, and so fails the run.
+                    let output = select(factor.gt(0.0), factor * input, -1.0).cast(DType::I64).to_size("resized");
+                    (Ratio(output, input), output)
+                }
                 (Some(scale), _) => (scale, scale.times_rounded(input)),
                 (None, None) => (Ratio(self.sizes[position], input), self.sizes[position]),
                 (None, Some(&scale)) => Ratio::simplest(scale).map(|scale| (scale, input * scale.0 / scale.1))?,
             };
             let crop = if is_cropped { [self.crop[position], self.crop[count + position]] } else { WHOLE_AXIS };
-            Ok(Stretch { axis, input, output, scale, crop })
+            Ok(Stretch { axis, input, output, scale, factor, crop })
         };
         let all: Vec<Stretch> = axes.iter().enumerate().map(stretch).collect::<Result<_>>()?;
-        let changes = |stretch: &Stretch| !stretch.scale.is_one() || stretch.crop != WHOLE_AXIS;
+        let changes =
+            |stretch: &Stretch| !stretch.scale.is_one() || stretch.factor.is_some() || stretch.crop != WHOLE_AXIS;
         Ok(all.into_iter().filter(changes).sorted_by_key(|stretch| stretch.axis).rev().collect())
     }
 
@@ -170,9 +183,31 @@ impl Resize {
         (start + (end - start) * way) * (stretch.input - 1)
     }
 
-    fn position<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> SamplePoint<'g> {
+    /// Where each output position lies in the input, unless that is an affine map of integers.
+    fn rounded_positions<'g>(&self, x: Expr<'g>, stretch: &Stretch<'g>) -> Option<Expr<'g>> {
         if self.coordinates == Coordinates::CropAndResize {
-            let at = Self::cropped(x, stretch);
+            return Some(Self::cropped(x, stretch));
+        }
+        let Stretch { input, output, .. } = *stretch;
+        let factor = stretch.factor?;
+        let number = |size: Dim| x.builder().size(size).cast_like(factor);
+        let o = x.builder().iota(output).cast_like(factor);
+        let centre = (o + 0.5) / factor;
+        let at = match self.coordinates {
+            Coordinates::HalfPixel => centre - 0.5,
+            Coordinates::PytorchHalfPixel => select(number(output).gt(1.0), centre - 0.5, 0.0),
+            Coordinates::HalfPixelSymmetric => {
+                number(input) / 2.0 * (1.0 - number(output) / (factor * input)) + centre - 0.5
+            }
+            Coordinates::TfHalfPixel => centre,
+            Coordinates::Asymmetric => o / factor,
+            Coordinates::AlignCorners | Coordinates::CropAndResize => o * (input - 1) / (output - 1).maximum(1),
+        };
+        Some(select(factor.eq(1.0), o, at))
+    }
+
+    fn position<'g>(&self, x: Expr<'g>, stretch: &Stretch<'g>) -> SamplePoint<'g> {
+        if let Some(at) = self.rounded_positions(x, stretch) {
             return SamplePoint { pixel: at.floor().cast(DType::I64), fraction: (at - at.floor()).cast_like(x) };
         }
         let [a, b, c] = self.affine_map(stretch);
@@ -181,10 +216,11 @@ impl Resize {
         SamplePoint { pixel: shifted / c - 1, fraction: (shifted % c).cast_like(x) / c }
     }
 
-    fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
+    fn nearest<'g>(&self, x: Expr<'g>, stretch: &Stretch<'g>) -> Expr<'g> {
         let Stretch { axis, input, output, scale: Ratio(p, q), .. } = *stretch;
         let [a, b, c] = self.affine_map(stretch);
         let repeats = match (self.coordinates, self.rounding) {
+            _ if stretch.factor.is_some() => Dim::ZERO,
             (Coordinates::Asymmetric, Rounding::Floor) => p / q,
             (Coordinates::HalfPixel, Rounding::HalfDown | Rounding::HalfUp) => p / q,
             _ => Dim::ZERO,
@@ -193,8 +229,7 @@ impl Resize {
             let repeated = x.spread(x.shape().splice(axis + 1..axis + 1, &[repeats]), &[axis + 1]);
             return repeated.reshape(x.shape().with(axis, output));
         }
-        let pixel = if self.coordinates == Coordinates::CropAndResize {
-            let at = Self::cropped(x, stretch);
+        let pixel = if let Some(at) = self.rounded_positions(x, stretch) {
             let rounded = match self.rounding {
                 Rounding::Floor => at.floor(),
                 Rounding::Ceil => ceil(at),
@@ -214,12 +249,12 @@ impl Resize {
         x.gather(pixel.minimum(input - 1), axis, 0)
     }
 
-    fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch) -> Expr<'g> {
+    fn interpolated<'g>(&self, x: Expr<'g>, stretch: &Stretch<'g>) -> Expr<'g> {
         let Stretch { axis, input, scale: Ratio(p, q), .. } = *stretch;
         let builder = x.builder();
         let SamplePoint { pixel, fraction } = self.position(x, stretch);
         let read = |pixels: Expr<'g>| x.gather(pixels.maximum(0).minimum(input - 1), axis, 0);
-        let widened = self.antialias && !q.surely_at_most(p);
+        let widened = self.antialias && (stretch.factor.is_some() || !q.surely_at_most(p));
         let cubic = self.mode == Interpolation::Cubic;
         if !(widened || cubic && self.exclude_outside) {
             let term = |(offset, weight): (i64, Expr<'g>)| {
@@ -230,11 +265,18 @@ impl Resize {
             return terms.reduce(|sum, term| sum + term).expect("there are neighbours");
         }
 
-        // The filter is `width / p` times as wide as usual.
+        // The filter is `width / p` times as wide as usual, or `1 / narrowing` times.
         let width = if widened { q.maximum(p) } else { p };
-        let reach = (width * (1 + i64::from(cubic))).div_ceil(p.maximum(1));
+        let narrowing = stretch.factor.filter(|_| widened).map(|factor| factor.minimum(1.0));
+        let radius = 1 + i64::from(cubic);
+        let reach = match narrowing {
+            Some(narrowing) => ceil(radius as f64 / narrowing).cast(DType::I64).to_size("reach"),
+            None if widened => (width * radius).div_ceil(p.maximum(1)),
+            None => radius.into(),
+        };
         let offsets = builder.iota(reach * 2) - (reach - 1);
-        let distance = (offsets.cast_like(x) - fraction.unsqueeze(&[1])).abs() * p / width;
+        let distance = (offsets.cast_like(x) - fraction.unsqueeze(&[1])).abs();
+        let distance = narrowing.map_or_else(|| distance * p / width, |narrowing| distance * narrowing.cast_like(x));
         let mut weights = match cubic {
             true => select(
                 distance.le(1.0),
@@ -258,7 +300,8 @@ impl Composite for Resize {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let x = args.get("x");
         let builder = args.builder();
-        let stretches = self.stretches(x.shape())?;
+        let stretches =
+            self.stretches(x.shape(), args.optional("factors").map(|_| args.float("factors")).transpose()?)?;
         let only_copies = self.mode == Interpolation::Nearest;
         let mut y = match x.dtype() {
             _ if only_copies => x,
@@ -266,7 +309,7 @@ impl Composite for Resize {
             dtype => x.cast(if dtype.size() <= 2 { DType::F32 } else { DType::F64 }),
         };
         for stretch in &stretches {
-            let least = if self.scales.is_empty() { stretch.output.minimum(1) } else { Dim::ZERO };
+            let least = if !self.sizes.is_empty() { stretch.output.minimum(1) } else { Dim::ZERO };
             let readable = Guard::AtMost(least, stretch.input);
             builder.require(readable, || format!("the empty axis {} has nothing to interpolate", stretch.axis))?;
             y = if only_copies { self.nearest(y, stretch) } else { self.interpolated(y, stretch) };
@@ -288,8 +331,14 @@ impl Composite for Resize {
         let filter = kernel::Filter { mode, coordinates, rounding, cubic_a, antialias, exclude_outside, extrapolation };
         let keeps_aspect = (self.fit != Fit::Stretch).then_some(self.fit == Fit::NotLarger);
         let sizes = self.sizes.known()?;
-        let request =
-            kernel::Request { axes: &self.axes, sizes: &sizes, scales: &self.scales, keeps_aspect, crop: &self.crop };
+        let factors = given(args, 1);
+        if let Some(wrong) =
+            factors.and_then(|factors| factors.to_vec::<f64>().into_iter().find(|&scale| !(scale > 0.0 && scale < 1e9)))
+        {
+            return Some(Err(error!("the scale {wrong} is out of range")));
+        }
+        let Self { axes, scales, crop, .. } = self;
+        let request = kernel::Request { axes, sizes: &sizes, scales, factors, keeps_aspect, crop };
         Some(Ok(vec![kernel::resize(x, &filter, &request)]))
     }
 
@@ -302,6 +351,9 @@ impl Composite for Resize {
             "f16[3, w]; sizes=[5, 3], mode=cubic, coordinates=align_corners",
             "f32[4, 5]; sizes=[3, 3], fit=not_smaller, mode=linear, coordinates=half_pixel_symmetric",
             "f32[l]; sizes=[4], mode=linear, coordinates=tf_crop_and_resize, crop=[0.3, 1.2], extrapolation=7",
+            "f32[3, w], f32[2] in 0.6..2.4; mode=linear, coordinates=half_pixel_symmetric",
+            "f32[2, 9], f32[1] in 0.3..0.9; axes=[1], mode=cubic, antialias=true",
+            "f32[l], f32[1] in 1..3; coordinates=asymmetric, rounding=floor",
         ]
     }
 

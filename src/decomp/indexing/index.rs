@@ -23,7 +23,7 @@ fn never_negative(indices: Expr) -> bool {
         let Some(value) = pending.pop() else { return true };
         let node = &graph[value];
         match node.prim() {
-            _ if node.ty.dtype.is_unsigned() => {}
+            _ if node.ty.dtype.is_unsigned() || Expr::new(indices.builder(), value).is_loop_index() => {}
             Some(Prim::Iota(_) | Prim::ArgMax { .. } | Prim::ArgSort { .. }) => {}
             Some(Prim::Const(tensor)) if tensor.scalars().all(|index| index >= Scalar::Int(0)) => {}
             Some(

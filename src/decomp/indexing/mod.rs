@@ -8,5 +8,7 @@ pub mod pad;
 pub mod range;
 pub mod reshape;
 pub mod roll;
+pub mod selection;
 pub mod slice;
 pub mod tables;
+pub mod unique;

@@ -7,35 +7,77 @@ use crate::ir::Expr;
 use crate::shape::{Axes, Dim, Guard, Shape, Symbol};
 
 /// Reshapes to sizes of which one may be -1, for what is left. With `zero_copies`, a 0 is x's size at that axis.
+///
+/// A dynamic size may turn out to be such a code. It is taken to mean itself where that provably fits x: it can then be a
+/// code only if x is empty.
 pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<Expr<'g>> {
-    let own = x.shape();
-    // What a size is, given what a -1 stands for. For one that is data, a single atom keeps later formulas short.
-    let decoded = |rest: Dim| {
-        sizes.iter().enumerate().map(move |(axis, &size)| {
-            let copied = own.get(axis).copied().filter(|_| zero_copies).unwrap_or(Dim::ZERO);
-            match size {
-                Dim::ZERO => copied,
+    let builder = x.builder();
+    let target = Target { own: x.shape(), sizes, zero_copies };
+    let is_never_negative = |size: Dim| builder.is_sure_of(Guard::AtMost(Dim::ZERO, size));
+    let fits = sizes.iter().all(|size| size.known().is_some()) || target.fits_where(|size| size);
+    let may_be_code = |(axis, &size): (usize, &Dim)| match size {
+        Dim::Known(_) => true,
+        _ if fits => is_read_from_data(size) && !is_never_negative(size),
+        _ => !is_never_negative(size) || target.fits_by_copying(axis),
+    };
+    let codes = sizes.iter().enumerate().map(may_be_code).collect_vec();
+    let negatives: Dim =
+        sizes.iter().zip(&codes).filter(|(_, is_code)| **is_code).map(|(size, _)| size.minimum(0)).sum();
+    builder.require(Guard::AtMost(-negatives, Dim::ONE), || {
+        format!("only one size of {sizes:?} may be -1, and none less")
+    })?;
+    Ok(x.reshape(target.decoded(&codes, |size| builder.abbreviate(size))))
+}
+
+/// The sizes that a reshape is given, beside those that its tensor has.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    own: Shape,
+    sizes: &'a [Dim],
+    zero_copies: bool,
+}
+
+impl Target<'_> {
+    /// What a 0 stands for.
+    fn copied(self, axis: usize) -> Dim {
+        self.own.get(axis).copied().filter(|_| self.zero_copies).unwrap_or(Dim::ZERO)
+    }
+
+    /// The shape, with the sizes at `codes` decoded. The formula that decodes a dynamic one goes through `shorten`.
+    fn decoded(self, codes: &[bool], shorten: impl Fn(Dim) -> Dim) -> Shape {
+        let with_rest = |rest: Dim| {
+            let shorten = &shorten;
+            self.sizes.iter().enumerate().map(move |(axis, &size)| match size {
+                Dim::ZERO => self.copied(axis),
                 Dim::Known(-1) => rest,
-                _ if is_read_from_data(size) => {
-                    size.maximum(-size * rest).maximum(copied - copied * size.maximum(-size))
+                Dim::Symbolic(_) if codes[axis] => {
+                    let copied = self.copied(axis);
+                    shorten(size.maximum(-size * rest).maximum(copied - copied * size.maximum(-size)))
                 }
                 _ => size,
-            }
-        })
-    };
-    let mut rest = Dim::ONE;
-    if sizes.iter().any(|&size| size == -1 || is_read_from_data(size)) {
-        let codes: Dim = sizes
-            .iter()
-            .filter(|&&size| size.known().is_some() || is_read_from_data(size))
-            .map(|size| size.minimum(0))
-            .sum();
-        x.builder().require(Guard::AtMost(-codes, Dim::ONE), || {
-            format!("only one size of {sizes:?} may be -1, and none less")
-        })?;
-        rest = own.numel() / decoded(Dim::ONE).product::<Dim>();
+            })
+        };
+        let has_rest = self.sizes.iter().zip(codes).any(|(&size, &is_code)| is_code && !Dim::ZERO.surely_at_most(size));
+        with_rest(if has_rest { self.own.numel() / with_rest(Dim::ONE).product::<Dim>() } else { Dim::ONE }).collect()
     }
-    Ok(x.reshape(decoded(rest).collect::<Shape>()))
+
+    /// Whether it provably fits once every size is changed so, with only numbers as codes.
+    fn fits_where(self, change: impl Fn(Dim) -> Dim) -> bool {
+        let sizes = self.sizes.iter().copied().map(&change).collect_vec();
+        let changed = Target { own: self.own.map(change), sizes: &sizes, ..self };
+        let codes = sizes.iter().map(|size| size.known().is_some()).collect_vec();
+        changed.decoded(&codes, |size| size).numel().equals(changed.own.numel()) == Some(true)
+    }
+
+    /// Whether a size can be 0, and then copies another that provably fits.
+    fn fits_by_copying(self, axis: usize) -> bool {
+        let size = self.sizes[axis];
+        let fits_without = |zero: &Symbol| {
+            let change = |size: Dim| size.substitute(&|symbol| (symbol == zero).then_some(Dim::ZERO));
+            change(size) == 0 && change(self.copied(axis)) != 0 && self.fits_where(change)
+        };
+        size.symbols().into_iter().any(fits_without)
+    }
 }
 
 /// The axes that a squeeze without a list drops. `known` is asked for each dynamic size that may be 1.
@@ -45,7 +87,7 @@ pub fn axes_of_size_one(shape: Shape, known: impl Fn(Dim) -> Result<i64>) -> Res
     Ok(ones.into_iter().positions(|is_one| is_one).collect())
 }
 
-/// A size that is computed from other sizes means itself. One that is read from an input may be a code.
+/// Whether a size may be any integer, because it is read from an input or from data.
 pub fn is_read_from_data(size: Dim) -> bool {
     let unbounded = size.known().is_none() && !Dim::ZERO.surely_at_most(size);
     unbounded && size.symbols().iter().any(|symbol| !matches!(symbol, Symbol::Size(_)))

@@ -6,6 +6,7 @@ use super::reshape::is_read_from_data;
 use crate::error::{Error, Result, ensure};
 use crate::ir::Expr;
 use crate::shape::{Dim, Guard, MAX_SIZE};
+use crate::tensor::DType;
 
 /// A bound this far out stands for the end of a dynamic axis, as `i32::MAX` does in some exporters.
 const FAR: i64 = 1_000_000_000;
@@ -34,7 +35,30 @@ pub fn slice_clamped(x: Expr, axis: usize, [start, end]: [Dim; 2], step: i64) ->
     let end = from_start(bounds[1])?;
     let step = step.unsigned_abs().min(MAX_SIZE as u64) as usize;
     let count = (end.minimum(size) - start).div_ceil(step).maximum(0);
-    Ok(x.strided(axis, start.minimum(size), count, step))
+    let is_long = bounds.iter().any(|&bound| x.builder().depends_on_data(bound));
+    Ok(x.strided(axis, start.minimum(size), if is_long { x.builder().abbreviate(count) } else { count }, step))
+}
+
+/// The same slice, if only its place is computed and it provably lies within the axis. Its shape then needs no size from
+/// the run. `first` gives the start as a tensor.
+pub fn sliding_window<'g>(
+    x: Expr<'g>,
+    axis: usize,
+    [start, end]: [Dim; 2],
+    step: i64,
+    first: impl FnOnce() -> Result<Expr<'g>>,
+) -> Result<Option<Expr<'g>>> {
+    let builder = x.builder();
+    let length = end - start;
+    let slides = builder.depends_on_data(start) && !builder.depends_on_data(length) && (1..=MAX_SIZE).contains(&step);
+    let is_within = || {
+        [start, length].iter().all(|&size| Dim::ZERO.surely_at_most(size))
+            && builder.with_limits(end).surely_at_most(x.dim(axis))
+    };
+    if !(slides && is_within()) {
+        return Ok(None);
+    }
+    Ok(Some(x.gather(builder.iota(length.div_ceil(step)) * step + first()?.cast(DType::I64), axis, 0)))
 }
 
 /// Cuts an axis into parts of these sizes, which must fill it.

@@ -12,8 +12,7 @@ mod versions;
 mod write;
 
 pub use kept::KeptBy;
-pub use ops::supported;
-pub use read::read;
+pub use read::{read, supported};
 pub use versions::op_types;
 pub use write::write;
 

@@ -4,6 +4,7 @@
 
 use bytes::Bytes;
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 use crate::tensor::DType;
 
@@ -84,10 +85,19 @@ pub struct GraphProto {
 }
 
 impl GraphProto {
+    /// Its inputs, without those that are also initializers: they are weights.
+    pub fn given_inputs(&self) -> Vec<&ValueInfoProto> {
+        let stored: FxHashSet<&str> = self.stored().map(|tensor| &tensor.name[..]).collect();
+        self.input.iter().filter(|input| !stored.contains(&input.name[..])).collect()
+    }
+
+    fn stored(&self) -> impl Iterator<Item = &TensorProto> {
+        self.initializer.iter().chain(self.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref()))
+    }
+
     /// The names of its inputs, its initializers and its nodes' results.
     pub fn defined_names(&self) -> impl Iterator<Item = &str> {
-        let sparse = self.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref());
-        let stored = self.initializer.iter().chain(sparse).map(|tensor| &tensor.name);
+        let stored = self.stored().map(|tensor| &tensor.name);
         let computed = self.node.iter().flat_map(|node| &node.output);
         self.input.iter().map(|input| &input.name).chain(stored).chain(computed).map(String::as_str)
     }

@@ -78,7 +78,7 @@ fn import(ops: &[Operation], path: &Path, options: &ReadOptions) -> Result<Graph
                 // Its result's type repeats them.
                 site.ignore(&["name", "shape", "dtype"]);
                 let (name, ty) = inputs.next().expect("each data op declared an input");
-                Ok(values![builder.input(name, Type::new(ty.dtype, ty.shape.map(|dim| bindings.apply(dim))))])
+                Ok(values![options.sizes.declare(&builder, name, *ty, &bindings)?])
             }
             (None, "parameter") => {
                 site.attr::<String>("name").map(|name| values![builder.weight(&name, weights[&name].clone())])

@@ -1,7 +1,7 @@
 //! Resizing, sampling and regions of interest.
 
 use super::attributes::{Flag, Spelling, Spelt, Words};
-use super::node::{Node, one};
+use super::node::{Node, decimal, one};
 use super::standard::{KeptCall, Written};
 use super::table::Table;
 use crate::decomp::image::region::{RoiAlign, RoiPool};
@@ -9,9 +9,10 @@ use crate::decomp::image::resize::{Coordinates, Fit, Interpolation, Resize, Roun
 use crate::decomp::image::sample::{AffineGrid, GridSample};
 use crate::decomp::image::window::spatial;
 use crate::error::{Result, bail, ensure};
-use crate::ir::Values;
-use crate::shape::Dim;
+use crate::ir::{Expr, Op, Prim, Values, stack};
+use crate::shape::{Dim, resolve_axes, simplest_fraction};
 use crate::tensor::{DType, Tensor};
+use crate::values;
 
 /// The names of opset 16 and of Upsample stand beside today's.
 const INTERPOLATION: Words<Interpolation> = Words(&[
@@ -55,8 +56,41 @@ pub fn declare(ops: &mut Table) {
     ops.op("Upsample", upsample);
 }
 
-fn scaled(n: &Node, position: usize, resize: Resize) -> Result<Resize> {
-    Ok(Resize { scales: n.floats(position)?, fit: Fit::Stretch, ..resize })
+/// A resize by the scales that an input gives.
+fn scaled<'g>(x: Expr<'g>, scales: Expr<'g>, resize: Resize) -> Result<Expr<'g>> {
+    ensure!(scales.dtype().is_float(), "the scales must be floats, but they are {}", scales.ty());
+    let axes = if resize.axes.is_empty() { x.axes() } else { resolve_axes(&resize.axes, x.rank())? };
+    let factors = elements(scales.assume_shape([axes.len()].into()));
+    x.builder().status()?;
+    let known = |factor: &Expr| Some(decimal(factor.constant()?.get(0).to_f64() as f32));
+    let fraction = |(factor, &axis): (&Expr, &usize)| known(factor).filter(|&scale| is_exact(scale, x.dim(axis)));
+    let resize = Resize { fit: Fit::Stretch, ..resize };
+    if let Some(scales) = factors.iter().zip(&axes).map(fraction).collect() {
+        return Ok(x.call(Resize { scales, ..resize }));
+    }
+    let changes = |&at: &usize| !resize.crop.is_empty() || known(&factors[at]) != Some(1.0);
+    let (axes, factors): (_, Values) = (0..axes.len()).filter(changes).map(|at| (axes[at] as i64, factors[at])).unzip();
+    Ok(x.call_with(Resize { axes, ..resize }, &[Some(stack(&factors, 0))]))
+}
+
+/// The elements of a list. Those that exporters join to computed ones stay constants.
+fn elements(list: Expr) -> Values {
+    let each = |part: Expr<'_>| 0..part.dim(0).known().unwrap_or(0);
+    let is_joined = matches!(list.op(), Op::Prim(Prim::Concat { .. }));
+    let parts = is_joined.then(|| list.operands()).filter(|parts| parts.iter().all(|part| part.shape().is_static()));
+    parts.unwrap_or(values![list]).into_iter().flat_map(|part| each(part).map(move |at| part.at(0, at))).collect()
+}
+
+/// Whether the fraction that a scale is read as gives the size that ONNX Runtime gets from a product in f32.
+fn is_exact(scale: f64, size: Dim) -> bool {
+    /// A fraction of small numbers keeps a product that is not whole far from being so.
+    const SMALL: i64 = 1 << 10;
+    let Some([p, q]) = simplest_fraction(scale).filter(|&[p, _]| p > 0) else { return true };
+    match size.known() {
+        Some(size) => (size as f32 * scale as f32) as i128 == i128::from(size) * i128::from(p) / i128::from(q),
+        // A whole product is rounded back up if the scale falls short by at most a quarter of f32's epsilon.
+        None => p <= SMALL && f64::from(scale as f32) * q as f64 >= p as f64 * (1.0 - f64::from(f32::EPSILON) / 4.0),
+    }
 }
 
 fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -67,8 +101,10 @@ fn resize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     if has_roi && resize.coordinates == Coordinates::CropAndResize {
         resize.crop = n.floats(1)?;
     }
-    let resize = if has_scales { scaled(n, 2, resize)? } else { Resize { sizes: n.shape(3)?, ..resize } };
-    n.call_on(resize, &[n.optional(0)])
+    if has_scales {
+        return one(scaled(n.x()?, n.input(2)?, resize)?);
+    }
+    n.call_on(Resize { sizes: n.shape(3)?, ..resize }, &[n.optional(0)])
 }
 
 fn write_resize<'g>(resize: &Resize, call: KeptCall<'_, 'g>) -> Written<'g> {
@@ -81,7 +117,8 @@ fn write_resize<'g>(resize: &Resize, call: KeptCall<'_, 'g>) -> Written<'g> {
         (!list.is_empty()).then(|| call.builder().constant(tensor))
     };
     let sizes = (!resize.sizes.is_empty()).then(|| call.builder().sizes(resize.sizes));
-    let op = call.standard_of(resize).on([Some(call.x()), floats(&resize.crop), floats(&resize.scales), sizes]);
+    let scales = call.args.optional("factors").map(|factors| factors.cast(DType::F32)).or(floats(&resize.scales));
+    let op = call.standard_of(resize).on([Some(call.x()), floats(&resize.crop), scales, sizes]);
     call.finish(if sizes.is_some() { op } else { op.without(&["keep_aspect_ratio_policy"]) })
 }
 
@@ -89,15 +126,16 @@ fn write_resize<'g>(resize: &Resize, call: KeptCall<'_, 'g>) -> Written<'g> {
 fn upsample<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let mode = INTERPOLATION.read(n, "mode")?.unwrap_or(Interpolation::Nearest);
     let resize = Resize { mode, coordinates: Coordinates::Asymmetric, rounding: Rounding::Floor, ..Resize::default() };
-    let resize = if n.version < 9 { Resize { scales: n.required("scales")?, ..resize } } else { scaled(n, 1, resize)? };
-    if n.version < 10 || mode != Interpolation::Nearest || resize.scales.iter().all(|&scale| scale >= 1.0) {
-        return n.call_on(resize, &[n.optional(0)]);
+    if n.version < 9 {
+        return n.call_on(Resize { scales: n.required("scales")?, ..resize }, &[n.optional(0)]);
     }
-    let only = |part: fn(f64, f64) -> f64| Resize {
-        scales: resize.scales.iter().map(|&scale| part(scale, 1.0)).collect(),
-        ..resize.clone()
-    };
-    one(n.x()?.call(Resize { rounding: Rounding::Ceil, ..only(f64::min) }).call(only(f64::max)))
+    let scales = n.input(1)?;
+    let only_grows = || scales.constant().is_some_and(|scales| scales.scalars().all(|scale| scale.to_f64() >= 1.0));
+    if n.version < 10 || mode != Interpolation::Nearest || only_grows() {
+        return one(scaled(n.x()?, scales, resize)?);
+    }
+    let shrunk = scaled(n.x()?, scales.minimum(1.0), Resize { rounding: Rounding::Ceil, ..resize.clone() })?;
+    one(scaled(shrunk, scales.maximum(1.0), resize)?)
 }
 
 fn affine_grid<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {

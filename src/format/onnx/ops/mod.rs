@@ -22,6 +22,8 @@ mod quantize;
 mod random;
 mod recurrent;
 mod reduce;
+mod selection;
+mod sequence;
 mod shape;
 mod signal;
 mod source;
@@ -30,12 +32,11 @@ mod window;
 use std::sync::OnceLock;
 
 pub use node::{Attributes, Node};
+pub use sequence::SlotRule;
 use standard::Written;
 pub use table::Rule;
 use table::Table;
 
-use super::proto::GraphProto;
-use crate::error::{Result, ensure};
 use crate::ir::{Args, Composite, Type};
 use crate::process::fork;
 
@@ -56,6 +57,7 @@ fn table() -> &'static Table {
             random::declare,
             recurrent::declare,
             reduce::declare,
+            selection::declare,
             shape::declare,
             signal::declare,
             source::declare,
@@ -74,22 +76,12 @@ pub fn write<'g>(op: &dyn Composite, args: Args<'_, 'g>, types: &[Type]) -> Writ
     table().write(op, args, types)
 }
 
-/// The ops of the standard domain that we read, by name.
-pub fn supported() -> Vec<&'static str> {
-    itertools::sorted(table().names().chain(["If"])).collect()
+/// The rule for an op of the standard domain that may take or give a sequence or an optional.
+pub fn slot_rule(op: &str) -> Option<SlotRule> {
+    sequence::RULES.iter().find(|(name, _)| *name == op).map(|&(_, rule)| rule)
 }
 
-/// Whether we read an op only where constants or sizes decide it. Elsewhere it can only be kept.
-pub fn may_depend_on_data(op: &str) -> bool {
-    matches!(op, "If" | "NonZero")
-}
-
-/// The branch that an `If` takes, which must be known now.
-pub fn chosen_branch<'m>(node: &Node<'_, 'm, '_>) -> Result<&'m GraphProto> {
-    let condition = node.x()?;
-    ensure!(condition.shape().numel() == 1, "the condition must have one element, but it is {}", condition.ty());
-    let holds = node.known(condition.sizes().ok_or_else(|| node.unfixed(condition))?[0], "a choice of branch")?;
-    let [taken, other] = if holds != 0 { ["then_branch", "else_branch"] } else { ["else_branch", "then_branch"] };
-    node.ignore(&[other]);
-    node.graph(taken)
+/// The ops that have a rule of either kind.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    table().names().chain(sequence::RULES.map(|(name, _)| name))
 }

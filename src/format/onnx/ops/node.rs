@@ -11,8 +11,8 @@ use crate::format::calls;
 use crate::format::onnx::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
 use crate::format::onnx::tensors::{self, Store};
 use crate::format::unread::Tracked;
-use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values};
-use crate::shape::{Dim, MAX_RANK, Shape, Symbol, resolve_axis};
+use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, MAX_FOLLOWED, Values};
+use crate::shape::{Dim, MAX_RANK, Shape, resolve_axis};
 use crate::tensor::{DType, Scalar, Tensor};
 use crate::values;
 
@@ -124,9 +124,12 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
         if !input.dtype().is_integer() {
             bail!("input {position} must hold integers, but it is {}", input.ty());
         }
-        let long =
-            || input.constant().filter(|tensor| tensor.numel() <= MAX_LIST).map(|tensor| tensor.to_vec::<i64>().into());
-        input.sizes().or_else(long).ok_or_else(|| self.unfixed(input))
+        let count = self.known(input.shape().numel(), "a number of sizes")?;
+        if count as usize <= MAX_FOLLOWED {
+            return input.computed_sizes();
+        }
+        ensure!(count as usize <= MAX_LIST, "input {position} is too long: {}", input.ty());
+        Ok(input.constant().ok_or_else(|| self.unfixed(input))?.to_vec::<i64>().into())
     }
 
     /// An integer input that gives a size for each axis.
@@ -149,17 +152,17 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
         if let Dim::Known(number) = size {
             return Ok(number);
         }
-        match size.symbols().iter().any(|symbol| matches!(symbol, Symbol::Element(..))) {
-            true => Err(self.refuse(format_args!("{what} that depends on data"))),
-            false => size.require_known(what),
+        match self.builder.needs_of(size).filter(|needs| !needs.is_empty()) {
+            Some(needs) => Err(error!("{what} must be known while lowering, but it is {size}").needing_all(needs)),
+            None => Err(self.refuse(format_args!("{what} that depends on data"))),
         }
     }
 
-    /// Why an input's value is not at hand: for lack of the dynamic sizes, or because it is data.
-    pub fn unfixed(&self, input: Expr) -> Error {
-        match input.deciding_sizes() {
-            Some(sizes) if !sizes.is_empty() => error!("a value that is computed from dynamic sizes").needing(sizes),
-            _ => self.refuse("a size, an axis or a choice that depends on data"),
+    /// Why an input's value is not at hand: for lack of the dynamic sizes or a model's input, or because it is data.
+    fn unfixed(&self, input: Expr) -> Error {
+        match input.needs().filter(|needs| !needs.is_empty()) {
+            Some(needs) => error!("an attribute that is an input or is computed").needing_all(needs),
+            None => self.refuse("an attribute that depends on data"),
         }
     }
 
@@ -268,6 +271,11 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
         calls::call(self.builder, Arc::new(op), operands)
     }
 
+    /// Whether the options name this node's op, or the composite that it is read as.
+    pub fn is_kept(&self, op: &dyn Composite) -> bool {
+        self.keep.iter().any(|name| name == op.name() || *name == self.proto.op_type)
+    }
+
     /// Calls a composite whose result follows from sizes.
     pub fn generate(&self, op: impl Composite, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
         calls::generate(self.builder, Arc::new(op), operands, &self.proto.op_type, self.keep)
@@ -280,6 +288,6 @@ pub fn one(result: Expr) -> Result<Values> {
 }
 
 /// The shortest decimal that rounds to this f32, so that an epsilon of 1e-5 is shown as that.
-fn decimal(value: f32) -> f64 {
+pub fn decimal(value: f32) -> f64 {
     value.to_string().parse().unwrap_or(value.into())
 }

@@ -10,11 +10,10 @@ use crate::decomp::image::shuffle::depth_to_space;
 use crate::decomp::indexing::diagonal::triangle;
 use crate::decomp::indexing::pad::{CenterCropPad, Extend, Extension, pad_constant};
 use crate::decomp::indexing::reshape::{self, axes_of_size_one, reshape_to};
-use crate::decomp::indexing::slice::{self, slice_clamped};
+use crate::decomp::indexing::slice::{self, slice_clamped, sliding_window};
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::{Axes, Dim, MAX_RANK, Shape, resolve_axes, resolve_axis};
-use crate::tensor::DType;
 
 pub fn declare(ops: &mut Table) {
     ops.op("CenterCropPad", center_crop_pad).writes(write_center_crop_pad);
@@ -25,8 +24,6 @@ pub fn declare(ops: &mut Table) {
     ops.op("Identity", |n| one(n.x()?))
         .writes(|_: &Invariant, call| call.finish(call.standard()))
         .writes(write_stop_gradient);
-    ops.op("OptionalGetElement", |n| one(n.x()?));
-    ops.op("OptionalHasElement", |n| one(n.builder.scalar(DType::Bool, n.optional(0).is_some())));
     ops.op("Pad", pad).writes(write_extend);
     ops.op("Reshape", |n| one(reshape_to(n.x()?, &n.shape(1)?, !n.flag("allowzero", false)?)?));
     ops.op("Shape", shape);
@@ -97,9 +94,14 @@ pub fn slice<'g>(n: &Node<'_, '_, 'g>, since: i64) -> Result<Values<'g>> {
     let axes = axes_or_first(n, n.listed("axes", since, 3)?, starts.len())?;
     let steps = n.listed("steps", since, 4)?.unwrap_or_else(|| vec![1; axes.len()]);
     ensure!([ends.len(), steps.len()] == [axes.len(); 2], "it needs as many ends and steps as it has starts");
-    for (axis, &start, &end, step) in izip!(axes, starts.dims(), ends.dims(), steps) {
+    for (position, axis, &start, &end, step) in izip!(0usize.., axes, starts.dims(), ends.dims(), steps) {
+        if let Some(window) = sliding_window(x, axis, [start, end], step, || Ok(n.input(1)?.flatten().at(0, position)))?
+        {
+            x = window;
+            continue;
+        }
         // Going backward from before the first element, ONNX takes that element, and NumPy none.
-        let before = step < 0 && start.known().is_some_and(|start| start < -1);
+        let before = step < 0 && !Dim::Known(-1).surely_at_most(start);
         let start = if before { start.maximum(-x.dim(axis).maximum(1)) } else { start };
         x = slice_clamped(x, axis, [start, end], step)?;
     }

@@ -3,27 +3,37 @@
 //! What we cannot lower does not stop the walk: its results are marked as refused, and so is whatever reads them. If an
 //! output is refused in the end, one error lists every cause.
 
+mod control;
 mod functions;
 mod opsets;
 mod order;
 mod refusal;
+mod scope;
 mod types;
 mod unknown;
 mod walk;
+mod weights;
 
 use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
+use itertools::Itertools;
 use prost::Message;
-use rustc_hash::FxHashSet;
 
+use self::scope::{Frame, Scope};
 use self::types::{stated_type, unsupported_type};
-use self::walk::{Frame, Reader, Scope, Slot};
+use self::walk::Reader;
 use super::proto::{GraphProto, ModelProto};
 use crate::error::{Result, ensure, error};
+use crate::format::flow::Slot;
 use crate::format::{Imported, ReadOptions};
-use crate::ir::{Builder, Graph, Type};
+use crate::ir::{Builder, Graph};
+
+/// The ops of the standard domain that we read, by name.
+pub fn supported() -> Vec<&'static str> {
+    super::ops::names().chain(control::RULES.map(|(name, _)| name)).sorted().dedup().collect()
+}
 
 /// Reads a model. Its external data is looked for beside its `path`, and nowhere else.
 pub fn read(bytes: Bytes, path: Option<&Path>, options: &ReadOptions) -> Result<Imported> {
@@ -54,6 +64,11 @@ fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> 
     let mut scope = Scope::with_capacity(graph.input.len() + graph.initializer.len() + graph.node.len());
     declare_inputs(&mut reader, &mut scope, graph)?;
     let results = reader.graph(graph, scope, &Frame::main(model)?)?;
+    for (output, slot) in graph.output.iter().zip(&results) {
+        if let Slot::Sequence(_) | Slot::Absent = slot {
+            reader.refusals.add("output", &output.name, types::NO_TENSOR, refusal::Cure::None);
+        }
+    }
     let outputs = graph.output.iter().zip(results).map(|(output, slot)| Some((&output.name, slot.value()?)));
     match outputs.collect::<Option<Vec<_>>>() {
         Some(outputs) => builder.finish(outputs),
@@ -61,24 +76,21 @@ fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> 
     }
 }
 
-/// An input that is also an initializer is a weight.
 fn declare_inputs<'m, 'g>(
     reader: &mut Reader<'m, 'g>,
     scope: &mut Scope<'_, 'm, 'g>,
     graph: &'m GraphProto,
 ) -> Result<()> {
-    let sparse = graph.sparse_initializer.iter().filter_map(|sparse| sparse.values.as_ref());
-    let stored: FxHashSet<&str> = graph.initializer.iter().chain(sparse).map(|tensor| &tensor.name[..]).collect();
     let mut declared = Vec::new();
-    for input in graph.input.iter().filter(|input| !stored.contains(&input.name[..])) {
+    for input in graph.given_inputs() {
         let name = &input.name[..];
-        let given = reader.options.sizes.shapes.get(&input.name);
         if let Some(what) = unsupported_type(input) {
             reader.refusals.add("input", name, what, refusal::Cure::None);
             scope.define(name, Slot::Refused)?;
             continue;
         }
-        let ty = stated_type(input, given.map(Vec::len)).map_err(|error| error.at(format_args!("input {name:?}")))?;
+        let ty = stated_type(input, reader.options.sizes.rank_of(name))
+            .map_err(|error| error.at(format_args!("input {name:?}")))?;
         let ty = ty.ok_or_else(|| {
             let unranked = error!("the model does not state the shape of input {name:?}").needing(vec![name.into()]);
             unranked
@@ -89,7 +101,7 @@ fn declare_inputs<'m, 'g>(
     }
     reader.bindings = reader.options.sizes.resolve(&declared)?;
     for (name, ty) in declared {
-        let input = reader.builder.input(name, Type::new(ty.dtype, ty.shape.map(|size| reader.bindings.apply(size))));
+        let input = reader.options.sizes.declare(reader.builder, name, ty, &reader.bindings)?;
         scope.define(name, Slot::Value(input))?;
     }
     reader.builder.status()

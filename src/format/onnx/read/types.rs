@@ -15,6 +15,9 @@ use crate::shape::{Dim, MAX_RANK, Shape};
 /// How exporters spell "any size", in either case. Two sizes of such a name need not be equal.
 const PLACEHOLDERS: [&str; 8] = ["", "?", "*", "-1", "none", "null", "unk", "unknown"];
 
+/// Why a value that is no tensor cannot enter or leave a model, or a kept op.
+pub const NO_TENSOR: &str = "sequences, maps and optionals";
+
 /// The types that a graph or a function states. They are indexed only if an unknown op asks.
 #[derive(Default)]
 pub struct StatedTypes<'m> {
@@ -37,7 +40,7 @@ impl<'m> StatedTypes<'m> {
 pub fn unsupported_type(info: &ValueInfoProto) -> Option<&'static str> {
     match &info.r#type.as_ref()?.tensor_type {
         Some(tensor) => tensors::foreign_type(tensor.elem_type.into()),
-        None => Some("sequences, maps and optionals"),
+        None => Some(NO_TENSOR),
     }
 }
 

@@ -1,121 +1,36 @@
-//! The walk over a graph's nodes, into the chosen branch of an `If` and into the bodies of functions.
+//! The walk over a graph's nodes, into subgraphs and into the bodies of functions.
 //!
 //! It recurses only where the file nests, and no deeper than [`MAX_DEPTH`].
 
 use std::path::Path;
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-use smallvec::SmallVec;
+use smallvec::smallvec;
 
+use super::control::{self, ControlRule, Holder};
 use super::functions::{self, Functions};
 use super::opsets::standard_version;
 use super::refusal::{Cure, Refusals, why_not};
+use super::scope::{Frame, Scope};
 use super::types::StatedTypes;
+use super::weights::InnerWeights;
 use super::{order, unknown};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
+use crate::format::flow::{Slot, Slots};
 use crate::format::onnx::is_standard;
 use crate::format::onnx::ops::{self, Attributes, Node};
-use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
+use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 use crate::format::onnx::subgraphs::{nested, reads};
 use crate::format::onnx::tensors::{Store, foreign_type};
-use crate::ir::{Builder, Expr, Values};
+use crate::ir::{Builder, Values};
 use crate::shape::Bindings;
 
-/// How deep functions and branches may nest.
+/// How deep functions and subgraphs may nest.
 const MAX_DEPTH: usize = 48;
 
-/// What a name stands for.
-#[derive(Clone, Copy)]
-pub enum Slot<'g> {
-    Value(Expr<'g>),
-    /// An optional operand that is left out.
-    Absent,
-    /// It comes from something that we cannot lower.
-    Refused,
-}
-
-type Slots<'g> = SmallVec<[Slot<'g>; 4]>;
-
-impl<'g> Slot<'g> {
-    pub fn value(self) -> Option<Expr<'g>> {
-        if let Self::Value(value) = self { Some(value) } else { None }
-    }
-}
-
-/// The names of one graph, and of those around it.
-#[derive(Default)]
-pub struct Scope<'s, 'm, 'g> {
-    names: FxHashMap<&'m str, Slot<'g>>,
-    outer: Option<&'s Scope<'s, 'm, 'g>>,
-}
-
-impl<'m, 'g> Scope<'_, 'm, 'g> {
-    pub fn with_capacity(names: usize) -> Self {
-        Self { names: FxHashMap::with_capacity_and_hasher(names, Default::default()), outer: None }
-    }
-
-    pub fn define(&mut self, name: &'m str, slot: Slot<'g>) -> Result<()> {
-        ensure!(name.is_empty() || self.names.insert(name, slot).is_none(), "{name:?} is defined twice");
-        Ok(())
-    }
-
-    fn find(&self, name: &str) -> Option<Slot<'g>> {
-        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
-        if name.is_empty() { Some(Slot::Absent) } else { scopes.find_map(|scope| scope.names.get(name).copied()) }
-    }
-
-    fn get(&self, name: &str) -> Result<Slot<'g>> {
-        let missing =
-            || error!("nothing defines {name:?}").suggest(name, itertools::sorted(self.names.keys().copied()));
-        self.find(name).ok_or_else(missing)
-    }
-}
-
-/// What the nodes of one graph or function body have in common.
-#[derive(Clone)]
-pub struct Frame<'m> {
-    opsets: &'m [OperatorSetIdProto],
-    /// The opset of the standard domain, or 0.
-    version: i64,
-    /// In a function: the call's attributes, then the defaults.
-    attributes: Attributes<'m>,
-    /// In a function: the names of the calls that lead to it.
-    prefix: String,
-    types: Rc<StatedTypes<'m>>,
-    depth: usize,
-}
-
-impl<'m> Frame<'m> {
-    pub fn main(model: &'m ModelProto) -> Result<Self> {
-        Ok(Self {
-            opsets: &model.opset_import,
-            version: standard_version(&model.opset_import)?,
-            attributes: Attributes::new(),
-            prefix: String::new(),
-            types: Rc::default(),
-            depth: 0,
-        })
-    }
-
-    /// A node's attributes, with those that refer to the call's filled in.
-    fn attributes_of(&self, node: &'m NodeProto) -> Attributes<'m> {
-        let resolved = node.attribute.iter().filter_map(|attribute| match &attribute.ref_attr_name[..] {
-            "" => Some((&attribute.name[..], attribute)),
-            reference => {
-                self.attributes.iter().find(|(name, _)| *name == reference).map(|given| (&attribute.name[..], given.1))
-            }
-        });
-        resolved.collect()
-    }
-
-    fn name_of(&self, node: &NodeProto) -> String {
-        let own =
-            if node.name.is_empty() { node.output.iter().find(|name| !name.is_empty()) } else { Some(&node.name) };
-        [&self.prefix[..], own.map_or("", String::as_str)].concat()
-    }
-}
+/// How many nodes of subgraphs may be read in all. A subgraph may be read several times, and each of its own as often again.
+const MAX_INNER_NODES: usize = 1 << 20;
 
 /// How a node is read.
 enum Meaning<'m> {
@@ -125,17 +40,10 @@ enum Meaning<'m> {
 
 enum OpMeaning {
     Rule(ops::Rule),
-    Branch,
-    /// We have no rule for it, and it passes through.
+    Slots(ops::SlotRule),
+    Control(ControlRule),
+    /// It passes through whole.
     Kept,
-}
-
-/// What an op is translated to.
-enum Outcome<'m, 'g> {
-    Results(Values<'g>),
-    /// The graph that gives its results.
-    Branch(&'m GraphProto),
-    Refused(String, Cure),
 }
 
 pub struct Reader<'m, 'g> {
@@ -144,10 +52,10 @@ pub struct Reader<'m, 'g> {
     /// The sizes that the options fix.
     pub bindings: Bindings,
     pub refusals: Refusals,
-    store: Store<'m>,
+    store: Rc<Store<'m>>,
     functions: Functions<'m>,
-    /// The names of the weights that branches hold.
-    inner_weights: FxHashSet<&'m str>,
+    inner_weights: InnerWeights<'m, 'g>,
+    inner_nodes: usize,
 }
 
 impl<'m, 'g> Reader<'m, 'g> {
@@ -162,9 +70,10 @@ impl<'m, 'g> Reader<'m, 'g> {
             options,
             bindings: Bindings::default(),
             refusals: Refusals::default(),
-            store: Store::new(path),
+            store: Store::new(path).into(),
             functions: Functions::new(model)?,
-            inner_weights: FxHashSet::default(),
+            inner_weights: InnerWeights::new(model),
+            inner_nodes: 0,
         })
     }
 
@@ -175,6 +84,9 @@ impl<'m, 'g> Reader<'m, 'g> {
         mut scope: Scope<'_, 'm, 'g>,
         frame: &Frame<'m>,
     ) -> Result<Slots<'g>> {
+        self.inner_nodes += if frame.depth == 0 { 0 } else { 1 + graph.node.len() };
+        let is_modest = self.inner_nodes <= MAX_INNER_NODES;
+        ensure!(is_modest, "reading its subgraphs takes over the limit of {MAX_INNER_NODES} nodes");
         let dense = graph.initializer.iter().map(|tensor| (tensor, None));
         let sparse = graph.sparse_initializer.iter().filter_map(|sparse| Some((sparse.values.as_ref()?, Some(sparse))));
         for (tensor, sparse) in dense.chain(sparse) {
@@ -184,14 +96,17 @@ impl<'m, 'g> Reader<'m, 'g> {
                 scope.define(name, Slot::Refused)?;
                 continue;
             }
-            let tensor = sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse));
-            let tensor = tensor.map_err(|error| error.at(format_args!("initializer {name:?}")))?;
-            // Two branches may use one name, and a function's body may be read many times. Those are constants.
-            let named = frame.depth == 0 || frame.prefix.is_empty() && self.inner_weights.insert(name);
-            scope.define(
-                name,
-                Slot::Value(if named { self.builder.weight(name, tensor) } else { self.builder.constant(tensor) }),
-            )?;
+            let data = || {
+                let data = sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse));
+                data.map_err(|error| error.at(format_args!("initializer {name:?}")))
+            };
+            let value = match frame.depth {
+                0 => self.builder.weight(name, data()?),
+                // A function's body is read once for each call.
+                _ if !frame.prefix.is_empty() => self.builder.constant(data()?),
+                _ => self.inner_weights.get(self.builder, tensor, data)?,
+            };
+            scope.define(name, Slot::Value(value))?;
         }
         let frame = Frame { types: StatedTypes::new([&graph.value_info, &graph.output]), ..frame.clone() };
         self.body(&graph.node, graph.output.iter().map(|output| &output.name[..]), scope, &frame)
@@ -221,7 +136,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             self.node(node, inputs, &mut scope, frame)?;
         }
         let output = |name: &str| match scope.get(name)? {
-            Slot::Absent if frame.depth == 0 => bail!("it has no name"),
+            _ if frame.depth == 0 && name.is_empty() => bail!("it has no name"),
             slot => Ok(slot),
         };
         outputs.map(|name| output(name).map_err(|error| error.at(format_args!("output {name:?}")))).collect()
@@ -238,7 +153,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         self.builder.begin(frame.name_of(proto), &proto.op_type);
         let defined = self.results(proto, &inputs, scope, frame).and_then(|results| {
             for (position, name) in proto.output.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-                let slot = results.as_ref().map_or(Some(Slot::Refused), |results| results.get(position).copied());
+                let slot = results.as_ref().map_or(Some(Slot::Refused), |results| results.get(position).cloned());
                 scope.define(name, slot.ok_or_else(|| error!("it has no result {position} to name {name:?}"))?)?;
             }
             Ok(())
@@ -256,7 +171,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         frame: &Frame<'m>,
     ) -> Result<Option<Slots<'g>>> {
         let attributes = frame.attributes_of(proto);
-        let is_reachable = !inputs.iter().any(|input| matches!(input, Slot::Refused));
+        let is_reachable = !inputs.iter().any(Slot::is_refused);
         let meaning = match self.meaning(proto, frame) {
             Some(Meaning::Function(function)) => {
                 let inputs = &inputs[..proto.input.len()];
@@ -268,62 +183,68 @@ impl<'m, 'g> Reader<'m, 'g> {
                 return Ok(None);
             }
         };
-        match self.translate(meaning, proto, inputs, attributes, frame)? {
-            Outcome::Results(results) => Ok(Some(results.into_iter().map(Slot::Value).collect())),
-            Outcome::Branch(branch) => {
-                let scope = Scope { names: FxHashMap::default(), outer: Some(scope) };
-                self.graph(branch, scope, &Frame { depth: frame.depth + 1, ..frame.clone() }).map(Some)
+        let has_opset = frame.version > 0 || !is_standard(&proto.domain);
+        ensure!(has_opset, "the model imports no opset for the standard domain");
+        let store = self.store.clone();
+        let operands = inputs.iter().map(Slot::value).collect();
+        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &store, &self.options.keep);
+        let (cause, cure) = match self.translate(meaning, &node, inputs, scope, frame) {
+            Ok(results) => match node.unread() {
+                None => return Ok(Some(results)),
+                Some(what) => (what, Cure::Convert),
+            },
+            Err(error) => {
+                let error = self.builder.needing_inputs(error);
+                if error.needs().is_empty() && !node.is_refused() {
+                    return Err(error);
+                }
+                (error.located_cause(), Cure::fixing(error.needs()))
             }
-            Outcome::Refused(cause, cure) => {
-                self.refusals.add(&proto.op_type, &frame.name_of(proto), &cause, cure);
-                self.list_unknown(proto, frame);
-                Ok(None)
-            }
-        }
+        };
+        self.refusals.add(&proto.op_type, &frame.name_of(proto), &cause, cure);
+        self.list_unknown(proto, frame);
+        Ok(None)
     }
 
     fn translate(
-        &self,
+        &mut self,
         meaning: OpMeaning,
-        proto: &'m NodeProto,
+        node: &Node<'_, 'm, 'g>,
         inputs: &[Slot<'g>],
-        attributes: Attributes<'m>,
+        scope: &Scope<'_, 'm, 'g>,
         frame: &Frame<'m>,
-    ) -> Result<Outcome<'m, 'g>> {
-        let has_opset = frame.version > 0 || !is_standard(&proto.domain);
-        ensure!(has_opset, "the model imports no opset for the standard domain");
-        let operands = inputs.iter().map(|input| input.value()).collect();
-        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &self.store, &self.options.keep);
-        let outcome = match meaning {
-            OpMeaning::Rule(rule) => rule(&node).map(Outcome::Results),
-            OpMeaning::Branch => ops::chosen_branch(&node).map(Outcome::Branch),
-            OpMeaning::Kept => {
-                unknown::keep(&node, frame.opsets, &self.functions, &frame.types, &self.bindings).map(Outcome::Results)
+    ) -> Result<Slots<'g>> {
+        let own = &inputs[..node.proto.input.len()];
+        let sequence = inputs.iter().position(|input| matches!(input, Slot::Sequence(_)));
+        let slots = |results: Values<'g>| results.into_iter().map(Slot::Value).collect();
+        match (meaning, sequence) {
+            (OpMeaning::Slots(rule), _) => Ok(smallvec![rule(node, own)?]),
+            (OpMeaning::Control(rule), _) => {
+                node.inputs();
+                rule(&mut Holder { reader: self, node, inputs: own, scope, frame })
             }
-        };
-        let error = match outcome {
-            Ok(outcome) => return Ok(node.unread().map_or(outcome, |what| Outcome::Refused(what, Cure::Convert))),
-            Err(error) => error,
-        };
-        let cure = match error.needed_symbols() {
-            [] if !node.is_refused() => return Err(error),
-            [] if ops::may_depend_on_data(&proto.op_type) => Cure::Keep,
-            [] => Cure::None,
-            symbols => Cure::Sizes(symbols.into()),
-        };
-        Ok(Outcome::Refused(error.cause().into(), cure))
+            (OpMeaning::Rule(rule), None) => rule(node).map(slots),
+            (OpMeaning::Rule(_), Some(at)) => bail!("input {at} must be a tensor, but it is {}", inputs[at]),
+            (OpMeaning::Kept, None) => {
+                unknown::keep(node, frame.opsets, &self.functions, &frame.types, &self.bindings).map(slots)
+            }
+            (OpMeaning::Kept, Some(_)) => Err(node.refuse("a kept op that reads a sequence")),
+        }
     }
 
     fn meaning(&self, node: &'m NodeProto, frame: &Frame) -> Option<Meaning<'m>> {
-        let is_standard = is_standard(&node.domain);
+        let op = &node.op_type[..];
         let is_kept = self.options.keep.contains(&node.op_type);
-        Some(Meaning::Op(match ops::rule(&node.op_type, frame.version).filter(|_| is_standard) {
-            Some(_) if is_kept && ops::may_depend_on_data(&node.op_type) => OpMeaning::Kept,
-            Some(rule) => OpMeaning::Rule(rule),
-            None if is_kept => OpMeaning::Kept,
-            None if is_standard && node.op_type == "If" => OpMeaning::Branch,
-            None => return self.functions.find(node).map(Meaning::Function),
-        }))
+        let control = || control::RULES.iter().find(|(name, _)| *name == op && !is_kept);
+        let standard = || {
+            (ops::slot_rule(op).map(OpMeaning::Slots))
+                .or_else(|| ops::rule(op, frame.version).map(OpMeaning::Rule))
+                .or_else(|| control().map(|&(_, rule)| OpMeaning::Control(rule)))
+        };
+        match is_standard(&node.domain).then(standard).flatten() {
+            None if !is_kept => self.functions.find(node).map(Meaning::Function),
+            meaning => Some(Meaning::Op(meaning.unwrap_or(OpMeaning::Kept))),
+        }
     }
 
     /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
@@ -350,7 +271,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         }
         let mut scope = Scope::default();
         for (position, name) in function.input.iter().enumerate() {
-            scope.define(name, inputs.get(position).copied().unwrap_or(Slot::Absent))?;
+            scope.define(name, inputs.get(position).cloned().unwrap_or(Slot::Absent))?;
         }
         attributes.extend(function.attribute_proto.iter().map(|default| (&default.name[..], default)));
         let opsets = if function.opset_import.is_empty() { caller.opsets } else { &function.opset_import };
