@@ -97,7 +97,7 @@ impl Program {
                 let title = self.file.as_deref().unwrap_or(path).file_name().unwrap_or_default().to_string_lossy();
                 file::write(path, |out| Ok(write!(out, "{}", picture::html(&title, &self.source, graph))?))
             }
-            "onnx" => format::onnx::write(graph, path),
+            "onnx" => format::onnx::write(graph, &self.target, path),
             "mlir" => file::write(path, |out| format::stablehlo::write(graph, out)),
             _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
         }

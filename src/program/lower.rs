@@ -1,12 +1,14 @@
 //! Lowering to a target: decompose, simplify, fit.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Program;
 use crate::decomp;
 use crate::error::Result;
 use crate::format::onnx::KeptBy;
-use crate::target::Target;
+use crate::ir::Graph;
+use crate::target::{self, Target};
 
 impl Program {
     /// Lowers it to what a target has. Its exports then hold nothing else.
@@ -20,9 +22,24 @@ impl Program {
         let kept = KeptBy::new(target);
         let mut program =
             unfitted.pass("decompose", |graph| decomp::decompose_for(graph, &target.keep, Some(&kept)))?;
+        // Before simplifying, which then sees across the steps.
+        if target::lacks_flow(&program.graph, target) {
+            program = program.pass("unroll", |graph| target::unroll(graph, target))?;
+        }
         if simplify {
             program = program.simplify()?;
         }
+        if target.restricts() {
+            program = program.pass("fit", |graph| target::fit_to(graph, target).map(Cow::into_owned))?;
+        }
         Ok(Self { target: Arc::new(target.clone()), ..program })
+    }
+
+    /// A pass may bring back what the target lacks.
+    pub(super) fn refitted(&self, graph: Graph) -> Result<Graph> {
+        Ok(match target::fit_to(&graph, &self.target)? {
+            Cow::Owned(fitted) => fitted,
+            Cow::Borrowed(_) => graph,
+        })
     }
 }

@@ -41,7 +41,7 @@ pub fn look_up_if_unused(graph: &Graph, ranges: &Ranges, node: &Node, operands: 
 }
 
 /// Whether indices are `select(i < 0, i + size, i)`.
-fn counts_from_end(graph: &Graph, ranges: &Ranges, indices: Value, size: Dim) -> bool {
+pub fn counts_from_end(graph: &Graph, ranges: &Ranges, indices: Value, size: Dim) -> bool {
     let operands = |value: Value, prim| if graph[value].prim() == Some(&prim) { &graph[value].args[..] } else { &[] };
     let &[condition, then, i] = operands(indices, Prim::Select) else { return false };
     let &[compared, zero] = operands(condition, Prim::Compare(Compare::Lt)) else { return false };

@@ -7,9 +7,11 @@ use super::ranges::{AllRanges, indexing};
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
 use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
+use super::{Target, fit_to};
 use crate::error::Result;
 use crate::ir::{Graph, Prim};
 use crate::shape::Dim;
+use crate::tensor::DType;
 
 pub(super) const RULES: &[Rule] = &rules![
     empty::result,
@@ -63,11 +65,26 @@ pub(super) const RULES: &[Rule] = &rules![
 /// `CumProd` needs a later opset than any in which ONNX Runtime has `RandomUniformLike`.
 const BESIDE_FRESH_DRAWS: &[Rule] = &rules![scans::product];
 
+/// Without f64, a long sum is as accurate as the runtime makes it.
+const IN_F64: &[Rule] = &rules![sums::long_reduction, sums::long_scan, sums::long_scatter, sums::dot_with_vector];
+
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
-pub fn fit_to_onnx(graph: &Graph) -> Result<Graph> {
+pub fn fit_to_onnx(graph: &Graph, target: &Target) -> Result<Graph> {
+    if !target.restricts() {
+        return worked_around(graph, target);
+    }
+    // The workarounds serve what the routes build, and may themselves build what the target lacks.
+    let graph = worked_around(&*fit_to(graph, target)?, target)?;
+    Ok(fit_to(&graph, target)?.into_owned())
+}
+
+fn worked_around(graph: &Graph, target: &Target) -> Result<Graph> {
     let graph = &*random::written_out(graph, random::seed_from_runtime)?;
     let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { .. })));
     let mut rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
+    if !target.has_dtype(DType::F64) {
+        rules.retain(|rule| IN_F64.iter().all(|needs_f64| needs_f64.name != rule.name));
+    }
     let ranges = AllRanges::new(graph);
     // A constant in place of an empty result would take the check of its indices with it.
     let checks_indices_alone = |graph: &Graph| {

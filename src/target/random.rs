@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 
+use super::Target;
+use super::replacement::Situation;
 use crate::error::Result;
-use crate::ir::{Builder, Expr, Graph, Loop, Prim};
+use crate::ir::{Builder, Expr, Graph, Loop, Node, Prim, Site};
 use crate::shape::Shape;
 use crate::tensor::{DType, Scalar, Stream};
 use crate::values;
@@ -18,6 +20,25 @@ pub fn written_out<'a>(graph: &'a Graph, run_seed: impl FnOnce(&Builder) -> Expr
     let images = builder
         .replay(graph, &mut |site, _| Ok(site.node.prim().and_then(|prim| Some(values![draw(prim, run_seed)?]))))?;
     builder.finish_like(graph, &images).map(Cow::Owned)
+}
+
+/// For a target that lacks `random`: the graph with the draws that have a seed of their own computed from it.
+pub fn seeded_written_out(graph: &Graph, target: &Target) -> Result<Option<Graph>> {
+    let is_lacking = |graph: &Graph, node: &Node| match node.prim() {
+        Some(prim @ Prim::Random { seed: Some(_), .. }) => {
+            !target.has(&Situation::new(graph, prim, [].into_iter(), node.ty))
+        }
+        _ => false,
+    };
+    if !graph.all_nodes().any(|node| is_lacking(graph, node)) {
+        return Ok(None);
+    }
+    let builder = Builder::continuing(graph);
+    let unused_seed = builder.scalar(DType::U64, 0);
+    let images = builder.replay(graph, &mut |Site { graph, node, .. }, _| {
+        Ok(node.prim().filter(|_| is_lacking(graph, node)).and_then(|prim| Some(values![draw(prim, unused_seed)?])))
+    })?;
+    builder.finish_like(graph, &images).map(Some)
 }
 
 /// 48 bits from the one `random` that is left to the runtime.

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Binary, Graph, Node, Op, Prim, Unary, Value};
+use crate::ir::{Binary, Graph, Node, Op, Prim, Reduce, Scan, Unary, Value};
 use crate::shape::{Dim, Symbol};
 use crate::tensor::DType;
 
@@ -30,15 +30,27 @@ pub struct AllRanges<'a>(FxHashMap<*const Graph, Ranges>, PhantomData<&'a Graph>
 
 impl<'a> AllRanges<'a> {
     pub fn new(graph: &'a Graph) -> Self {
+        Self::with(graph, false)
+    }
+
+    /// Also for the values that are no indices.
+    pub fn of_every_value(graph: &'a Graph) -> Self {
+        Self::with(graph, true)
+    }
+
+    fn with(graph: &'a Graph, every_value: bool) -> Self {
         let regions = graph.all_nodes().flat_map(|node| {
             let steps = if let Op::Loop(repeat) = &node.op { Some(repeat.steps) } else { None };
             let index = steps.map(|steps| Interval {
                 low: Some(Dim::ZERO),
                 high: steps.filter(|&steps| follows_from_shapes(steps)).map(|steps| steps - 1),
             });
-            node.op.regions().iter().map(move |region| (std::ptr::from_ref(region), Ranges::with_index(region, index)))
+            node.op
+                .regions()
+                .iter()
+                .map(move |region| (std::ptr::from_ref(region), Ranges::new(region, index, every_value)))
         });
-        Self(regions.chain([(std::ptr::from_ref(graph), Ranges::new(graph))]).collect(), PhantomData)
+        Self(regions.chain([(std::ptr::from_ref(graph), Ranges::new(graph, None, every_value))]).collect(), PhantomData)
     }
 
     pub fn of(&self, graph: &Graph) -> &Ranges {
@@ -47,13 +59,9 @@ impl<'a> AllRanges<'a> {
 }
 
 impl Ranges {
-    pub fn new(graph: &Graph) -> Self {
-        Self::with_index(graph, None)
-    }
-
     /// `index` is the range of the first node, if the graph is a loop's body.
-    fn with_index(graph: &Graph, mut index: Option<Interval>) -> Self {
-        let mut wanted = vec![false; graph.nodes().len()];
+    fn new(graph: &Graph, mut index: Option<Interval>, every_value: bool) -> Self {
+        let mut wanted = vec![every_value; graph.nodes().len()];
         for (value, node) in graph.iter().rev() {
             if wanted[value.index()] && node.ty.dtype == DType::I64 {
                 node.args.iter().for_each(|arg| wanted[arg.index()] = true);
@@ -109,6 +117,11 @@ impl Ranges {
             Prim::Reverse(_) | Prim::Gather { .. } => Some(operand(0)),
             Prim::Pad { .. } | Prim::Concat { .. } => union(0),
             Prim::Select => union(1),
+            Prim::Unary(Unary::Sign) => Some(Interval::between(-1, 1)),
+            Prim::Reduce { op: Reduce::Sum, ref axes } => {
+                operand(0).times_up_to(graph[node.args[0]].ty.shape.pick(axes).numel())
+            }
+            Prim::Scan { op: Scan::Sum, axis } => operand(0).times_up_to(node.ty.shape[axis]),
             Prim::Unary(Unary::Neg) => operand(0).bounds().map(|(low, high)| Interval::new(-high, -low)),
             Prim::Unary(Unary::Abs) => {
                 operand(0).bounds().map(|(low, high)| Interval::new(Dim::ZERO, high.maximum(-low)))
@@ -138,9 +151,14 @@ fn binary(op: Binary, a: Interval, b: Interval) -> Option<Interval> {
         Binary::Add => Interval::new(a_low + b_low, a_high + b_high),
         Binary::Sub => Interval::new(a_low - b_high, a_high - b_low),
         Binary::Mul if neither_negative() => Interval::new(a_low * b_low, a_high * b_high),
+        Binary::Mul => {
+            let [a, b] = [a_high.maximum(-a_low), b_high.maximum(-b_low)];
+            Interval::new(-(a * b), a * b)
+        }
         Binary::Div if neither_negative() => Interval::new(Dim::ZERO, a_high / b_low.maximum(1)),
         Binary::Rem if neither_negative() && Dim::ONE.surely_at_most(b_low) => Interval::new(Dim::ZERO, b_high - 1),
         Binary::Rem if neither_negative() => Interval::new(Dim::ZERO, a_high),
+        Binary::Div | Binary::Rem => Interval::new(a_low.minimum(-a_high), a_high.maximum(-a_low)),
         _ => return None,
     })
 }
@@ -155,7 +173,8 @@ impl Interval {
         Self { low: bound(low), high: bound(high) }
     }
 
-    fn bounds(self) -> Option<(Dim, Dim)> {
+    /// Both bounds, if it has both.
+    pub fn bounds(self) -> Option<(Dim, Dim)> {
         self.low.zip(self.high)
     }
 
@@ -164,6 +183,11 @@ impl Interval {
             low: self.low.zip(other.low).map(|(a, b)| a.minimum(b)),
             high: self.high.zip(other.high).map(|(a, b)| a.maximum(b)),
         }
+    }
+
+    /// That of a sum of at most this many such elements.
+    fn times_up_to(self, count: Dim) -> Option<Self> {
+        self.bounds().map(|(low, high)| Self::new(low.minimum(0) * count, high.maximum(0) * count))
     }
 
     /// Whether every element is this size.

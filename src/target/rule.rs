@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use crate::ir::{Builder, Expr, Prim, Type, Values};
+use crate::ir::{Binary, Builder, Expr, Prim, Type, Unary, Values};
 use crate::shape::Guard;
 use crate::tensor::DType;
 
@@ -32,6 +32,8 @@ pub struct Operation<'a, 'g> {
     pub args: &'a [Expr<'g>],
     /// The type of its result.
     pub ty: Type,
+    /// The most axes that the target has.
+    pub max_rank: usize,
     /// The sizes for which the replacement holds. The run is refused at any others.
     pub limits: RefCell<Vec<Guard>>,
 }
@@ -40,6 +42,16 @@ impl<'g> Operation<'_, 'g> {
     /// The same primitive on other operands.
     pub fn on(&self, args: &[Expr<'g>]) -> Expr<'g> {
         self.builder.apply(self.prim.clone(), args)
+    }
+
+    /// Its operand, if it is this function.
+    pub fn unary(&self, unary: Unary) -> Option<Expr<'g>> {
+        (*self.prim == Prim::Unary(unary)).then(|| self.args[0])
+    }
+
+    /// Its operands, if it is this function.
+    pub fn binary(&self, binary: Binary) -> Option<(Expr<'g>, Expr<'g>)> {
+        (*self.prim == Prim::Binary(binary)).then(|| (self.args[0], self.args[1]))
     }
 
     /// The dtype that it computes on.

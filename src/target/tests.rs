@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 
 use super::fit::fit;
 use super::guards::inequalities;
-use super::ranges::{Ranges, indexing};
+use super::ranges::{AllRanges, indexing};
 use super::rule::Rule;
 use super::{onnx, xla};
 use crate::check::Reference;
@@ -220,7 +220,7 @@ fn a_scatter_for_xla_gives_the_same_in_reverse_order() {
 
 #[test]
 fn no_later_pass_undoes_a_rule() {
-    let fitted = onnx::fit_to_onnx(&program(DType::F32, "y = rsqrt(a)")).unwrap();
+    let fitted = onnx::fit_to_onnx(&program(DType::F32, "y = rsqrt(a)"), &Default::default()).unwrap();
     let replayed = fitted.rewrite(|_, _| Ok(None)).unwrap().specialize(&Bindings::default()).unwrap();
     assert_eq!(replayed.operations().map(|node| node.op_name()).collect_vec(), ["sqrt", "div"]);
 }
@@ -245,7 +245,7 @@ fn indices_are_proved_only_where_they_are_in_range() {
     let within = |statements: &str| {
         let graph = program(DType::F32, &format!("p = iota(len=n) {statements} y = gather(a, i, axis=0)"));
         let (indices, size) = indexing(&graph, &graph[graph.outputs()[0]]).unwrap();
-        Ranges::new(&graph).of(indices).is_within(size)
+        AllRanges::new(&graph).of(&graph).of(indices).is_within(size)
     };
     let last = "l = dim(value=n - 1) m = broadcast(l, shape=[n])";
     assert!(within("i = argsort(a, axis=1)"));

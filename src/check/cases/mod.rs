@@ -44,7 +44,7 @@ impl Case {
     pub fn save(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder)
             .map_err(|cause| Error::from(cause).context("cannot make the folder").in_file(folder))?;
-        onnx::write(&self.graph, &folder.join("model.onnx"))?;
+        onnx::write(&self.graph, &Default::default(), &folder.join("model.onnx"))?;
         text::write(&self.graph, &folder.join("model.uf"))?;
         tensors::save_tensors(&self.inputs, folder.join("inputs.safetensors"))?;
         tensors::save_tensors(&self.outputs, folder.join("outputs.safetensors"))?;

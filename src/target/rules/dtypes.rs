@@ -92,3 +92,18 @@ pub fn integers_in_i32_or_i64<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     };
     Some(y.cast(op.ty.dtype))
 }
+
+/// For a runtime that only combines bools by logic. f32 is the dtype that every kernel has.
+pub fn bools_as_numbers<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let as_numbers = || op.map_data(|x| x.cast(DType::F32));
+    match op.prim {
+        _ if op.dtype() != DType::Bool => None,
+        Prim::Compare(_) => Some(as_numbers()),
+        // The maximum of nothing is below 0.
+        Prim::Reduce { .. } => Some(as_numbers().gt(0)),
+        Prim::Select | Prim::Pad { .. } | Prim::Gather { .. } | Prim::Scatter { .. } => {
+            Some(as_numbers().cast(DType::Bool))
+        }
+        _ => None,
+    }
+}

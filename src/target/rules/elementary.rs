@@ -8,18 +8,14 @@ use crate::target::rule::Operation;
 /// From this magnitude on, `exp(x) - 1` keeps its digits.
 const FAR_FROM_ZERO: f64 = 0.5;
 
-fn operand<'g>(op: &Operation<'_, 'g>, unary: Unary) -> Option<Expr<'g>> {
-    (*op.prim == Prim::Unary(unary)).then(|| op.args[0])
-}
-
 /// `1 / sqrt(x)`.
 pub fn rsqrt<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
-    operand(op, Unary::Rsqrt).map(|x| 1.0 / x.sqrt())
+    op.unary(Unary::Rsqrt).map(|x| 1.0 / x.sqrt())
 }
 
 /// `tanh(x / 2) (exp(x) + 1)` near 0. Further out, the slope of that product cancels or is `0 * inf`.
 pub fn expm1<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
-    let x = operand(op, Unary::Expm1)?;
+    let x = op.unary(Unary::Expm1)?;
     let far = x.abs().gt(FAR_FROM_ZERO);
     let near = select(far, 0, x);
     Some(select(far, x.exp() - 1, (near * 0.5).tanh() * (x.exp() + 1)))
@@ -27,7 +23,7 @@ pub fn expm1<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
 
 /// `log(u) + lost / u`, where `u` is `1 + x` and `lost` is what rounding it dropped.
 pub fn log1p<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
-    let x = operand(op, Unary::Log1p)?;
+    let x = op.unary(Unary::Log1p)?;
     let u = x + 1;
     let kept = u - 1;
     // Masked, or -1 would give 0 / 0 and an infinity `inf - inf`.

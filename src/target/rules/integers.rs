@@ -8,7 +8,7 @@ use crate::tensor::{DType, Scalar};
 
 /// The operands of this binary primitive on integers.
 fn operands<'g>(op: &Operation<'_, 'g>, binary: Binary) -> Option<(Expr<'g>, Expr<'g>)> {
-    (*op.prim == Prim::Binary(binary) && op.dtype().is_integer()).then(|| (op.args[0], op.args[1]))
+    op.binary(binary).filter(|_| op.dtype().is_integer())
 }
 
 /// `a - (a / b) b`.

@@ -23,7 +23,7 @@ const CONDITIONS_PER_TENSOR: usize = 7;
 const INPUTS_PER_CONDITION: usize = 8;
 
 pub struct Checks<'n> {
-    net: &'n Net,
+    net: &'n Net<'n>,
     sizes: &'n SizeVectors<'n>,
     /// See [`Model::labels`](super::model::Model::labels).
     pub labels: RefCell<FxHashMap<usize, String>>,
@@ -78,7 +78,7 @@ impl<'n> Checks<'n> {
         }
         let mut shape = vec![self.sizes.measured(x)];
         shape.extend(conditions.chunks(CONDITIONS_PER_TENSOR).map(|conditions| self.empty_vector(conditions)));
-        Ok(net.op("Reshape", &[x, net.join(&shape)], &[("allowzero", 1.into())], x.ty))
+        Ok(net.reshape_by(x, net.join(&shape), x.ty))
     }
 
     /// A runtime checks the fixed sizes of an input, but not that sizes of one name agree, nor a formula.
@@ -131,6 +131,6 @@ impl<'n> Checks<'n> {
         let empty = net.op("ConstantOfShape", &[shape], &value, Type::new(DType::I64, unknown.collect::<Shape>()));
         let texts = conditions.iter().map(|condition| &condition.text).unique().join("; ");
         self.labels.borrow_mut().insert(empty.id, format!("require {texts}"));
-        net.op("Reshape", &[empty, zero], &[("allowzero", 1.into())], vector(0))
+        net.reshape_by(empty, if net.opset >= 14 { zero } else { self.sizes.of([-1]) }, vector(0))
     }
 }

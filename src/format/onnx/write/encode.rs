@@ -183,7 +183,11 @@ pub fn header(model: &Model, graph_size: usize) -> Vec<u8> {
     let opsets = [(String::new(), model.opset)].into_iter().chain(custom);
     let model = ModelProto {
         ir_version: match model.opset {
-            ..=22 => 10,
+            ..=11 => 6,
+            12..=14 => 7,
+            15..=18 => 8,
+            19 | 20 => 9,
+            21 | 22 => 10,
             23 => 11,
             24 => 12,
             25..=27 => 13,

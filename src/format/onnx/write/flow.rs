@@ -12,7 +12,7 @@ use crate::tensor::DType;
 
 impl Walk<'_> {
     pub fn branch(&self, choice: &If, args: &[HeldValue], types: &[Type]) -> Result<Vec<Handle>> {
-        let Speller { net, sizes, .. } = self.speller;
+        let Speller { net, sizes } = self.speller;
         let condition = args[0].held;
         let captured = args[1..].iter().map(|arg| arg.held).collect_vec();
         let write = |(branch, (attribute, taken)): (&Graph, (&'static str, bool))| {
@@ -34,15 +34,14 @@ impl Walk<'_> {
 
     /// `x`, unless `fails` is true. A check that is false whatever the data would keep a runtime from loading the model.
     fn failing(&self, x: Handle, fails: Handle) -> Handle {
-        let Speller { net, sizes, .. } = self.speller;
-        let alone =
-            net.op("Unsqueeze", &[x, sizes.of([0])], &[], Type::new(x.ty.dtype, x.ty.shape.splice(0..0, &[Dim::ONE])));
+        let Speller { net, sizes } = self.speller;
+        let alone = sizes.reshape(x, x.ty.shape.splice(0..0, &[Dim::ONE]));
         net.op("Gather", &[alone, net.cast(fails, DType::I64)], &[], x.ty)
     }
 
     /// A condition is given to the `Loop` as its own, and also carried, since it is a result.
     pub fn repeat(&self, repeat: &Loop, args: &[HeldValue], types: &[Type]) -> Result<Vec<Handle>> {
-        let Speller { net, sizes, .. } = self.speller;
+        let Speller { net, sizes } = self.speller;
         let Loop { carried, sliced, ref body, .. } = *repeat;
         let whole = args[..carried + sliced].iter().map(|&arg| self.speller.whole(arg)).collect_vec();
         let steps = repeat.steps.map(|steps| sizes.scalar(steps));
@@ -71,7 +70,7 @@ impl Walk<'_> {
             if !Dim::ONE.surely_at_most(shape[0]) && !shape.without(&[0]).is_static() {
                 let unknown = (0..shape.rank()).map(|axis| Dim::named(format!("stack_{}_{axis}", stack.id)));
                 net.restate(*stack, unknown.collect());
-                *stack = net.op("Reshape", &[*stack, sizes.assembled(shape)], &[("allowzero", 1.into())], stack.ty);
+                *stack = net.reshape_by(*stack, sizes.assembled(shape), stack.ty);
             }
             if repeat.reverse {
                 *stack = self.speller.reversed(*stack, &[0]);

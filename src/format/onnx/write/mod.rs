@@ -3,6 +3,7 @@
 //! The graph is first fitted to [the ONNX target](crate::target::onnx), so this module only spells nodes.
 
 mod checks;
+mod dialect;
 mod encode;
 mod flow;
 mod model;
@@ -17,10 +18,12 @@ use std::path::Path;
 
 use crate::error::Result;
 use crate::ir::Graph;
+use crate::target::Target;
 use crate::target::onnx::fit_to_onnx;
 
 /// Writes the model, whole or not at all. Above 2 GB the weights go to `<path>.data`.
-pub fn write(graph: &Graph, path: &Path) -> Result<()> {
-    let graph = fit_to_onnx(&*super::kept::standardize(graph)?)?;
-    save::save(&translate::translate(&graph)?, path)
+pub fn write(graph: &Graph, target: &Target, path: &Path) -> Result<()> {
+    let target = if target.restricts() { &target.in_onnx_ops() } else { target };
+    let graph = fit_to_onnx(&*super::kept::standardize(graph)?, target)?;
+    save::save(&translate::translate(&graph, target)?, path)
 }

@@ -120,7 +120,7 @@ fn given_node_names(model: &Model) -> FxHashMap<usize, String> {
 }
 
 /// The inputs, the weights, and what the outputs are computed from.
-fn needed(model: &Model) -> Vec<bool> {
+pub fn needed(model: &Model) -> Vec<bool> {
     let stays = |producer: &Producer| matches!(producer, Producer::Input(_) | Producer::Initializer(Some(_), _));
     let mut needed: Vec<bool> = model.tensors.keys().map(stays).collect();
     model.outputs.iter().for_each(|output| needed[output.id] = true);

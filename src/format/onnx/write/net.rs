@@ -4,19 +4,21 @@ use std::cell::{Cell, RefCell};
 
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::error::Result;
 use crate::format::onnx::proto::code_of;
 use crate::ir::{Binary, Origin, Type};
 use crate::shape::{Dim, Shape};
+use crate::target::Target;
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// In topological order. Each entry is one tensor, and its position is its id.
 pub type Entries = IndexMap<Producer, Description, FxBuildHasher>;
 
-#[derive(Default)]
-pub struct Net {
+pub struct Net<'t> {
+    pub target: &'t Target,
+    pub opset: i64,
     tensors: RefCell<Entries>,
     origin: Cell<Origin>,
     /// The subgraphs that are being written, from the outermost.
@@ -93,7 +95,18 @@ pub struct Handle {
     pub ty: Type,
 }
 
-impl Net {
+impl<'t> Net<'t> {
+    pub fn new(target: &'t Target, opset: i64) -> Self {
+        Self {
+            target,
+            opset,
+            tensors: <_>::default(),
+            origin: <_>::default(),
+            open: <_>::default(),
+            scopes: <_>::default(),
+        }
+    }
+
     /// Says which source node the tensors from now on belong to.
     pub fn set_origin(&self, origin: Origin) {
         self.origin.set(origin);
@@ -126,6 +139,38 @@ impl Net {
             }
         }
         self.add(producer, ty)
+    }
+
+    /// An op that is merged with none of an outer graph.
+    pub fn unshared(
+        &self,
+        op: &'static str,
+        inputs: &[Handle],
+        attributes: &[(&'static str, Attribute)],
+        ty: Type,
+    ) -> Handle {
+        let inputs = inputs.iter().map(|input| input.id).collect();
+        self.add(Producer::Op { scope: self.scope(), op, inputs, attributes: attributes.to_vec() }, ty)
+    }
+
+    /// Whether a tensor is an input or an initializer.
+    pub fn is_given(&self, x: Handle) -> bool {
+        matches!(self.tensors.borrow().get_index(x.id), Some((Producer::Input(_) | Producer::Initializer(..), _)))
+    }
+
+    /// Indices in i32, for a target without i64. They were made of such, or are a constant.
+    pub fn narrow_indices(&self, indices: Handle) -> Handle {
+        if self.target.has_dtype(DType::I64) {
+            return indices;
+        }
+        let tensors = self.tensors.borrow();
+        let (source, constant) = match tensors.get_index(indices.id).expect("an id is a position").0 {
+            Producer::Op { op: "Cast", inputs, .. } => (Handle { id: inputs[0], ty: tensors[inputs[0]].ty }, None),
+            Producer::Initializer(_, tensor) => (indices, Some(tensor.cast(DType::I32))),
+            _ => (indices, None),
+        };
+        drop(tensors);
+        constant.map_or_else(|| self.cast(source, DType::I32), |tensor| self.constant(tensor))
     }
 
     /// Changes the shape that the file states for a tensor.
@@ -162,10 +207,7 @@ impl Net {
                 description.scope == scope && matches!(producer, Producer::Op { .. } | Producer::Result { .. })
             };
             while !(is_own(output.id) && outputs.insert(output.id)) {
-                output = self.add(
-                    Producer::Op { scope, op: "Identity", inputs: smallvec![output.id], attributes: Vec::new() },
-                    output.ty,
-                );
+                output = self.copy(output);
             }
         }
         self.open.borrow_mut().pop();

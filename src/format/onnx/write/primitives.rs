@@ -35,31 +35,34 @@ pub struct HeldValue {
 
 #[derive(Clone, Copy)]
 pub struct Speller<'n> {
-    pub net: &'n Net,
+    pub net: &'n Net<'n>,
     pub sizes: &'n SizeVectors<'n>,
-    pub opset: i64,
 }
 
 impl Speller<'_> {
     pub fn primitive(&self, prim: &Prim, args: &[HeldValue], ty: Type) -> Handle {
-        let Self { net, sizes, .. } = *self;
+        let Self { net, sizes } = *self;
         let whole = |position: usize| self.whole(args[position]);
         let elementwise = |op, args: &[HeldValue], attributes: &[_]| {
             let inputs: SmallVec<[Handle; 3]> = args.iter().map(|arg| arg.held).collect();
             net.op(op, &inputs, attributes, Type::new(ty.dtype, joint_shape(&inputs, ty.shape)))
         };
-        let dropping_axes = |op, axes: &[usize]| net.op(op, &[whole(0), sizes.of(axes)], &[("keepdims", 0.into())], ty);
+        let dropping_axes = |op, axes| net.with_axes(op, if op == "ReduceSum" { 13 } else { 18 }, whole(0), axes, ty);
+        let ordered = |op, mirrored| {
+            if net.has(op) { elementwise(op, args, &[]) } else { elementwise(mirrored, &[args[1], args[0]], &[]) }
+        };
+        let indices = || self.whole(HeldValue { held: net.narrow_indices(args[1].held), ..args[1] });
         match *prim {
             Prim::Const(ref tensor) => net.constant(tensor.clone()),
             Prim::Iota(length) => net.op("Range", &[Dim::ZERO, length, Dim::ONE].map(|n| sizes.scalar(n)), &[], ty),
             Prim::Dim { values, shape } if shape.is_empty() => sizes.scalar(values[0]),
-            Prim::Dim { values, shape } => self.reshape(sizes.of(values), shape),
+            Prim::Dim { values, shape } => self.sizes.reshape(sizes.of(values), shape),
             Prim::Random { .. } => self.random(ty),
 
             Prim::Unary(op) => elementwise(unary_op(op, ty.dtype), args, &[]),
             Prim::Cast(to) => elementwise("Cast", args, &[("to", to.into())]),
             Prim::Bitcast(to) => elementwise("BitCast", args, &[("to", to.into())]),
-            Prim::Binary(Binary::Div) if args[0].splat == Some(Scalar::Float(1.0)) => {
+            Prim::Binary(Binary::Div) if args[0].splat == Some(Scalar::Float(1.0)) && net.has("Reciprocal") => {
                 elementwise("Reciprocal", &args[1..], &[])
             }
             Prim::Binary(op @ Binary::Atan2) => elementwise(binary_op(op), &args[..1], &[]),
@@ -67,8 +70,8 @@ impl Speller<'_> {
             Prim::Binary(op) => elementwise(binary_op(op), args, &[]),
             Prim::Compare(Compare::Eq) => elementwise("Equal", args, &[]),
             Prim::Compare(Compare::Ne) => elementwise("IsNaN", &args[..1], &[]),
-            Prim::Compare(Compare::Lt) => elementwise("Less", args, &[]),
-            Prim::Compare(Compare::Le) => elementwise("LessOrEqual", args, &[]),
+            Prim::Compare(Compare::Lt) => ordered("Less", "Greater"),
+            Prim::Compare(Compare::Le) => ordered("LessOrEqual", "GreaterOrEqual"),
             Prim::Bitwise(op) => {
                 let (name, direction) = bitwise_op(op, ty.dtype);
                 elementwise(name, args, direction.map(|to| ("direction", Attribute::Text(to))).as_slice())
@@ -76,7 +79,7 @@ impl Speller<'_> {
             Prim::Select => elementwise("Where", args, &[]),
 
             Prim::Broadcast { ref axes, .. } => self.aligned(args[0].held, axes, ty.shape.rank()),
-            Prim::Reshape(to) => self.reshape(whole(0), to),
+            Prim::Reshape(to) => self.sizes.reshape(whole(0), to),
             Prim::Transpose(ref order) => net.op("Transpose", &[whole(0)], &[("perm", order[..].into())], ty),
             Prim::Slice { starts, ref steps, .. } => self.slice(whole(0), starts, steps, ty),
             Prim::Pad { low, high } => net.op("Pad", &[whole(0), sizes.of(high.splice(0..0, &low)), whole(1)], &[], ty),
@@ -84,20 +87,21 @@ impl Speller<'_> {
                 net.op("Concat", &(0..args.len()).map(whole).collect_vec(), &[("axis", axis.into())], ty)
             }
             Prim::Reverse(ref axes) => self.reversed(whole(0), axes),
-            Prim::Gather { axis, batch: 0 } => net.op("Gather", &[whole(0), whole(1)], &[("axis", axis.into())], ty),
+            Prim::Gather { axis, batch: 0 } => net.op("Gather", &[whole(0), indices()], &[("axis", axis.into())], ty),
             Prim::Gather { axis, batch } => {
-                let indices = self.index_of_each_element(args[0].shape, whole(1), axis, batch);
+                let indices = self.index_of_each_element(args[0].shape, indices(), axis, batch);
                 let merged = Type { dtype: ty.dtype, ..indices.ty };
-                self.reshape(net.op("GatherElements", &[whole(0), indices], &[("axis", axis.into())], merged), ty.shape)
+                self.sizes
+                    .reshape(net.op("GatherElements", &[whole(0), indices], &[("axis", axis.into())], merged), ty.shape)
             }
             // Never `ScatterND`: ONNX Runtime's loses updates where indices repeat.
             Prim::Scatter { axis, batch, combine } => {
-                let indices = self.index_of_each_element(args[0].shape, whole(1), axis, batch);
+                let indices = self.index_of_each_element(args[0].shape, indices(), axis, batch);
                 let attributes = [("axis", axis.into()), ("reduction", Attribute::Text(reduction(combine)))];
                 net.op(
                     "ScatterElements",
-                    &[whole(0), indices, self.reshape(whole(2), indices.ty.shape)],
-                    &attributes,
+                    &[whole(0), indices, self.sizes.reshape(whole(2), indices.ty.shape)],
+                    &attributes[..if net.opset < 16 { 1 } else { 2 }],
                     ty,
                 )
             }
@@ -131,14 +135,14 @@ impl Speller<'_> {
         }
         // ONNX Runtime's optimiser drops an `Expand` from a size of 1 to one of 0.
         if shape.contains(&Dim::ZERO) {
-            let flat = self.reshape(held, [held.ty.shape.numel()].into());
+            if let Some(sizes) = shape.known().filter(|_| self.net.target.restricts()) {
+                return self.net.constant(Tensor::from_scalars(held.ty.dtype, &sizes, [0; 0]));
+            }
+            let flat = self.sizes.reshape(held, [held.ty.shape.numel()].into());
             let none = self.slice(flat, [0].into(), &[1], Type::new(held.ty.dtype, [0]));
-            return self.reshape(none, shape);
+            return self.sizes.reshape(none, shape);
         }
-        // No node of the graph stands for this `Expand`, so no rule can see that ONNX Runtime has none for bf16.
-        let dtype = held.ty.dtype;
-        let x = if dtype == DType::BF16 { self.net.cast(held, DType::F32) } else { held };
-        self.net.cast(self.net.op("Expand", &[x, self.sizes.of(shape)], &[], Type { shape, ..x.ty }), dtype)
+        self.sizes.expand(held, shape)
     }
 
     pub fn reversed(&self, x: Handle, axes: &[usize]) -> Handle {
@@ -150,22 +154,7 @@ impl Speller<'_> {
     fn aligned(&self, x: Handle, axes: &[usize], rank: usize) -> Handle {
         let axes = &axes[axes.len() - x.ty.shape.rank()..];
         let size = |axis| axes.iter().position(|&placed| placed == axis).map_or(Dim::ONE, |at| x.ty.shape[at]);
-        self.reshape(x, (axes.first().copied().unwrap_or(rank)..rank).map(size).collect())
-    }
-
-    /// Builds no dynamic shape where only axes of size 1 differ.
-    fn reshape(&self, x: Handle, shape: Shape) -> Handle {
-        let with = |op, operand, attributes: &[_]| self.net.op(op, &[x, operand], attributes, Type { shape, ..x.ty });
-        if shape == x.ty.shape {
-            x
-        } else if let Some(axes) = added_units(x.ty.shape, shape) {
-            with("Unsqueeze", self.sizes.of(&axes[..]), &[])
-        } else if let Some(axes) = added_units(shape, x.ty.shape) {
-            with("Squeeze", self.sizes.of(&axes[..]), &[])
-        } else {
-            // Without `allowzero`, a size of 0 would mean "as before".
-            with("Reshape", self.sizes.of(shape), &[("allowzero", 1.into())])
-        }
+        self.sizes.reshape(x, (axes.first().copied().unwrap_or(rank)..rank).map(size).collect())
     }
 
     /// Names only the axes that change, so that the other sizes need not be built.
@@ -183,7 +172,7 @@ impl Speller<'_> {
     fn index_of_each_element(&self, x: Shape, indices: Handle, axis: usize, batch: usize) -> Handle {
         let shape = x.with(axis, Shape::from(&indices.ty.shape[batch..]).numel());
         let aligned = (0..shape.rank()).map(|at| if at < batch || at == axis { shape[at] } else { Dim::ONE });
-        self.whole(HeldValue { held: self.reshape(indices, aligned.collect()), shape, splat: None })
+        self.whole(HeldValue { held: self.sizes.reshape(indices, aligned.collect()), shape, splat: None })
     }
 
     fn conv(&self, conv: &Conv, operand: Handle, filter: Handle, ty: Type) -> Handle {
@@ -207,7 +196,7 @@ impl Speller<'_> {
     fn random(&self, ty: Type) -> Handle {
         let net = self.net;
         let zeros = |shape| self.whole(HeldValue { held: net.scalar(ty.dtype, 0), shape, splat: None });
-        if self.opset == BASE_OPSET {
+        if net.opset <= BASE_OPSET && net.has("RandomUniformLike") {
             return net.alike("RandomUniformLike", &[zeros(ty.shape)]);
         }
         let digits = Stream::precision(ty.dtype) as usize;
@@ -217,7 +206,7 @@ impl Speller<'_> {
         // As integers, so that they do not read back as a weight.
         let places = net.constant(Tensor::new(&[digits], (1..=digits).map(|digit| 1i64 << digit).collect()));
         let fractions = net.alike("Div", &[net.cast(mask, ty.dtype), net.cast(places, ty.dtype)]);
-        net.op("ReduceSum", &[fractions, self.sizes.of([-1])], &[("keepdims", 0.into())], ty)
+        net.with_axes("ReduceSum", 13, fractions, &[ty.shape.rank()], ty)
     }
 }
 
@@ -279,11 +268,4 @@ fn joint_shape(operands: &[Handle], full: Shape) -> Shape {
         sizes.reduce(|a, b| if a == full || b == full { full } else { a.broadcast(b) })
     };
     (0..full.rank()).rev().filter_map(size).collect()
-}
-
-/// The axes of size 1 that turn one shape into the other, if that is all that differs.
-fn added_units(from: Shape, to: Shape) -> Option<Axes> {
-    let mut rest = from.iter().peekable();
-    let added: Axes = (0..to.rank()).filter(|&axis| rest.next_if_eq(&&to[axis]).is_none()).collect();
-    (rest.next().is_none() && added.iter().all(|&axis| to[axis] == 1)).then_some(added)
 }

@@ -77,7 +77,7 @@ mod tests {
         let graph = builder.finish([("y", y)]).unwrap();
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("large.onnx");
-        save_within(&translate(&graph).unwrap(), &path, 2000).unwrap();
+        save_within(&translate(&graph, &Default::default()).unwrap(), &path, 2000).unwrap();
 
         let size = |name| folder.path().join(name).metadata().unwrap().len();
         assert!(size("large.onnx") < 500 && size("large.onnx.data") == 4096 + 1200);

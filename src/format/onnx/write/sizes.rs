@@ -13,7 +13,7 @@ use crate::target::sizes::{SizeArithmetic, compute};
 use crate::tensor::{DType, Tensor};
 
 pub struct SizeVectors<'n> {
-    net: &'n Net,
+    pub net: &'n Net<'n>,
     graph: &'n Graph,
     built: RefCell<IndexMap<Shape, Handle, FxBuildHasher>>,
 }
@@ -57,7 +57,7 @@ impl<'n> SizeVectors<'n> {
 
     /// Makes a 0-D i64 the value of a symbol.
     pub fn define(&self, symbol: &Symbol, number: Handle) {
-        let defined = self.net.op("Unsqueeze", &[number, self.of([0])], &[], vector(1));
+        let defined = self.reshape(number, [1].into());
         self.built.borrow_mut().insert([symbol].into(), defined);
     }
 
@@ -78,6 +78,9 @@ impl<'n> SizeVectors<'n> {
     pub fn measured_axis(&self, x: Handle, axis: usize) -> Handle {
         match x.ty.shape.rank() {
             1 => self.measured(x),
+            _ if self.net.opset < 15 => {
+                self.net.op("Slice", &[self.measured(x), self.of([axis]), self.of([axis + 1])], &[], vector(1))
+            }
             _ => self.net.op("Shape", &[x], &[("start", axis.into()), ("end", (axis + 1).into())], vector(1)),
         }
     }
@@ -108,7 +111,7 @@ impl<'n> SizeVectors<'n> {
     pub fn scalar(&self, size: Dim) -> Handle {
         match size.known() {
             Some(known) => self.net.scalar(DType::I64, known),
-            None => self.net.op("Squeeze", &[self.of([size])], &[], Type::new(DType::I64, Shape::scalar())),
+            None => self.reshape(self.of([size]), Shape::scalar()),
         }
     }
 }

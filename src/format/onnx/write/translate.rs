@@ -8,20 +8,24 @@ use smallvec::SmallVec;
 
 use super::checks::Checks;
 use super::model::{Kept, Model};
+use super::names::needed;
 use super::net::{Handle, Net, Producer};
 use super::primitives::{BASE_OPSET, HeldValue, Speller, opset_of};
 use super::sizes::SizeVectors;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::format::onnx::foreign::Foreign;
 use crate::format::onnx::is_standard;
+use crate::format::onnx::versions::{is_needless, oldest_opset};
 use crate::ir::{Call, Graph, Op, Type, Value};
 use crate::shape::{Shape, Symbol};
+use crate::target::Target;
 
-pub fn translate(graph: &Graph) -> Result<Model<'_>> {
-    let opset = opset(graph, &kept_ops(graph)?);
-    let net = Net::default();
+pub fn translate<'a>(graph: &'a Graph, target: &Target) -> Result<Model<'a>> {
+    let kept = kept_ops(graph)?;
+    let opset = target.opset.unwrap_or_else(|| opset(graph, &kept));
+    let net = Net::new(target, opset);
     let sizes = SizeVectors::new(&net, graph);
-    let speller = Speller { net: &net, sizes: &sizes, opset };
+    let speller = Speller { net: &net, sizes: &sizes };
     let walk = Walk { speller, checks: Checks::new(&net, &sizes), kept: RefCell::default() };
 
     // All inputs come first, since any node may need their sizes.
@@ -40,9 +44,40 @@ pub fn translate(graph: &Graph) -> Result<Model<'_>> {
         }
         *first = walk.checks.attach_at_end(*first, graph, false)?;
     }
+    if !net.has("Identity") {
+        give_each_its_own_node(&net, graph, &mut outputs);
+    }
     let kept = walk.kept.take();
     let labels = walk.checks.labels.take();
-    Ok(Model { graph, tensors: net.finish(), outputs, kept, labels, opset })
+    let model = Model { graph, tensors: net.finish(), outputs, kept, labels, opset };
+    check_ops(&model, target).map(|()| model)
+}
+
+/// Otherwise an `Identity` would give an output its name.
+fn give_each_its_own_node(net: &Net, graph: &Graph, outputs: &mut [Handle]) {
+    let mut taken = FxHashSet::default();
+    for (output, name) in outputs.iter_mut().zip(graph.outputs().keys()) {
+        while !graph.inputs().contains_key(name) && (net.is_given(*output) || !taken.insert(output.id)) {
+            *output = net.copy(*output);
+        }
+    }
+}
+
+/// No node of the graph stands for the ops that compute and check sizes, so no route replaces them.
+fn check_ops(model: &Model, target: &Target) -> Result<()> {
+    if target.ops.is_none() {
+        return Ok(());
+    }
+    let written = model.tensors.keys().zip(needed(model)).filter_map(|(producer, is_needed)| match *producer {
+        Producer::Op { op, .. } if is_needed => Some(op),
+        _ => None,
+    });
+    let lacking = written.filter(|op| !target.lists(op)).unique().map(|op| format!("{op:?}")).join(", ");
+    if lacking.is_empty() {
+        return Ok(());
+    }
+    Err(error!("the target lacks {lacking}, with which ONNX computes and checks sizes")
+        .help("add them to its ops, or fix the dynamic sizes"))
 }
 
 pub struct Walk<'n> {
@@ -54,7 +89,7 @@ pub struct Walk<'n> {
 impl Walk<'_> {
     /// Writes the nodes of a graph or a region on these inputs, and gives its outputs.
     pub fn nodes(&self, graph: &Graph, inputs: &[Handle]) -> Result<Vec<Handle>> {
-        let speller @ Speller { net, sizes, .. } = self.speller;
+        let speller @ Speller { net, sizes } = self.speller;
         let mut held: Vec<Handle> = Vec::with_capacity(graph.nodes().len());
         let operand = |held: &[Handle], value: Value| HeldValue {
             held: held[value.index()],
@@ -91,8 +126,19 @@ impl Walk<'_> {
     }
 
     fn call(&self, call: &Call, args: &[HeldValue], types: &[Type]) -> Result<Vec<Handle>> {
-        let Speller { net, sizes, .. } = self.speller;
-        let kept = decoded(call, args.len())?;
+        let Speller { net, sizes } = self.speller;
+        let mut kept = decoded(call, args.len())?;
+        if is_standard(&kept.node.domain) && net.opset < kept.opset {
+            let oldest =
+                oldest_opset(&kept.node, kept.opset, args.first().map(|x| Type { shape: x.shape, ..x.held.ty }));
+            ensure!(
+                oldest <= net.opset,
+                "a kept {} needs opset {oldest}, and the target has {}",
+                kept.node.op_type,
+                net.opset
+            );
+            kept.node.attribute.retain(|attribute| !is_needless(attribute));
+        }
         let inputs = call.spread(args.iter().map(|&arg| self.speller.whole(arg).id));
         let node = net.add(Producer::Kept { index: self.kept.borrow().len(), inputs }, types[0]).id;
         let positions = kept.node.output.iter().positions(|name| !name.is_empty());
