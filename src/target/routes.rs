@@ -41,7 +41,7 @@ pub const ROUTES: &[Rule] = &rules![
     logic::equal_by_less,
     logic::select_of_integers,
     logic::select_by_gather,
-    integers::not_equal,
+    logic::unequal,
     integers::select_by_logic,
     arithmetic::neg_by_mul,
     arithmetic::neg_by_sub,

@@ -5,6 +5,8 @@ use itertools::{Itertools, iproduct};
 use super::fit::fit;
 use super::guards::inequalities;
 use super::ranges::{AllRanges, indexing};
+use super::replacement::Situation;
+use super::routes::{FEWER_AXES, ROUTES};
 use super::rule::Rule;
 use super::{onnx, xla};
 use crate::check::Reference;
@@ -90,6 +92,107 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("contraction::filter_as_convolution", SINGLE, "y = conv(x, x, role=filter, size=[3], strides=[2], pads=[1], groups=2)"),
     ("contraction::explicit_padding", SINGLE, "y = conv(x, w, size=[4], strides=[2], pads=[-1], groups=2)"),
     ("contraction::explicit_padding", SINGLE, "y = conv(x, w, role=input, size=[9], dilations=[2], pads=[2], groups=2)"),
+];
+
+const REALS: &[DType] = &[DType::F32, DType::F64];
+const NUMBERS: &[DType] = &[DType::F32, DType::I8, DType::U8, DType::I64];
+const BOOLS: &[DType] = &[DType::Bool];
+
+/// A value of five axes, `v`, from `x`.
+macro_rules! five_axes {
+    ($statements:literal) => {
+        concat!("p = broadcast(x, shape=[2, 4, 3, n], axes=[0, 1, 3]) q = scan(p, op=sum, axis=2) v = reshape(q, shape=[2, 2, 2, 3, n]) ", $statements)
+    };
+}
+
+/// The same for the rules that are only routes.
+#[rustfmt::skip]
+const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
+    ("dtypes::bools_as_numbers", BOOLS, "p = select(t, a, b) q = compare(p, a, op=eq) y = reduce(q, op=min, axes=[1])"),
+    ("dtypes::bools_as_numbers", BOOLS, "e = slice(a, starts=[0, 0], shape=[n, 0]) y = reduce(e, op=max, axes=[1])"),
+    ("logic::not_by_comparing", BOOLS, "y = not(a)"),
+    ("logic::not_by_xor", BOOLS, "y = not(a)"),
+    ("logic::by_numbers", BOOLS, "p = bitwise(a, b, op=and) q = bitwise(t, b, op=or) y = bitwise(p, q, op=xor)"),
+    ("logic::by_de_morgan", BOOLS, "p = bitwise(a, b, op=and) q = bitwise(t, b, op=or) y = bitwise(p, q, op=xor)"),
+    ("logic::cast_by_select", BOOLS, "y = cast(a, to=f32)"),
+    ("logic::cast_by_comparing", NUMBERS, "y = cast(a, to=bool)"),
+    ("logic::unequal", NUMBERS, "y = compare(a, b, op=ne)"),
+    ("logic::at_most", NUMBERS, "y = compare(a, b, op=le)"),
+    ("logic::less", NUMBERS, "y = compare(a, b, op=lt)"),
+    ("logic::equal_by_at_most", NUMBERS, "y = compare(a, b, op=eq)"),
+    ("logic::equal_by_less", NUMBERS, "y = compare(a, b, op=eq)"),
+    ("logic::equal_by_less", NUMBERS, "y = compare(a, a, op=eq)"),
+    ("logic::select_of_integers", INTEGERS, "c = compare(t, 1, op=lt) y = select(c, a, b)"),
+    ("logic::select_by_gather", NUMBERS, "c = compare(t, 1, op=lt) y = select(c, a, b)"),
+    ("arithmetic::neg_by_mul", NUMBERS, "y = neg(a)"),
+    ("arithmetic::neg_by_sub", NUMBERS, "y = neg(a)"),
+    ("arithmetic::by_negating", NUMBERS, "y = sub(a, b)"),
+    ("arithmetic::by_negating", NUMBERS, "y = add(a, b)"),
+    ("arithmetic::div_by_reciprocal", REALS, "y = div(a, b)"),
+    ("arithmetic::abs_by_select", NUMBERS, "y = abs(a)"),
+    ("arithmetic::abs_by_max", NUMBERS, "y = abs(a)"),
+    ("arithmetic::sign", NUMBERS, "y = sign(a)"),
+    ("arithmetic::extreme_by_select", NUMBERS, "y = max(a, b)"),
+    ("arithmetic::extreme_by_select", NUMBERS, "y = min(1, b)"),
+    ("arithmetic::extreme_by_opposite", NUMBERS, "p = max(a, b) y = min(p, t)"),
+    ("arithmetic::floor_by_round", REALS, "p = mul(a, b) y = floor(p)"),
+    ("arithmetic::floor_by_cast", REALS, "p = div(a, b) y = floor(p)"),
+    ("arithmetic::round", REALS, "p = add(a, b) y = round(p)"),
+    ("arithmetic::remainder", REALS, "y = rem(a, b)"),
+    ("arithmetic::whole_power", REALS, "p = pow(a, 3.0) q = pow(b, -2.0) r = pow(a, 0.0) y = concat(p, q, r, axis=0)"),
+    ("arithmetic::power", REALS, "y = pow(a, b)"),
+    ("arithmetic::sqrt_by_rsqrt", REALS, "y = sqrt(a)"),
+    ("arithmetic::sqrt_by_power", REALS, "y = sqrt(a)"),
+    ("bits::not", INTEGERS, "y = not(a)"),
+    ("bits::low_bits", INTEGERS, "p = bitwise(a, 127, op=and) q = bitwise(12, a, op=and) y = concat(p, q, axis=0)"),
+    ("bits::bit_by_bit", INTEGERS, "p = bitwise(a, b, op=and) q = bitwise(a, b, op=or) r = bitwise(a, b, op=xor) y = concat(p, q, r, axis=0)"),
+    ("bits::shift", INTEGERS, "p = bitwise(a, b, op=shl) q = bitwise(a, b, op=shr) r = bitwise(a, 7, op=shr) y = concat(p, q, r, axis=0)"),
+    ("series::exp", REALS, "p = mul(a, b) y = exp(p)"),
+    ("series::expm1", REALS, "p = mul(a, b) y = expm1(p)"),
+    ("series::log", REALS, "p = div(a, b) y = log(p)"),
+    ("series::tanh", REALS, "p = mul(a, b) y = tanh(p)"),
+    ("series::erf", REALS, "p = add(a, b) q = mul(p, 2.6) r = concat(p, q, axis=0) y = erf(r)"),
+    ("series::sin_and_cos", REALS, "p = mul(a, b) q = sin(p) r = cos(p) y = concat(q, r, axis=0)"),
+    ("series::atan", REALS, "p = div(a, b) y = atan2(p, 1.0)"),
+    ("movement::iota_as_constant", SINGLE, "y = iota(len=40)"),
+    ("movement::iota_by_scan", SINGLE, "i = iota(len=n) y = gather(a, i, axis=0)"),
+    ("movement::pad_by_concat", NUMBERS, "y = pad(a, 3, low=[1, 0], high=[2, 3])"),
+    ("movement::concat_by_pad", NUMBERS, "y = concat(a, b, t, axis=1)"),
+    ("movement::by_gather", SINGLE, "p = slice(x, starts=[1, 1, 2], shape=[1, 2, 3], steps=[1, 2, 3]) q = reverse(p, axes=[1, 2]) y = broadcast(q, shape=[4, 2, 5, 3], axes=[0, 1, 3])"),
+    ("movement::reverse_by_slices", SINGLE, "y = reverse(x, axes=[0, 1])"),
+    ("movement::broadcast_by_concat", SINGLE, "y = broadcast(w, shape=[4, 5, 2, 3], axes=[0, 2, 3])"),
+    ("movement::transpose_by_gather", SINGLE, "y = transpose(x, axes=[2, 0, 1])"),
+    ("indexing::gather_without_batch", SINGLE, "p = broadcast(b, shape=[n, 2, n], axes=[0, 2]) q = scan(p, op=sum, axis=1) y = gather(q, at, axis=2, batch=1)"),
+    ("indexing::gather_by_comparing", NUMBERS, "y = gather(b, at, axis=1, batch=1)"),
+    ("indexing::gather_by_comparing", NUMBERS, "y = gather(x, at, axis=2)"),
+    ("indexing::gather_by_dot", NUMBERS, "y = gather(b, at, axis=1, batch=1)"),
+    ("indexing::gather_by_dot", NUMBERS, "y = gather(a, at, axis=0)"),
+    ("indexing::scatter_by_comparing", NUMBERS, "p = scatter(t, at, b, axis=1, batch=1, op=sum) q = scatter(t, at, b, axis=1, batch=1, op=max) y = concat(p, q, axis=0)"),
+    ("indexing::scatter_by_dot", NUMBERS, "y = scatter(t, at, b, axis=1, batch=1, op=sum)"),
+    ("indexing::scatter_by_dot", NUMBERS, "g = gather(x, at, axis=2) y = scatter(x, at, g, axis=2, op=sum)"),
+    ("indexing::scatter_by_gather", NUMBERS, "y = scatter(t, at, b, axis=1, batch=1)"),
+    ("reductions::by_opposite", NUMBERS, "p = max(a, t) q = reduce(p, op=min, axes=[1]) r = reduce(p, op=max, axes=[1]) y = concat(q, r, axis=0)"),
+    ("reductions::by_halving", NUMBERS, "p = reduce(x, op=sum, axes=[0, 2]) q = reduce(a, op=max, axes=[1]) y = concat(p, q, axis=0)"),
+    ("reductions::by_scan", NUMBERS, "y = reduce(t, op=prod, axes=[0])"),
+    ("reductions::sum_by_dot", NUMBERS, "y = reduce(a, op=sum, axes=[1])"),
+    ("reductions::sum_by_mean", REALS, "y = reduce(a, op=sum, axes=[1])"),
+    ("reductions::argsort", NUMBERS, "p = mul(a, t) y = argsort(p, axis=0)"),
+    ("products::dot_by_sum", NUMBERS, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
+    ("products::dot_by_conv", SINGLE, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
+    ("products::conv_by_dot", SINGLE, "y = conv(x, w, size=[5], strides=[2], dilations=[2], pads=[1], groups=2)"),
+    ("products::conv_by_dot", SINGLE, "y = conv(x, w, role=input, size=[29], strides=[2], dilations=[3], pads=[2], groups=2)"),
+    ("products::conv_by_dot", SINGLE, "y = conv(x, x, role=filter, size=[3], strides=[2], pads=[-1], groups=2)"),
+    ("products::conv_by_dot", SINGLE, five_axes!("u = slice(v, starts=[0, 0, 0, 0, 0], shape=[2, 2, 2, 2, 3]) c = conv(v, u, size=[2, 3, 5], strides=[1, 1, 2], pads=[1, 0, 2]) y = conv(c, u, role=input, size=[3, 3, 9], strides=[2, 1, 2], pads=[0, 1, 1])")),
+    ("ranks::elementwise", SINGLE, five_axes!("y = mul(v, v)")),
+    ("ranks::random", SINGLE, "y = random(dtype=f32, shape=[2, 3, 2, 2], stream=1, seed=3)"),
+    ("ranks::broadcast", SINGLE, "y = broadcast(w, shape=[2, 4, 5, 2, 2, 3], axes=[1, 3, 5])"),
+    ("ranks::transpose_of_runs", SINGLE, five_axes!("y = transpose(v, axes=[3, 4, 0, 1, 2])")),
+    ("ranks::transpose_in_order", SINGLE, five_axes!("y = transpose(v, axes=[3, 1, 4, 0, 2])")),
+    ("ranks::transpose_to_front", SINGLE, five_axes!("y = transpose(v, axes=[3, 1, 4, 0, 2])")),
+    ("ranks::axis_by_axis", SINGLE, five_axes!("s = slice(v, starts=[0, 1, 0, 1, 2], shape=[2, 1, 2, 2, 3], steps=[1, 1, 1, 1, 2]) r = reverse(s, axes=[0, 4]) u = pad(r, 7.0, low=[0, 1, 0, 0, 2], high=[1, 0, 0, 0, 0]) m = reduce(u, op=max, axes=[3]) y = mean(m, axes=[0, 2])")),
+    ("ranks::along_one_axis", SINGLE, five_axes!("c = concat(v, v, axis=1) s = scan(c, op=prod, axis=3) o = argsort(s, axis=4) y = argmax(o, axis=2)")),
+    ("ranks::indexed", SINGLE, five_axes!("g = gather(v, at, axis=4) y = scatter(v, at, g, axis=4, op=sum)")),
+    ("ranks::dot", SINGLE, five_axes!("y = dot(v, v, batch=[[1, 0], [0, 2]], contract=[[4], [4]])")),
 ];
 
 /// `a` and `b` hold every pair of special values, `t`, `x` and `w` small integers, and `at` indices.
@@ -202,6 +305,40 @@ fn rules_keep_values_and_two_derivatives() {
                     .extend(found.iter().map(|what| format!("{name}, `{statements}`, {dtype}, order {order}: {what}")));
             }
         }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn routes_keep_values() {
+    let mut wrong = Vec::new();
+    for rule in [FEWER_AXES, ROUTES].concat().into_iter().filter(|route| rules().all(|rule| rule.name != route.name)) {
+        let examples = ROUTE_EXAMPLES.iter().filter(|(name, ..)| *name == rule.name);
+        let mut changes = false;
+        for (dtype, statements) in
+            examples.flat_map(|&(_, dtypes, statements)| dtypes.iter().map(move |&dtype| (dtype, statements)))
+        {
+            let source = program(dtype, statements);
+            let size = crate::Sizes::default().dim("n", special_values(dtype).len());
+            let source = source.specialize(&size.resolve(&source.signature()).unwrap()).unwrap();
+            let replaced = source.rewrite(|node, args| {
+                let (Some(prim), operands) = (node.prim(), args.all().iter().flatten().copied().collect_vec()) else {
+                    return Ok(None);
+                };
+                let builder = args.builder();
+                builder.mark_fitted();
+                let Some(route) = Situation::of(builder, prim, &operands, node.ty).trace(&[rule], 3)? else {
+                    return Ok(None);
+                };
+                changes = true;
+                Ok(Some(values![
+                    route.inline(builder, &operands, |prim, args, _| Ok(builder.apply(prim.clone(), args)))?
+                ]))
+            });
+            let found = differences(&source, &replaced.unwrap(), dtype, 0);
+            wrong.extend(found.iter().map(|what| format!("{}, `{statements}`, {dtype}: {what}", rule.name)));
+        }
+        assert!(changes, "{} has no example that it changes", rule.name);
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }

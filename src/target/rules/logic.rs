@@ -62,6 +62,11 @@ pub fn cast_by_comparing<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(select(x.eq(0), x.full_like(0), 1).eq(1))
 }
 
+/// `not a == b`.
+pub fn unequal<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    compared(op, Compare::Ne).map(|(a, b)| !a.eq(b))
+}
+
 /// `a < b or a == b`. With no NaN, that is `not b < a`.
 pub fn at_most<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     compared(op, Compare::Le).map(|(a, b)| if a.dtype().is_float() { a.lt(b) | a.eq(b) } else { !b.lt(a) })

@@ -60,6 +60,8 @@ impl Speller<'_> {
             Prim::Random { .. } => self.random(ty),
 
             Prim::Unary(op) => elementwise(unary_op(op, ty.dtype), args, &[]),
+            // It is at the edge, so no op may follow it.
+            Prim::Cast(to) if !net.target.has_dtype(to) => net.cast(whole(0), to),
             Prim::Cast(to) => elementwise("Cast", args, &[("to", to.into())]),
             Prim::Bitcast(to) => elementwise("BitCast", args, &[("to", to.into())]),
             Prim::Binary(Binary::Div) if args[0].splat == Some(Scalar::Float(1.0)) && net.has("Reciprocal") => {
