@@ -24,6 +24,7 @@ pub mod cli;
 mod decomp;
 mod error;
 mod exec;
+mod find;
 mod format;
 mod fused;
 mod ir;

@@ -46,6 +46,9 @@ impl Job {
         if lowered {
             console.doing("lowering");
             program = program.lower_with(&target, !model.passes.no_simplify)?;
+            for name in model.passes.keep.iter().filter(|name| !program.calls(name)) {
+                console.remark(format_args!("note: --keep {name} matched nothing in this model\n"))?;
+            }
         }
         Ok(Self { source, program, weights })
     }

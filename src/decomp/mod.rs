@@ -18,5 +18,5 @@ mod pass;
 mod registry;
 
 use operands::{Fused, by_name, given, sorted_axes};
-pub use pass::{Kernels, decompose, decompose_for};
-pub use registry::{composites, find, find_any, register};
+pub use pass::{Kernels, decompose, decompose_for, is_called};
+pub use registry::{composites, find, find_any, register, register_again};

@@ -11,6 +11,9 @@ use crate::error::{Result, error};
 use crate::ir::{Composite, Graph, Node, Op, Role, Type};
 use crate::values;
 
+/// How deep the rules of composites that a back end offers or replaces may call each other.
+const MAX_ROUNDS: usize = 32;
+
 /// The composites that a back end has.
 pub trait Kernels {
     /// Those that are worth asking for where a rule calls them.
@@ -18,6 +21,11 @@ pub trait Kernels {
 
     /// Whether it has the call on operands of these types.
     fn has(&self, op: &dyn Composite, operands: &[Option<Type>]) -> bool;
+
+    /// The composite whose rule it wants in place of this call's own.
+    fn replacement(&self, _op: &dyn Composite, _operands: &[Option<Type>]) -> Option<Arc<dyn Composite>> {
+        None
+    }
 }
 
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
@@ -54,14 +62,33 @@ pub fn decompose_for(graph: &Graph, keep: &[String], kernels: Option<&dyn Kernel
                 is_unsettled.set(is_unsettled.get() || is_offered);
                 is_offered || is_among(&keep)
             }));
-            builder.call_shared(call.op.clone(), args.all()).map(Some)
+            let Some(replacement) = kernels.and_then(|kernels| kernels.replacement(&*call.op, &types())) else {
+                return builder.call_shared(call.op.clone(), args.all()).map(Some);
+            };
+            // The results that it leaves out, such as a norm's statistics, come from our rule.
+            let mut results = replacement.decompose(args)?;
+            if results.len() < call.results {
+                results.extend(call.op.decompose(args)?.into_iter().skip(results.len()));
+            }
+            Ok(Some(results))
         })
     };
     let mut lowered = round(graph)?;
-    while is_unsettled.take() {
+    for _ in 0..MAX_ROUNDS {
+        if !is_unsettled.take() {
+            return Ok(lowered);
+        }
         lowered = round(&lowered)?;
     }
-    Ok(lowered)
+    Err(error!("the target's rules call each other without end"))
+}
+
+/// Whether a graph calls a composite, by our name or that of a source op.
+pub fn is_called(graph: &Graph, name: &str) -> bool {
+    let ours = super::find_any(name);
+    let mut names =
+        graph.all_nodes().filter(|node| matches!(node.op, Op::Call(_))).flat_map(|node| names_of(graph, node));
+    names.any(|called| called == name || ours.as_ref().is_some_and(|op| op.name() == called))
 }
 
 /// A call's own name, and that of the op that it was read from. An unknown op holds the second itself.

@@ -164,6 +164,14 @@ pub fn find_any(name: &str) -> Option<Arc<dyn Composite>> {
     find(name).or_else(|| composites().into_iter().find(read_from))
 }
 
+/// Adds a composite in place of any that has its name.
+pub fn register_again(op: Arc<dyn Composite>) {
+    let _fork = fork::postpone();
+    let mut all = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);
+    all.retain(|other| other.name() != op.name());
+    all.push(op);
+}
+
 /// Adds a composite of your own, so that the text form can call it by name. Its attributes become the defaults.
 pub fn register(op: impl Composite) -> Result<()> {
     let _fork = fork::postpone();

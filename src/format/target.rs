@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use itertools::Itertools;
 use toml::{Table, Value};
 
+use super::text::read_rules;
 use super::{file, onnx};
 use crate::decomp::composites;
 use crate::error::{Result, ensure, error};
@@ -42,6 +43,7 @@ fn read(text: &str, folder: &Path) -> Result<Target> {
     }
     let dtypes = field(&table, "dtypes", "a list of names, such as [\"f32\", \"bool\"]", names)?;
     let rank = |value: &Value| usize::try_from(value.as_integer()?).ok().filter(|&rank| rank > 0);
+    let rules = field(&table, "rules", "the path of a .uf file", |value| value.as_str().map(PathBuf::from))?;
     let target = Target {
         ops: field(&table, "ops", "a list of names, such as [\"Add\", \"dot\"]", names)?.map(<_>::from_iter),
         keep: Vec::new(),
@@ -49,8 +51,7 @@ fn read(text: &str, folder: &Path) -> Result<Target> {
         max_rank: field(&table, "max_rank", "a number from 1 up", rank)?,
         is_static: field(&table, "static", "true or false", Value::as_bool)?.unwrap_or(false),
         opset: field(&table, "opset", "a number", Value::as_integer)?,
-        rules: field(&table, "rules", "the path of a .uf file", |value| value.as_str().map(PathBuf::from))?
-            .map(|rules| folder.join(rules)),
+        functions: rules.map(|rules| read_rules(&folder.join(rules))).transpose()?.unwrap_or_default(),
     };
     if let Some(opset) = target.opset {
         let newest = onnx::NEWEST_OPSET;
@@ -81,8 +82,7 @@ fn check_op_names(target: &Target) -> Result<()> {
     let all = composites();
     let own = vocabulary::own_names().map(|name| -> &str { name }).chain(all.iter().map(|op| op.name()));
     let known: indexmap::IndexSet<&str> = own.chain(onnx::op_types().map(|name| -> &str { name })).collect();
-    let may_be_a_rule = |name: &str| target.rules.is_some() && !name.starts_with(char::is_uppercase);
-    match target.ops.iter().flatten().find(|name| !known.contains(name.as_str()) && !may_be_a_rule(name)) {
+    match target.ops.iter().flatten().find(|name| !known.contains(name.as_str())) {
         Some(name) => Err(error!("there is no op named {name:?}").suggest(name, known)),
         None => Ok(()),
     }

@@ -274,6 +274,16 @@ impl Builder {
         Replay { builder: self, rewrite: &mut |_, _| Ok(None), renamed: FxHashMap::default() }.region(region, inputs)
     }
 
+    /// The same, with every node from the present source.
+    pub(crate) fn inline_here<'g>(&'g self, graph: &Graph, inputs: &[Expr<'g>]) -> Result<Values<'g>> {
+        let origin = self.origin();
+        let mut keep_origin = |_: Site, _: &[Expr<'g>]| {
+            self.set_origin(origin);
+            Ok(None)
+        };
+        Replay { builder: self, rewrite: &mut keep_origin, renamed: FxHashMap::default() }.region(graph, inputs)
+    }
+
     /// Finishes with the outputs of the graph that was replayed.
     pub(crate) fn finish_like<'g>(&'g self, graph: &Graph, images: &[Expr<'g>]) -> Result<Graph> {
         self.finish(graph.outputs.iter().map(|(name, output)| (name, images[output.index()])))

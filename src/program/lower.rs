@@ -1,12 +1,12 @@
-//! Lowering to a target: decompose, simplify, fit.
+//! Lowering to a target: decompose, find, simplify, fit.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Program;
+use super::composites::Composites;
 use crate::decomp;
 use crate::error::Result;
-use crate::format::onnx::KeptBy;
 use crate::ir::Graph;
 use crate::target::{self, Target};
 
@@ -19,15 +19,21 @@ impl Program {
     /// As [`Self::lower_to`], with a choice of whether to simplify.
     pub fn lower_with(&self, target: &Target, simplify: bool) -> Result<Self> {
         let unfitted = Self { target: Arc::default(), ..self.clone() };
-        let kept = KeptBy::new(target);
+        let composites = Composites::of(target);
         let mut program =
-            unfitted.pass("decompose", |graph| decomp::decompose_for(graph, &target.keep, Some(&kept)))?;
+            unfitted.pass("decompose", |graph| decomp::decompose_for(graph, &target.keep, Some(&composites)))?;
+        if let Some(find) = composites.finder() {
+            program = program.pass("find", find)?;
+        }
         // Before simplifying, which then sees across the steps.
         if target::lacks_flow(&program.graph, target) {
             program = program.pass("unroll", |graph| target::unroll(graph, target))?;
         }
         if simplify {
             program = program.simplify()?;
+        }
+        if let Some(replace) = composites.primitive_replacer() {
+            program = program.pass("rules", replace)?;
         }
         if target.restricts() {
             program = program.pass("fit", |graph| target::fit_to(graph, target).map(Cow::into_owned))?;

@@ -1,5 +1,6 @@
 //! [`Program`]: the whole pipeline, as methods that each return a new program.
 
+mod composites;
 mod files;
 mod lower;
 mod open;
@@ -176,6 +177,11 @@ impl Program {
         self.graph.operations().for_each(|node| *counts.entry(node.op_name()).or_default() += 1);
         counts.sort_by(|name, count: &usize, other, other_count| other_count.cmp(count).then(name.cmp(other)));
         counts
+    }
+
+    /// Whether it holds a call of this composite, by our name or the source's.
+    pub fn calls(&self, name: &str) -> bool {
+        decomp::is_called(&self.graph, name)
     }
 
     fn pass(&self, name: &'static str, pass: impl FnOnce(&Graph) -> Result<Graph>) -> Result<Self> {

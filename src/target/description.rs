@@ -1,11 +1,11 @@
 //! [`Target`]: what a back end has.
 
-use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
-use crate::ir::Type;
+use crate::ir::{Composite, Type};
 use crate::tensor::DType;
 
 pub type Names = IndexSet<String, FxBuildHasher>;
@@ -20,7 +20,7 @@ pub type Names = IndexSet<String, FxBuildHasher>;
 /// assert!(program.lower_to(&target)?.op_counts().contains_key("softmax"));
 /// # Ok::<(), unfuse::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Target {
     /// ONNX op types and our own names. `None` is every primitive.
     pub(crate) ops: Option<Names>,
@@ -30,7 +30,8 @@ pub struct Target {
     pub(crate) max_rank: Option<usize>,
     pub(crate) is_static: bool,
     pub(crate) opset: Option<i64>,
-    pub(crate) rules: Option<PathBuf>,
+    /// The functions of its file of rules.
+    pub(crate) functions: Vec<Arc<dyn Composite>>,
 }
 
 impl Target {
@@ -39,11 +40,6 @@ impl Target {
     pub fn keeping(mut self, composites: &[impl AsRef<str>]) -> Self {
         self.keep.extend(composites.iter().map(|name| name.as_ref().to_owned()));
         self
-    }
-
-    /// Its `.uf` file of rules.
-    pub fn rules(&self) -> Option<&Path> {
-        self.rules.as_deref()
     }
 
     /// Whether a graph of primitives may have to change to fit it.

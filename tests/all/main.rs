@@ -9,6 +9,7 @@ mod common;
 mod exports;
 #[cfg(feature = "cli")]
 mod files;
+mod finding;
 mod flow;
 mod fuzz;
 mod gradients;

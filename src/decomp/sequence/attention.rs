@@ -198,6 +198,7 @@ impl Composite for Attention {
     fn samples(&self) -> &[&str] {
         &[
             "f32[1, 2, 3, 4], f32[1, 2, 3, 4], f32[1, 2, 3, 4]; causal=true",
+            "f32[b, 2, s, 4], f32[b, 2, t, 4], f32[b, 2, t, 3], f32[b, 1, s, t]; scale=0.3",
             "f32[b, s, 8], f32[b, t, 4], f32[b, t, 2], bool[s, t]; heads=4, kv_heads=2, scores=softmax",
             "f32[1, 1, s, 2], f32[1, 1, s, 2], f32[1, 1, s, 2], f32[s, 2], f32[1, 1, 2, 2], f32[1, 1, 2, 2]; softcap=2",
             "f16[2, 2, 2, 2], f16[2, 1, 4, 2], f16[2, 1, 4, 3], _, _, _, i64[2] in 0..5; before=1, after=1, scale=0.5",

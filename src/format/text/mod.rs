@@ -6,6 +6,7 @@ mod print;
 mod print_flow;
 mod read;
 mod read_flow;
+mod rules;
 mod syntax;
 mod weights;
 
@@ -15,6 +16,7 @@ use bytes::Bytes;
 
 pub use print::{Listing, spell_number};
 pub use read::{Sample, parse, sample};
+pub use rules::{read_rules, replacement};
 
 use super::file::{self, Staged};
 use crate::error::{Result, error};

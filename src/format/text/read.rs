@@ -17,7 +17,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::ir::{
     Attr, AttrValue, Builder, Composite, Expr, Graph, Origin, PRIMITIVES, Prim, Source, Type, Values, select,
 };
-use crate::shape::Guard;
+use crate::shape::{Dim, Guard};
 use crate::tensor::{DType, Scalar, Tensor, Tensors};
 use crate::{decomp, values};
 
@@ -88,6 +88,8 @@ pub(super) struct Reader<'t, 'g> {
     last_stream: Option<i128>,
     /// The source of the statements, while a heading names it.
     heading: Option<Origin>,
+    /// While a function of a file of rules is read into another graph, its name and its attributes.
+    inlined: Option<(&'t str, &'t [(&'static str, Attr)])>,
     /// The sources that headings have named.
     sources: FxHashMap<Source, Origin>,
 }
@@ -119,7 +121,29 @@ impl<'t, 'g> Reader<'t, 'g> {
             stored: Tensors::new(),
             last_stream: None,
             heading: None,
+            inlined: None,
             sources: FxHashMap::default(),
+        })
+    }
+
+    /// A reader at the body of a function, whose statements all come from the builder's present source.
+    pub fn inlining(
+        text: &'t str,
+        body: usize,
+        builder: &'g Builder,
+        name: &'t str,
+        attributes: &'t [(&'static str, Attr)],
+    ) -> Result<Self> {
+        let cursor = Cursor::at(text, body, builder)?;
+        let sizes = attributes
+            .iter()
+            .filter_map(|(name, attr)| Some((name.to_string(), Dim::Known(i64::from_attr(attr).ok()?))));
+        cursor.sizes.borrow_mut().extend(sizes);
+        Ok(Self {
+            cursor,
+            heading: Some(builder.origin()),
+            inlined: Some((name, attributes)),
+            ..Self::new(text, builder)?
         })
     }
 
@@ -163,6 +187,12 @@ impl<'t, 'g> Reader<'t, 'g> {
             defined.map_err(|error| self.cursor.locate(offset, error))?;
         }
         self.statements()?;
+        let outputs = self.outputs()?;
+        if self.cursor.token == Token::End { Ok(outputs) } else { Err(self.cursor.unexpected("the end of the text")) }
+    }
+
+    /// What follows `return`, up to the closing brace.
+    pub(super) fn outputs(&mut self) -> Result<IndexMap<Cow<'t, str>, Expr<'g>>> {
         let mut outputs = IndexMap::new();
         self.cursor.list("}", |cursor| {
             let offset = cursor.offset;
@@ -176,7 +206,7 @@ impl<'t, 'g> Reader<'t, 'g> {
                 }
             }
         })?;
-        if self.cursor.token == Token::End { Ok(outputs) } else { Err(self.cursor.unexpected("the end of the text")) }
+        Ok(outputs)
     }
 
     pub(super) fn define(&mut self, name: Cow<'t, str>, value: Expr<'g>) -> Result<()> {
@@ -197,12 +227,14 @@ impl<'t, 'g> Reader<'t, 'g> {
 
     /// `a: f32[n], b = op(x, 1.0, axis=0)` or `require n <= 512`
     fn statement(&mut self) -> Result<()> {
-        if let Some(heading) = Heading::in_gap(self.cursor.gap(), self.builder) {
+        if let Some(heading) =
+            self.inlined.is_none().then(|| Heading::in_gap(self.cursor.gap(), self.builder)).flatten()
+        {
             self.heading = heading.map(|heading| self.origin_of(heading));
         }
         if self.cursor.eat("require")? {
             let guard = self.cursor.guard()?;
-            self.builder.set_origin(Default::default());
+            self.builder.set_origin(self.inlined.and(self.heading).unwrap_or_default());
             if guard == Guard::NEVER && self.depth > 0 {
                 self.builder.assume([guard]);
                 return Ok(());
@@ -272,11 +304,18 @@ impl<'t, 'g> Reader<'t, 'g> {
 
     pub(super) fn arguments(&mut self) -> Result<Arguments<'t, 'g>> {
         let mut arguments = Arguments::default();
+        let variables = self.inlined.map_or(&[][..], |(_, attributes)| attributes);
+        let variable =
+            |token: &Token| variables.iter().find(|(name, _)| *token == Token::Word(name)).map(|(_, attr)| attr);
         self.cursor.list(")", |cursor| {
             match cursor.token {
                 Token::Word(key) if cursor.is_before("=") => {
                     cursor.advance().and_then(|_| cursor.advance())?;
-                    let attr = cursor.attr()?;
+                    let attr = match variable(&cursor.token).filter(|_| cursor.is_before(",") || cursor.is_before(")"))
+                    {
+                        Some(attr) => cursor.advance().map(|_| attr.clone())?,
+                        None => cursor.attr()?,
+                    };
                     arguments
                         .attributes
                         .push((key, if matches!(key, "stored" | "as") { attr } else { cursor.resolved(attr) }));
@@ -287,6 +326,10 @@ impl<'t, 'g> Reader<'t, 'g> {
                     );
                 }
                 Token::Word("_") => cursor.advance().map(|_| arguments.operands.push(Argument::Absent))?,
+                ref token if let Some(attr) = variable(token) => {
+                    arguments.operands.push(Argument::Literal(number(attr)?));
+                    cursor.advance()?;
+                }
                 _ => arguments.operands.push(match cursor.literal()? {
                     Some(literal) => Argument::Literal(number(&literal)?),
                     None => Argument::Value(lookup(cursor, &self.scope)?.1),
@@ -299,6 +342,10 @@ impl<'t, 'g> Reader<'t, 'g> {
 
     fn apply(&mut self, op: &str, name: &str, declared: Option<Type>, given: Arguments<'t, 'g>) -> Result<Values<'g>> {
         let builder = self.builder;
+        if let Some((own, _)) = self.inlined {
+            ensure!(op != own, "a function cannot call itself");
+            ensure!(op != "weight", "a function cannot hold a weight: make it an operand, or a const");
+        }
         if op == "const" || op == "weight" {
             let ty =
                 declared.ok_or_else(|| error!("it needs a type").help(format!("write `{name}: f32[3] = {op}(..)`")))?;

@@ -4,9 +4,7 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 
-use super::lexer::Token;
 use super::read::{Argument, Arguments, Reader, lookup};
-use super::syntax::Cursor;
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Attr, Expr, MAX_NESTING, Repeat, Symbols, Type, Values};
 use crate::shape::{Dim, Symbol};
@@ -33,9 +31,9 @@ impl<'t, 'g> Reader<'t, 'g> {
         let (&[Argument::Value(condition)], []) = (&given.operands[..], &given.attributes[..]) else {
             bail!("if takes one condition")
         };
-        let first = self.skip_block()?;
+        let first = self.cursor.skip_block()?;
         self.cursor.expect("else")?;
-        let second = self.skip_block()?;
+        let second = self.cursor.skip_block()?;
         let end = self.cursor.clone();
         let builder = self.builder;
         let results = builder.branch(condition, |taken| {
@@ -140,22 +138,6 @@ impl<'t, 'g> Reader<'t, 'g> {
         self.scope.truncate(names);
         self.cursor.sizes.borrow_mut().truncate(sizes);
         Ok(outputs.into())
-    }
-
-    /// Moves past a pair of braces, and gives the cursor at the first.
-    fn skip_block(&mut self) -> Result<Cursor<'t, 'g>> {
-        let start = self.cursor.clone();
-        self.cursor.expect("{")?;
-        let mut open = 1;
-        while open > 0 {
-            match self.cursor.advance()? {
-                Token::Mark("{") => open += 1,
-                Token::Mark("}") => open -= 1,
-                Token::End => return Err(self.cursor.unexpected("`}`")),
-                _ => {}
-            }
-        }
-        Ok(start)
     }
 
     /// The names of whole axes in these types that no size has yet.

@@ -33,8 +33,12 @@ pub struct Cursor<'t, 'g> {
 
 impl<'t, 'g> Cursor<'t, 'g> {
     pub fn new(text: &'t str, builder: &'g Builder) -> Result<Self> {
-        let (token, offset, end) = token_at(text, 0)?;
-        Ok(Self { text, token, offset, end, previous_end: 0, depth: 0, builder, sizes: Rc::default() })
+        Self::at(text, 0, builder)
+    }
+
+    pub fn at(text: &'t str, start: usize, builder: &'g Builder) -> Result<Self> {
+        let (token, offset, end) = token_at(text, start)?;
+        Ok(Self { text, token, offset, end, previous_end: start, depth: 0, builder, sizes: Rc::default() })
     }
 
     pub fn advance(&mut self) -> Result<Token<'t>> {
@@ -94,6 +98,22 @@ impl<'t, 'g> Cursor<'t, 'g> {
             }
         }
         Ok(items)
+    }
+
+    /// Moves past a pair of braces, and gives the cursor at the first.
+    pub fn skip_block(&mut self) -> Result<Self> {
+        let start = self.clone();
+        self.expect("{")?;
+        let mut open = 1;
+        while open > 0 {
+            match self.advance()? {
+                Token::Mark("{") => open += 1,
+                Token::Mark("}") => open -= 1,
+                Token::End => return Err(self.unexpected("`}`")),
+                _ => {}
+            }
+        }
+        Ok(start)
     }
 
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
