@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use egg::{Analysis, DidMerge, EGraph, Id, Language};
 use indexmap::IndexSet;
+use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
@@ -175,7 +176,12 @@ impl<'r> Rewriter<'r> {
             return Some(args[0].id);
         }
         let start = self.notes.len();
-        let equals = self.rewrite(&Match { prim, args: &args, ty });
+        let mut equals = self.rewrite(&Match { prim, args: &args, ty });
+        // A rule sees the first term of its kind in a class. The last is the one that rewriting has taken furthest.
+        if args.iter().any(Class::has_two_of_a_kind) {
+            args.iter_mut().for_each(|arg| arg.terms = arg.terms.iter().rev().cloned().collect());
+            equals.extend(self.rewrite(&Match { prim, args: &args, ty }));
+        }
         // A term that only leads back to an earlier class would just make a cycle.
         let class = match equals.iter().find(|&&equal| self.egraph[equal].data.rank < start) {
             Some(&earlier) => earlier,
@@ -236,6 +242,11 @@ impl Class {
     /// The first of its terms that a function accepts.
     pub fn find<'a, T>(&'a self, mut accept: impl FnMut(&'a Prim, &'a [Id]) -> Option<T>) -> Option<T> {
         self.terms.iter().find_map(|term| accept(term.head.prim()?, &term.children))
+    }
+
+    fn has_two_of_a_kind(&self) -> bool {
+        let kinds = self.terms.iter().filter_map(|term| term.head.prim()).map(std::mem::discriminant);
+        self.terms.len() > 1 && kinds.array_combinations().any(|[a, b]| a == b)
     }
 
     /// Whether every element is this number, with the sign of a zero as given.

@@ -200,3 +200,13 @@ fn one_input_gives_the_same_bytes() {
         assert_eq!(bytes(), bytes(), "seed {seed}");
     }
 }
+
+#[test]
+fn simplifying_twice_finds_nothing_more() {
+    let count = |program: &Program| program.op_counts().values().sum::<usize>();
+    let is_unfinished = |&seed: &u64| {
+        let once = program(seed).grad(&GradOptions::default()).unwrap().lower().unwrap();
+        count(&once.simplify().unwrap()) < count(&once)
+    };
+    assert_eq!(seeds(300).filter(is_unfinished).collect::<Vec<_>>(), [0; 0]);
+}
