@@ -19,4 +19,4 @@ mod registry;
 
 use operands::{Fused, by_name, given, sorted_axes};
 pub use pass::{Kernels, decompose, decompose_for, is_called};
-pub use registry::{composites, find, find_any, register, register_again};
+pub use registry::{composites, find, find_any, register, register_function};

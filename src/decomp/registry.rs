@@ -144,6 +144,9 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
     ])
 });
 
+/// The functions of the targets that have been read. They can be called by name, and are in no list of composites.
+static FUNCTIONS: RwLock<Vec<Arc<dyn Composite>>> = RwLock::new(Vec::new());
+
 /// Every composite, by name.
 pub fn composites() -> Vec<Arc<dyn Composite>> {
     let _fork = fork::postpone();
@@ -155,7 +158,10 @@ pub fn composites() -> Vec<Arc<dyn Composite>> {
 /// The composite of this name, with its default attributes.
 pub fn find(name: &str) -> Option<Arc<dyn Composite>> {
     let _fork = fork::postpone();
-    REGISTRY.read().unwrap_or_else(PoisonError::into_inner).iter().find(|op| op.name() == name).cloned()
+    let among = |all: &RwLock<Vec<Arc<dyn Composite>>>| {
+        all.read().unwrap_or_else(PoisonError::into_inner).iter().find(|op| op.name() == name).cloned()
+    };
+    among(&REGISTRY).or_else(|| among(&FUNCTIONS))
 }
 
 /// The composite of this name, or the one that a source op of this name is read as.
@@ -164,10 +170,10 @@ pub fn find_any(name: &str) -> Option<Arc<dyn Composite>> {
     find(name).or_else(|| composites().into_iter().find(read_from))
 }
 
-/// Adds a composite in place of any that has its name.
-pub fn register_again(op: Arc<dyn Composite>) {
+/// Adds a target's function, in place of any earlier one of its name.
+pub fn register_function(op: Arc<dyn Composite>) {
     let _fork = fork::postpone();
-    let mut all = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);
+    let mut all = FUNCTIONS.write().unwrap_or_else(PoisonError::into_inner);
     all.retain(|other| other.name() != op.name());
     all.push(op);
 }

@@ -80,7 +80,9 @@ fn dtype(name: &str) -> Result<DType> {
 /// A misspelt name would silently leave its op out.
 fn check_op_names(target: &Target) -> Result<()> {
     let all = composites();
-    let own = vocabulary::own_names().map(|name| -> &str { name }).chain(all.iter().map(|op| op.name()));
+    let own = vocabulary::own_names()
+        .map(|name| -> &str { name })
+        .chain(all.iter().chain(&target.functions).map(|op| op.name()));
     let known: indexmap::IndexSet<&str> = own.chain(onnx::op_types().map(|name| -> &str { name })).collect();
     match target.ops.iter().flatten().find(|name| !known.contains(name.as_str())) {
         Some(name) => Err(error!("there is no op named {name:?}").suggest(name, known)),

@@ -8,7 +8,7 @@ use crate::decomp::{self, Kernels};
 use crate::error::Result;
 use crate::find::find;
 use crate::format::onnx::KeptBy;
-use crate::format::text::replacement;
+use crate::format::text::{is_function, replacement};
 use crate::ir::{Args, Composite, Graph, PRIMITIVES, Type};
 use crate::target::Target;
 
@@ -22,17 +22,27 @@ pub struct Composites<'t> {
 impl<'t> Composites<'t> {
     pub fn of(target: &'t Target) -> Self {
         let replaced = |function: &'t Arc<dyn Composite>| {
-            let ours = decomp::find_any(function.name()).filter(|op| !Arc::ptr_eq(op, function))?;
+            let ours = decomp::find_any(function.name()).filter(|op| !is_function(&**op))?;
             Some((ours, &**function))
         };
         Self { target, listed: KeptBy::new(target), replaced: target.functions.iter().filter_map(replaced).collect() }
+    }
+
+    /// The new composites among its functions that it has a kernel for.
+    fn listed_functions(&self) -> impl Iterator<Item = &'t Arc<dyn Composite>> {
+        let is_new = |name: &str| decomp::find(name).is_some_and(|op| is_function(&*op));
+        self.target
+            .functions
+            .iter()
+            .filter(move |function| self.target.lists(function.name()) && is_new(function.name()))
     }
 
     /// The graph with a call wherever it spells out a composite that the target has. `None` if it has none.
     pub fn finder(&self) -> Option<impl Fn(&Graph) -> Result<Graph>> {
         let kept = self.target.keep.iter().filter_map(|name| decomp::find_any(name)).collect_vec();
         let listed = self.listed.names().into_iter().filter_map(|name| decomp::find(&name));
-        let wanted = listed.chain(kept.iter().cloned()).unique_by(|op| op.name().to_owned()).collect_vec();
+        let wanted = listed.chain(self.listed_functions().cloned()).chain(kept.iter().cloned());
+        let wanted = wanted.unique_by(|op| op.name().to_owned()).collect_vec();
         (!wanted.is_empty()).then_some(move |graph: &Graph| {
             find(graph, &wanted, &|op, operands| {
                 kept.iter().any(|kept| kept.name() == op.name()) || self.has(op, operands)
@@ -66,7 +76,8 @@ fn types(args: Args) -> Vec<Option<Type>> {
 
 impl Kernels for Composites<'_> {
     fn names(&self) -> Vec<String> {
-        self.listed.names().into_iter().chain(self.replaced.iter().map(|(ours, _)| ours.name().to_owned())).collect()
+        let own = self.listed_functions().chain(self.replaced.iter().map(|(ours, _)| ours));
+        self.listed.names().into_iter().chain(own.map(|op| op.name().to_owned())).collect()
     }
 
     fn has(&self, op: &dyn Composite, operands: &[Option<Type>]) -> bool {

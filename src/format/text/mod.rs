@@ -16,7 +16,7 @@ use bytes::Bytes;
 
 pub use print::{Listing, spell_number};
 pub use read::{Sample, parse, sample};
-pub use rules::{read_rules, replacement};
+pub use rules::{is_function, read_rules, replacement};
 
 use super::file::{self, Staged};
 use crate::error::{Result, error};

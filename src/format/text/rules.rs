@@ -59,7 +59,7 @@ pub fn read_rules(path: &Path) -> Result<Vec<Arc<dyn Composite>>> {
 }
 
 /// Whether a composite is a function of such a file.
-fn is_function(op: &dyn Composite) -> bool {
+pub fn is_function(op: &dyn Composite) -> bool {
     op.downcast::<Function>().is_some()
 }
 
@@ -131,7 +131,7 @@ impl Function {
             || decomp::find_any(name).is_some_and(|op| !is_function(&*op));
         let function: Arc<dyn Composite> = Arc::new(self);
         if !is_ours {
-            decomp::register_again(function.clone());
+            decomp::register_function(function.clone());
         }
         Ok(function)
     }
