@@ -21,6 +21,7 @@ const MAX_DRAWN: usize = 300;
 
 type Dims = Option<BTreeMap<String, usize>>;
 type Shapes = Option<BTreeMap<String, Vec<usize>>>;
+type Values<'a, 'py> = Option<&'a Bound<'py, PyMapping>>;
 
 /// A tensor program. It never changes: each pass returns a new one.
 #[pyclass(frozen, module = "unfuse")]
@@ -43,9 +44,11 @@ impl Program {
     }
 }
 
-fn sizes(dims: Dims, shapes: Shapes) -> Sizes {
+fn sizes(dims: Dims, shapes: Shapes, values: Values) -> PyResult<Sizes> {
+    let values = values.map(|values| tensors(values, to_tensor)).transpose()?;
     let sizes = dims.into_iter().flatten().fold(Sizes::default(), |sizes, (name, size)| sizes.dim(name, size));
-    shapes.into_iter().flatten().fold(sizes, |sizes, (name, shape)| sizes.shape(name, &shape))
+    let sizes = shapes.into_iter().flatten().fold(sizes, |sizes, (name, shape)| sizes.shape(name, &shape));
+    Ok(values.into_iter().flatten().fold(sizes, |sizes, (name, value)| sizes.value(name, value)))
 }
 
 fn tensors(named: &Bound<PyMapping>, read: fn(&str, &Bound<PyAny>) -> PyResult<Tensor>) -> PyResult<Tensors> {
@@ -101,8 +104,15 @@ pub fn unpickle(py: Python, state: &Bound<PyBytes>) -> PyResult<Program> {
 
 /// Reads a file, or the bytes of an ONNX model.
 #[pyfunction]
-pub fn load(py: Python, source: &Bound<PyAny>, keep: Vec<String>, dims: Dims, shapes: Shapes) -> PyResult<Program> {
-    let options = ReadOptions { sizes: sizes(dims, shapes), keep };
+pub fn load(
+    py: Python,
+    source: &Bound<PyAny>,
+    keep: Vec<String>,
+    dims: Dims,
+    shapes: Shapes,
+    values: Values,
+) -> PyResult<Program> {
+    let options = ReadOptions { sizes: sizes(dims, shapes, values)?, keep };
     if let Ok(model) = source.cast::<PyBytes>() {
         let model = shared(model);
         return Program::made(py, || unfuse::Program::from_onnx(model, &options));
@@ -191,17 +201,27 @@ impl Program {
         Self::made(py, || self.program.grad(&GradOptions { wrt, of }))
     }
 
-    /// Fixes dynamic sizes by their names, or the shapes of inputs.
-    #[pyo3(signature = (dims = None, shapes = None))]
-    fn specialize(&self, py: Python, dims: Dims, shapes: Shapes) -> PyResult<Self> {
-        Self::made(py, || self.program.specialize(&sizes(dims, shapes)))
+    /// Fixes dynamic sizes by their names, or the shapes or the values of inputs.
+    #[pyo3(signature = (dims = None, shapes = None, values = None))]
+    fn specialize(&self, py: Python, dims: Dims, shapes: Shapes, values: Values) -> PyResult<Self> {
+        let sizes = sizes(dims, shapes, values)?;
+        Self::made(py, || self.program.specialize(&sizes))
     }
 
     /// Fixes sizes, turns the composites that are not kept into primitives, and simplifies.
-    #[pyo3(signature = (keep = Vec::new(), dims = None, shapes = None, *, simplify = true))]
-    fn lower(&self, py: Python, keep: Vec<String>, dims: Dims, shapes: Shapes, simplify: bool) -> PyResult<Self> {
+    #[pyo3(signature = (keep = Vec::new(), dims = None, shapes = None, *, values = None, simplify = true))]
+    fn lower(
+        &self,
+        py: Python,
+        keep: Vec<String>,
+        dims: Dims,
+        shapes: Shapes,
+        values: Values,
+        simplify: bool,
+    ) -> PyResult<Self> {
+        let sizes = sizes(dims, shapes, values)?;
         Self::made(py, || {
-            let lowered = self.program.specialize(&sizes(dims, shapes))?.decompose(&keep)?;
+            let lowered = self.program.specialize(&sizes)?.decompose(&keep)?;
             if simplify { lowered.simplify() } else { Ok(lowered) }
         })
     }

@@ -169,3 +169,18 @@ def test_from_torch_gives_the_gradients_of_torch() -> None:
     outputs = program.run({"input": x, "grad_y": g})
     for name, weight in module.named_parameters():
         np.testing.assert_allclose(outputs[f"grad_{name}"], weight.grad, 1e-4, 1e-5)
+
+
+def test_an_input_that_gives_an_axis_is_fixed_by_its_value() -> None:
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        sums (float[2, 2] x, int64[1] axes) => (float[n] y) { y = ReduceSum<keepdims = 0>(x, axes) }
+    """)
+    with pytest.raises(unfuse.Error, match="fix the value of axes"):
+        unfuse.load(model)
+    x = np.arange(4, dtype=np.float32).reshape(2, 2)
+    assert unfuse.load(model, values={"axes": [1]}).run({"x": x})["y"].tolist() == [1, 5]
+
+    scaling = unfuse.parse("fn main(x: f32[2, 2], factor: f32[2, 2]) { y = mul(x, factor) return y }")
+    for fixed in (scaling.specialize(values={"factor": x}), scaling.lower(values={"factor": [0, 1, 2, 3]})):
+        assert fixed.run({"x": x})["y"].tolist() == [[0, 1], [4, 9]]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ from ._native import Error, Node, Program, Region, Size, Target, load_tensors, p
 if TYPE_CHECKING:
     import onnx
     import torch
+    from numpy.typing import ArrayLike
 
 __all__ = [
     "Error",
@@ -55,14 +56,16 @@ def load(
     keep: Sequence[str] = (),
     dims: dict[str, int] | None = None,
     shapes: dict[str, Sequence[int]] | None = None,
+    values: Mapping[str, ArrayLike] | None = None,
 ) -> Program:
     """Read a `.onnx`, Paddle `.json` or `.uf` file, or an ONNX model that is in memory with all of its weights.
 
     `keep` names ops that unfuse does not know and should pass through. `dims` and `shapes` fix sizes from the start.
+    An input in `values` becomes a constant, as one that gives an axis must.
     """
     if hasattr(source, "SerializeToString"):
-        return _native.load(source.SerializeToString(), keep, dims, shapes)
-    return _native.load(source, keep, dims, shapes)
+        return _native.load(source.SerializeToString(), keep, dims, shapes, values)
+    return _native.load(source, keep, dims, shapes, values)
 
 
 def from_torch(module: torch.nn.Module, example_inputs: Any, **export_options: Any) -> Program:

@@ -205,8 +205,13 @@ class Program:
         The result also takes `grad_<output>` for each output in `of`, and also returns `grad_<name>` for each name.
         """
 
-    def specialize(self, dims: dict[str, int] | None = None, shapes: dict[str, Sequence[int]] | None = None) -> Program:
-        """Fix dynamic sizes by their names, or the shapes of inputs."""
+    def specialize(
+        self,
+        dims: dict[str, int] | None = None,
+        shapes: dict[str, Sequence[int]] | None = None,
+        values: Mapping[str, ArrayLike] | None = None,
+    ) -> Program:
+        """Fix dynamic sizes by their names, or the shapes of inputs. An input in `values` becomes a constant."""
 
     def lower(
         self,
@@ -214,9 +219,10 @@ class Program:
         dims: dict[str, int] | None = None,
         shapes: dict[str, Sequence[int]] | None = None,
         *,
+        values: Mapping[str, ArrayLike] | None = None,
         simplify: bool = True,
     ) -> Program:
-        """Fix the sizes in `dims` and the inputs' `shapes`, turn all composites but `keep` into primitives, simplify."""
+        """Fix what `specialize` does, turn all composites but `keep` into primitives, and simplify."""
 
     def lower_to(self, target: Target, *, simplify: bool = True) -> Program:
         """Lower it to what a target has. Its exports then hold nothing else."""
@@ -257,6 +263,7 @@ def load(
     keep: Sequence[str],
     dims: dict[str, int] | None,
     shapes: dict[str, Sequence[int]] | None,
+    values: Mapping[str, ArrayLike] | None,
 ) -> Program: ...
 def parse(text: str) -> Program:
     """Read the text form."""

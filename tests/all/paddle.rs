@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use unfuse::{DType, GradOptions, Program, Result, RunOptions, Tensor, load_tensors};
+use unfuse::{
+    DType, GradOptions, Program, ReadOptions, Result, RunOptions, Sizes, Tensor, Tensors, Type, load_tensors,
+};
 
 use crate::common::{assert_close, floats, snapshot, tensors};
 
@@ -45,17 +47,53 @@ fn without_folder(error: unfuse::Error) -> String {
     text[text.find("model.").unwrap()..].to_owned()
 }
 
-#[test]
-fn a_dynamic_model_has_the_outputs_and_gradients_of_paddle() {
-    let tensors = |name: &str| load_tensors(data("style").join(name).with_extension("safetensors")).unwrap();
-    let wrt = tensors("grads").keys().map(|name| name["grad_".len()..].to_owned()).collect();
-    let program = Program::load(data("style/model.json")).unwrap().grad(&GradOptions { wrt, of: Vec::new() }).unwrap();
+/// Compares a saved model with what Paddle computed for it, gradients included where the folder has them.
+fn assert_like_paddle(folder: &Path) {
+    let tensors = |name: &str| {
+        let path = folder.join(name).with_extension("safetensors");
+        if path.exists() { load_tensors(path).unwrap() } else { Tensors::new() }
+    };
+    let wrt: Vec<_> = tensors("grads").keys().map(|name| name["grad_".len()..].to_owned()).collect();
+    let program = Program::load(folder.join("model.json")).unwrap();
+    let program = if wrt.is_empty() { program } else { program.grad(&GradOptions { wrt, of: Vec::new() }).unwrap() };
     let found = program.run(&tensors("inputs").into_iter().chain(tensors("cotangents")).collect()).unwrap();
+    assert_eq!(found.len(), tensors("outputs").len() + tensors("grads").len());
     for (name, expected) in tensors("outputs").into_iter().chain(tensors("grads")) {
+        assert_eq!(Type::of(&found[&name]), Type::of(&expected), "{name} of {folder:?}");
         let expected = expected.to_array::<f64>();
         let scale = expected.abs().fold(1.0, |largest: f64, &value| largest.max(value));
-        assert!((found[&name].to_array::<f64>() - expected).iter().all(|error| error.abs() < 5e-5 * scale), "{name}");
+        let errors = found[&name].to_array::<f64>() - expected;
+        assert!(errors.iter().all(|error| error.abs() < 5e-5 * scale), "{name} of {folder:?}");
     }
+}
+
+#[test]
+fn a_dynamic_model_has_the_outputs_and_gradients_of_paddle() {
+    assert_like_paddle(&data("style"));
+}
+
+#[test]
+fn branches_loops_arrays_and_masks_have_the_results_of_paddle() {
+    for name in ["appending", "assigning", "lists", "masks", "nms", "no_grad", "placeholders", "returns", "unique"] {
+        assert_like_paddle(&data("flow").join(name));
+    }
+}
+
+#[test]
+fn a_loop_that_counts_through_an_axis_needs_no_size_from_the_run() {
+    let program = Program::load(data("flow/appending/model.json")).unwrap();
+    assert_eq!((program.op_counts()["loop"], program.op_counts().get("size")), (1, None));
+}
+
+#[test]
+fn an_input_that_gives_an_axis_must_be_fixed() {
+    let mut axis = input("axis", &[1]);
+    axis["O"][0]["TT"]["D"][0]["#"] = "0.t_i64".into();
+    let ops = vec![input("x", &[2, 2]), axis, op("sum", &[1, 2], json!({}), &[])];
+    assert!(load(ops.clone()).unwrap_err().to_string().contains("help: fix the value of axis"));
+    let options = ReadOptions { sizes: Sizes::default().value("axis", Tensor::scalar(1i64)), keep: Vec::new() };
+    let x = floats(&[1.0, 2.0, 3.0, 4.0]).reshape(&[2, 2]);
+    assert_eq!(load_with(ops, &options).unwrap().run(&tensors([("x", x)])).unwrap()["y"], floats(&[3.0, 7.0]));
 }
 
 #[test]
@@ -133,7 +171,7 @@ fn bad_programs_are_refused() {
     let prelu = |mode, format| op("prelu", &[1, 2], json!({"mode": mode, "data_format": format}), &[]);
     let unknown = |name| op(name, &[1], json!({}), &[]);
     let last_ops = [
-        vec![unknown("nonzero"), unknown("relu"), unknown("while"), unknown("nonzero")],
+        vec![unknown("eig"), unknown("relu"), unknown("rnn"), unknown("eig")],
         vec![prelu("channel", "NCHW")],
         vec![prelu("channel", "CHWN")],
         vec![prelu("each", "NCHW")],
@@ -142,6 +180,10 @@ fn bad_programs_are_refused() {
         vec![op("celu", &[1], json!({"alpha": "one"}), &[])],
         vec![op("crop", &[1, 2, 0], json!({}), &[])],
         vec![op("reshape", &[1, 2], json!({}), &[])],
+        vec![op("if", &[1], json!({}), &[])],
+        vec![op("while", &[1], json!({}), &[])],
+        vec![op("yield", &[1], json!({}), &[])],
+        vec![op("array_length", &[1], json!({}), &[])],
     ];
     let refusal = |ops: Vec<Value>| {
         let error = load([input("x", &[2, 3]), input("a", &[2])].into_iter().chain(ops).collect()).unwrap_err();

@@ -147,6 +147,6 @@ impl Composite for NonMaxSuppression {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:NonMaxSuppression"]
+        &["onnx:NonMaxSuppression", "paddle:nms"]
     }
 }

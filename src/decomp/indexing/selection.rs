@@ -58,7 +58,7 @@ impl Composite for NonZero {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:NonZero"]
+        &["onnx:NonZero", "paddle:nonzero"]
     }
 }
 
@@ -83,6 +83,6 @@ impl Composite for Compress {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Compress"]
+        &["onnx:Compress", "paddle:masked_select"]
     }
 }

@@ -76,6 +76,6 @@ impl Composite for Unique {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Unique"]
+        &["onnx:Unique", "paddle:unique"]
     }
 }

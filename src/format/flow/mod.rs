@@ -15,11 +15,14 @@ use smallvec::SmallVec;
 
 pub use branch::branch;
 pub use packed::Packed;
-pub use repeat::{Looping, repeat};
+pub use repeat::{Looping, loop_condition, repeat};
 pub use sequence::Sequence;
 
 use crate::error::{Result, error};
 use crate::ir::Expr;
+
+/// How many nodes of subgraphs may be read in all. A subgraph may be read several times, and each of its own as often again.
+pub const MAX_INNER_NODES: usize = 1 << 20;
 
 /// What a name in a model stands for.
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use super::form::{Form, flatten, unflatten};
 use super::{Packed, Sequence, Slot, Slots};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::ir::{Builder, Expr, Repeat, Step, Values, stack};
-use crate::shape::Dim;
+use crate::shape::{Dim, Shape};
 
 /// The most steps of a loop that is unrolled.
 const MAX_UNROLLED: i64 = 1 << 14;
@@ -23,10 +23,18 @@ pub struct Looping<'a, 'g> {
     pub sliced: &'a [Expr<'g>],
     /// The positions of the carried sequences of which the body only appends to the end.
     pub only_appended: &'a [usize],
+    /// The positions at which a 0-D first value only stands in for one of the shape that a step gives.
+    pub placeholders: &'a [usize],
 }
 
 /// From a step's index, carried values and slices, to the next carried values and then the tensors to stack.
 type Body<'a, 'g> = dyn FnMut(Expr<'g>, Slots<'g>, &[Expr<'g>]) -> Result<Slots<'g>> + 'a;
+
+/// A condition of one element as a loop carries it: 0-D, and a constant if it is known now.
+pub fn loop_condition(condition: Expr) -> Slot {
+    let condition = condition.reshape(Shape::scalar());
+    Slot::Value(condition.decided().map_or(condition, |known| condition.builder().scalar(condition.dtype(), known)))
+}
 
 /// Gives the last carried values and then the stacks. It may read the body several times.
 pub fn repeat<'g>(builder: &'g Builder, looping: Looping<'_, 'g>, body: &mut Body<'_, 'g>) -> Result<Slots<'g>> {
@@ -41,6 +49,9 @@ pub fn repeat<'g>(builder: &'g Builder, looping: Looping<'_, 'g>, body: &mut Bod
         let built = attempt.build(&mut checked);
         match (attempt.setback.take(), built) {
             (Some(Setback::OtherForms), _) => {}
+            (Some(Setback::Placeholder(at, shape)), _) => {
+                attempt.firsts[at] = Slot::Value(attempt.firsts[at].tensor()?.broadcast_to(shape));
+            }
             (Some(Setback::NoForm), Err(error)) => return unrolled(builder, looping, &mut checked, error),
             (Some(Setback::ConditionRefused(count)), _) => return Ok(vec![Slot::Refused; count].into()),
             (_, built) => return built,
@@ -52,6 +63,8 @@ pub fn repeat<'g>(builder: &'g Builder, looping: Looping<'_, 'g>, body: &mut Bod
 enum Setback {
     OtherForms,
     NoForm,
+    /// With its position, and the shape that it stands for.
+    Placeholder(usize, Shape),
     /// With the number of results.
     ConditionRefused(usize),
 }
@@ -59,6 +72,7 @@ enum Setback {
 struct Attempt<'a, 'g> {
     builder: &'g Builder,
     looping: Looping<'a, 'g>,
+    firsts: Slots<'g>,
     /// One that is appended to is not carried, and each step starts it empty.
     forms: Vec<Form>,
     appended: Vec<usize>,
@@ -73,12 +87,12 @@ impl<'a, 'g> Attempt<'a, 'g> {
         let is_sequence = |&at: &usize| matches!(looping.carried[at], Slot::Sequence(_));
         let appended = looping.only_appended.iter().copied().filter(is_sequence).collect_vec();
         appended.iter().for_each(|&at| forms[at] = Form::List(0));
-        Self { builder, looping, forms, appended, stacked: Vec::new(), setback: None }
+        Self { builder, looping, firsts: looping.carried.into(), forms, appended, stacked: Vec::new(), setback: None }
     }
 
     fn build(&mut self, body: &mut Body<'_, 'g>) -> Result<Slots<'g>> {
         let Self { builder, looping: Looping { steps, conditional, carried: firsts, sliced, .. }, .. } = *self;
-        let carried = flatten(builder, firsts, &self.forms)?;
+        let carried = flatten(builder, &self.firsts, &self.forms)?;
         let is_inner = builder.later_sizes();
         let repeat = Repeat { steps, conditional, carried: &carried, sliced, reverse: false };
         let mut tensors = builder.repeat(repeat, |step| self.step(step, body, &is_inner))?.into_iter();
@@ -105,6 +119,15 @@ impl<'a, 'g> Attempt<'a, 'g> {
         if self.looping.conditional && outputs[0].is_refused() {
             self.setback = Some(Setback::ConditionRefused(outputs.len()));
             bail!("its condition is refused");
+        }
+        for &at in self.looping.placeholders {
+            if let Some((_, next)) =
+                given[at].value().zip(outputs[at].value()).filter(|(a, b)| a.rank() == 0 && b.rank() > 0)
+            {
+                let shape = next.shape().map(|size| if is_inner(size) { Dim::ZERO } else { size });
+                self.setback = Some(Setback::Placeholder(at, shape));
+                bail!("a placeholder must take another shape");
+            }
         }
         let mut rows = Slots::new();
         for (at, given, next) in izip!(0.., &given, &outputs) {

@@ -2,11 +2,14 @@
 //!
 //! A dynamic size is named after its input and its axis, as `x_0`. A complex tensor is a real one with a last axis of 2.
 
+mod liveness;
 mod ops;
 mod program;
 mod scope;
 mod site;
+mod walk;
 mod weights;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,20 +18,21 @@ use std::time::Instant;
 use indexmap::IndexMap;
 use itertools::Itertools;
 
-use self::program::Operation;
+use self::liveness::Liveness;
+use self::program::{Operation, with_nested};
 use self::scope::Scope;
-use self::site::Site;
+use self::walk::{Reader, STRUCTURE};
 use super::{Imported, ReadOptions};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Builder, Graph, Type, Values};
+use crate::ir::{Builder, Graph, Type};
 use crate::shape::Dim;
-use crate::values;
 
 /// Reads the bytes of the program at `path`, and the weights beside it.
 pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();
-    let ops = program::decode(bytes)?;
+    let mut ops = program::decode(bytes)?;
     let decoding = start.elapsed();
+    writes::renumber(&mut ops);
     let graph = import(&ops, path, options)?;
     // Freeing what was decoded is the other half of decoding.
     let start = Instant::now();
@@ -36,19 +40,19 @@ pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported
     Ok(Imported { graph, decoding: decoding + start.elapsed() })
 }
 
-/// The rule of each op, or `None` for one of the program's own structure. One error lists all that are unknown.
+/// The rule of each op, or `None` for one on arrays or of the program's own structure. One error lists all that are unknown.
 fn rules(ops: &[Operation], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
     let mut unknown: IndexMap<String, usize> = IndexMap::new();
     let rule = |op: &Operation| {
         let is_complex = scope.involves_complex(op);
         let rule = ops::find(&op.name, is_complex);
-        if rule.is_none() && !matches!(op.name.as_str(), "data" | "parameter" | "fetch") {
+        if rule.is_none() && !STRUCTURE.contains(&op.name.as_str()) && ops::array_rule(&op.name).is_none() {
             let operands = if is_complex { " on complex numbers" } else { "" };
             *unknown.entry(format!("{}{operands}", op.name.escape_debug())).or_default() += 1;
         }
         rule
     };
-    let rules = ops.iter().map(rule).collect();
+    let rules = with_nested(ops).map(rule).collect();
     if unknown.is_empty() {
         return Ok(rules);
     }
@@ -61,41 +65,28 @@ fn rules(ops: &[Operation], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
 
 fn import(ops: &[Operation], path: &Path, options: &ReadOptions) -> Result<Graph> {
     let builder = Builder::new();
-    let mut scope = Scope::new(ops);
+    let scope = Scope::new(ops);
     let rules = rules(ops, &scope)?;
     let weights = weights::read(path, ops)?;
-    let inputs: Vec<_> = ops.iter().filter(|op| op.name == "data").map(declared_input).try_collect()?;
-    let bindings = options.sizes.resolve(&inputs.iter().map(|(name, ty)| (name.as_str(), *ty)).collect_vec())?;
-    let mut inputs = inputs.iter();
-    let mut outputs = BTreeMap::new();
-    for (position, (op, rule)) in ops.iter().zip(rules).enumerate() {
-        let layer = op.text("struct_name").unwrap_or_default();
-        builder.begin(format!("{}{}_{position}", layer.trim_start_matches('/'), op.name), &op.name);
-        let site = Site::new(op, &builder, &scope, &options.keep);
-        let mut translate = || match (rule, op.name.as_str()) {
-            (Some(rule), _) => rule(&site),
-            (None, "data") => {
-                // Its result's type repeats them.
-                site.ignore(&["name", "shape", "dtype"]);
-                let (name, ty) = inputs.next().expect("each data op declared an input");
-                Ok(values![options.sizes.declare(&builder, name, *ty, &bindings)?])
-            }
-            (None, "parameter") => {
-                site.attr::<String>("name").map(|name| values![builder.weight(&name, weights[&name].clone())])
-            }
-            (None, _) => {
-                let column: i64 = site.attr("col")?;
-                let name: String = site.attr("name")?;
-                ensure!(outputs.insert(column, (name, site.input(0)?)).is_none(), "output {column} is given twice");
-                Ok(Values::new())
-            }
-        };
-        let results = translate().and_then(|results| site.check_read().map(|()| results));
-        drop(site);
-        scope.define(op, builder.status().and(results).map_err(|error| builder.blame(error))?);
-    }
-    ensure!(!outputs.is_empty(), "it has no output");
-    builder.finish(outputs.into_values())
+    let declared: Vec<_> = ops.iter().filter(|op| op.name == "data").map(declared_input).try_collect()?;
+    let bindings = options.sizes.resolve(&declared.iter().map(|(name, ty)| (name.as_str(), *ty)).collect_vec())?;
+    let input = |(name, ty): (String, Type)| options.sizes.declare(&builder, &name, ty, &bindings).map(|x| (name, x));
+    let inputs = declared.into_iter().map(input).try_collect()?;
+    let mut reader = Reader {
+        builder: &builder,
+        scope,
+        liveness: Liveness::of(ops),
+        rules,
+        keep: &options.keep,
+        inputs,
+        weights,
+        outputs: BTreeMap::new(),
+        inner_ops: 0,
+    };
+    builder.status()?;
+    reader.read(ops)?;
+    ensure!(!reader.outputs.is_empty(), "it has no output");
+    builder.finish(std::mem::take(&mut reader.outputs).into_values())
 }
 
 fn declared_input(op: &Operation) -> Result<(String, Type)> {

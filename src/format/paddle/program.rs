@@ -16,6 +16,17 @@ pub struct Operation {
     pub attributes: Vec<(String, Attr)>,
     pub inputs: Vec<Id>,
     pub outputs: Vec<Output>,
+    pub blocks: Vec<Block>,
+    pub is_in_place: bool,
+    /// The value that its first result replaces: see [`writes`](super::writes).
+    pub overwritten: Option<Id>,
+    /// How many ops come before it in the file.
+    pub position: usize,
+}
+
+pub struct Block {
+    pub arguments: Vec<Output>,
+    pub ops: Vec<Operation>,
 }
 
 pub struct Output {
@@ -49,11 +60,13 @@ struct SavedProgram {
 
 #[derive(Deserialize)]
 struct Region {
-    blocks: [Block; 1],
+    blocks: Vec<SavedBlock>,
 }
 
 #[derive(Deserialize)]
-struct Block {
+struct SavedBlock {
+    #[serde(default)]
+    args: Vec<Value>,
     ops: Vec<Operation>,
 }
 
@@ -69,6 +82,8 @@ struct SavedOperation {
     outputs: Value,
     #[serde(rename = "OA", default)]
     flags: Vec<Value>,
+    #[serde(default)]
+    regions: Vec<Region>,
 }
 
 #[derive(Deserialize)]
@@ -82,8 +97,32 @@ pub fn decode(bytes: &[u8]) -> Result<Vec<Operation>> {
         error!("it is not a Paddle program: {cause}").help("give the .json file that paddle.jit.save wrote")
     })?;
     ensure!(base_code.magic == "pir", "it is not a Paddle program: its magic is {:?}", base_code.magic);
-    let [Region { blocks: [Block { ops }] }] = program.regions;
+    let [Region { blocks }] = program.regions;
+    let Ok([SavedBlock { mut ops, .. }]) = <[_; 1]>::try_from(blocks) else { bail!("it must have one block") };
+    number(&mut ops, &mut 0);
     Ok(ops)
+}
+
+fn number(ops: &mut [Operation], count: &mut usize) {
+    for op in ops {
+        op.position = std::mem::replace(count, *count + 1);
+        op.blocks.iter_mut().for_each(|block| number(&mut block.ops, count));
+    }
+}
+
+/// These ops, each followed by those of its blocks.
+pub fn with_nested(ops: &[Operation]) -> impl Iterator<Item = &Operation> + Clone {
+    let mut pending = vec![ops.iter()];
+    std::iter::from_fn(move || {
+        loop {
+            let Some(op) = pending.last_mut()?.next() else {
+                pending.pop();
+                continue;
+            };
+            pending.extend(op.blocks.iter().rev().map(|block| block.ops.iter()));
+            return Some(op);
+        }
+    })
 }
 
 impl<'de> Deserialize<'de> for Operation {
@@ -108,7 +147,7 @@ impl Operation {
         let inputs = saved.inputs.iter().map(|input| input.id).collect();
         let outputs = saved.outputs.as_array().map_or(std::slice::from_ref(&saved.outputs), Vec::as_slice);
         let outputs = outputs.iter().filter(|output| !output.is_null()).enumerate();
-        let outputs = outputs.map(|(position, output)| Output::new(output, saved.stops_gradient(position)));
+        let outputs = outputs.map(|(position, output)| Output::new(output, "%", saved.stops_gradient(position)));
         let outputs = outputs.collect::<Result<_>>()?;
         let (name, attributes) = match saved.name.as_str() {
             "p" => ("parameter", vec![("name".to_owned(), saved.attributes.get(3).map_or(Attr::None, attribute))]),
@@ -122,7 +161,22 @@ impl Operation {
                 (name, saved.attributes.iter().filter_map(named).collect())
             }
         };
-        Ok(Self { name: name.to_owned(), attributes, inputs, outputs })
+        let block = |SavedBlock { args, ops }| {
+            let arguments = args.iter().map(|argument| Output::new(argument, "#", true)).collect::<Result<_>>()?;
+            Ok(Block { arguments, ops })
+        };
+        let blocks = saved.regions.into_iter().flat_map(|region| region.blocks).map(block).collect::<Result<_>>()?;
+        let is_in_place = saved.name.ends_with('_');
+        Ok(Self {
+            name: name.to_owned(),
+            attributes,
+            inputs,
+            outputs,
+            blocks,
+            is_in_place,
+            overwritten: None,
+            position: 0,
+        })
     }
 
     /// The text of an attribute of the program's own structure.
@@ -135,8 +189,8 @@ impl Operation {
 }
 
 impl Output {
-    fn new(saved: &Value, stops_gradient: bool) -> Result<Self> {
-        let Some(id) = saved["%"].as_i64() else { bail!("a result has no number") };
+    fn new(saved: &Value, id_key: &str, stops_gradient: bool) -> Result<Self> {
+        let Some(id) = saved[id_key].as_i64() else { bail!("a result has no number") };
         let mut ty = &saved["TT"];
         let length = ty["D"].as_array().filter(|_| ty["#"] == "0.t_vec").map(Vec::len);
         if length.is_some() {

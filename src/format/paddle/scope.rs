@@ -1,15 +1,19 @@
 //! The values of a program as it is read, and where their gradients stop.
 
+use std::rc::Rc;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::program::{Id, Operation, Output};
+use super::program::{Id, Operation, Output, with_nested};
 use crate::decomp::gradient::StopGradient;
+use crate::format::flow::{Sequence, Slot};
 use crate::ir::{Expr, Values};
 use crate::values;
 
 /// The values so far. A tensor is a list of one.
 pub struct Scope<'g> {
     values: FxHashMap<Id, Values<'g>>,
+    arrays: FxHashMap<Id, Rc<Sequence<'g>>>,
     used: FxHashSet<Id>,
     complex: FxHashSet<Id>,
     /// The values that Paddle computes a gradient for.
@@ -20,17 +24,21 @@ pub struct Scope<'g> {
 /// A model that is saved inside `no_grad` has every computed value flagged, which says nothing about the model.
 /// Even there Paddle leaves the flag off copies, lists and an op's side results.
 fn has_gradient_flags(ops: &[Operation]) -> bool {
-    let computes = |op: &&Operation| !op.inputs.is_empty() && !matches!(&op.name[..], "assign" | "fetch");
-    let mut results = ops.iter().filter(computes).filter_map(|op| op.outputs.first());
+    let computes = |op: &&Operation| {
+        !op.inputs.is_empty() && !matches!(&op.name[..], "assign" | "fetch") && !op.name.starts_with("array_")
+    };
+    let mut results = with_nested(ops).filter(computes).filter_map(|op| op.outputs.first());
     results.any(|result| result.length.is_none() && !result.stops_gradient)
 }
 
 impl<'g> Scope<'g> {
     pub fn new(ops: &[Operation]) -> Self {
-        let outputs = ops.iter().flat_map(|op| &op.outputs);
+        let outputs = with_nested(ops)
+            .flat_map(|op| op.outputs.iter().chain(op.blocks.iter().flat_map(|block| &block.arguments)));
         Self {
             values: FxHashMap::default(),
-            used: ops.iter().flat_map(|op| &op.inputs).copied().collect(),
+            arrays: FxHashMap::default(),
+            used: with_nested(ops).flat_map(|op| &op.inputs).copied().collect(),
             complex: outputs.filter(|output| output.is_complex).map(|output| output.id).collect(),
             differentiable: FxHashSet::default(),
             has_gradient_flags: has_gradient_flags(ops),
@@ -39,6 +47,37 @@ impl<'g> Scope<'g> {
 
     pub fn get(&self, id: Id) -> Option<&[Expr<'g>]> {
         self.values.get(&id).map(|values| &values[..])
+    }
+
+    pub fn array(&self, id: Id) -> Option<&Sequence<'g>> {
+        self.arrays.get(&id).map(|array| &**array)
+    }
+
+    /// A tensor or an array.
+    pub fn slot(&self, id: Id) -> Option<Slot<'g>> {
+        let tensor = || if let &[tensor] = self.get(id)? { Some(Slot::Value(tensor)) } else { None };
+        self.arrays.get(&id).cloned().map(Slot::Sequence).or_else(tensor)
+    }
+
+    pub fn set(&mut self, id: Id, slot: Slot<'g>) {
+        match slot {
+            Slot::Value(tensor) => _ = self.values.insert(id, values![tensor]),
+            Slot::Sequence(array) => _ = self.arrays.insert(id, array),
+            Slot::Absent | Slot::Refused => {}
+        }
+    }
+
+    /// A result that only passes on what was computed in a block or put into an array. Its flag cuts nothing.
+    pub fn set_result(&mut self, output: &Output, slot: Slot<'g>) {
+        self.differentiable.extend((!output.stops_gradient && slot.value().is_some()).then_some(output.id));
+        self.set(output.id, slot);
+    }
+
+    /// Paddle flags the ops of a loop's block as it would those of its first step.
+    pub fn share_gradient_flag(&mut self, first: Id, argument: Id) {
+        if self.differentiable.contains(&first) {
+            self.differentiable.insert(argument);
+        }
     }
 
     pub fn is_used(&self, id: Id) -> bool {
@@ -71,7 +110,8 @@ impl<'g> Scope<'g> {
     /// Paddle flags all that follows from flagged values too, so a flag is a cut only where an operand has none.
     fn insert(&mut self, op: &Operation, output: &Output, mut tensors: Values<'g>) {
         if !output.stops_gradient || !self.has_gradient_flags {
-            self.differentiable.insert(output.id);
+            // Marking what it writes into would change how the ops before it are read in a loop's next reading.
+            self.differentiable.extend((op.overwritten != Some(output.id)).then_some(output.id));
         } else if op.name != "share_data" && op.inputs.iter().any(|id| self.differentiable.contains(id)) {
             let has_gradient = |x: &&mut Expr| x.dtype().is_float() && x.splat().is_none();
             tensors.iter_mut().filter(has_gradient).for_each(|x| *x = x.call(StopGradient {}));

@@ -6,10 +6,11 @@ use super::program::{Id, Operation, Output};
 use super::scope::Scope;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::calls;
+use crate::format::flow::Sequence;
 use crate::format::unread::Tracked;
-use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values};
+use crate::ir::{Attr, AttrValue, Builder, Composite, Expr, Values, concat};
 use crate::shape::{Axes, Dim, Shape, resolve_axes, resolve_axis};
-use crate::tensor::{DType, Scalar};
+use crate::tensor::{DType, Scalar, Tensor};
 
 /// The attributes that any op may have, and that have no bearing on its results.
 const BOOKKEEPING: [&str; 8] = [
@@ -124,6 +125,23 @@ impl<'a, 'g> Site<'a, 'g> {
         Ok(tensor)
     }
 
+    pub fn array(&self, position: usize) -> Result<&'a Sequence<'g>> {
+        let array = self.id(position).and_then(|id| self.scope.array(id));
+        array.ok_or_else(|| error!("operand {position} must be an array that is defined before it"))
+    }
+
+    /// The elements of a tensor or of a list of them, as one i64 list.
+    pub fn joined(&self, position: usize) -> Result<Expr<'g>> {
+        Ok(concat(&self.list(position)?.iter().map(|part| part.flatten().cast(DType::I64)).collect::<Values>(), 0))
+    }
+
+    /// The value of an operand that must be constant.
+    pub fn constant(&self, position: usize) -> Result<Tensor> {
+        let operand = self.input(position)?;
+        let needs = || operand.needs().unwrap_or_default();
+        operand.constant().ok_or_else(|| error!("operand {position} must be a constant").needing_all(needs()))
+    }
+
     pub fn optional(&self, position: usize) -> Result<Option<Expr<'g>>> {
         self.has(position).then(|| self.input(position)).transpose()
     }
@@ -135,8 +153,9 @@ impl<'a, 'g> Site<'a, 'g> {
 
     /// An operand of one element that must be a constant.
     pub fn number(&self, position: usize) -> Result<f64> {
-        let constant = self.input(position)?.constant().filter(|constant| constant.numel() == 1);
-        Ok(constant.ok_or_else(|| error!("operand {position} must be one constant number"))?.get(0).to_f64())
+        let constant = self.constant(position)?;
+        ensure!(constant.numel() == 1, "operand {position} must be one number");
+        Ok(constant.get(0).to_f64())
     }
 
     /// The elements of a tensor or of a list of them, as sizes.
@@ -149,10 +168,8 @@ impl<'a, 'g> Site<'a, 'g> {
                 "operand {position} must hold integers, but it is {}",
                 part.ty()
             );
-            let cause = || {
-                error!("operand {position} gives sizes, so it must follow from shapes, constants and integer inputs")
-            };
-            sizes.extend_from_slice(&part.cast(DType::I64).sizes().ok_or_else(cause)?);
+            part.shape().numel().require_known("the number of sizes")?;
+            sizes.extend_from_slice(&part.cast(DType::I64).computed_sizes()?);
         }
         Ok(sizes.into())
     }

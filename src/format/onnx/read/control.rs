@@ -11,7 +11,7 @@ use crate::format::onnx::ops::Node;
 use crate::format::onnx::proto::GraphProto;
 use crate::format::onnx::subgraphs::reads;
 use crate::ir::{Expr, Values};
-use crate::shape::{Dim, Guard, Shape, resolve_axis};
+use crate::shape::{Dim, Guard, resolve_axis};
 use crate::tensor::DType;
 
 /// A node that holds a subgraph, where it stands.
@@ -63,27 +63,23 @@ fn read_loop<'g>(holder: &mut Holder<'_, '_, 'g>) -> Result<Slots<'g>> {
     let body = node.graph("body")?;
     let steps = node.optional(0).map(|_| node.size(0)).transpose()?.map(|steps| steps.maximum(0));
     let yes = Slot::Value(builder.scalar(DType::Bool, true));
-    let first = node.optional(1).map_or(yes.clone(), as_condition);
+    let first = node.optional(1).map_or(yes.clone(), flow::loop_condition);
     let carried: Slots = [first].into_iter().chain(inputs.iter().skip(2).cloned()).collect();
     let only_appended = (1..carried.len()).filter(|&at| is_only_appended(body, at)).collect_vec();
-    let looping = Looping { steps, conditional: true, carried: &carried, only_appended: &only_appended, sliced: &[] };
+    let looping =
+        Looping { steps, conditional: true, carried: &carried, only_appended: &only_appended, ..Looping::default() };
     let mut results = flow::repeat(builder, looping, &mut |index, mut carried, _| {
         // A step runs only while the condition holds.
         carried[0] = yes.clone();
         carried.insert(0, Slot::Value(index));
         let mut outputs = holder.read(body, carried)?;
         if let Some(Slot::Value(condition)) = outputs.first() {
-            outputs[0] = as_condition(*condition);
+            outputs[0] = flow::loop_condition(*condition);
         }
         Ok(outputs)
     })?;
     results.remove(0);
     Ok(results)
-}
-
-fn as_condition(condition: Expr) -> Slot {
-    let known = condition.decided().map(|known| condition.builder().scalar(condition.dtype(), known));
-    Slot::Value(known.filter(|_| condition.shape().numel() == 1).unwrap_or(condition).reshape(Shape::scalar()))
 }
 
 /// Whether nothing reads a body's carried sequence but a chain of appends, which ends as its next value.

@@ -17,7 +17,7 @@ use super::weights::InnerWeights;
 use super::{order, unknown};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
-use crate::format::flow::{Slot, Slots};
+use crate::format::flow::{MAX_INNER_NODES, Slot, Slots};
 use crate::format::onnx::is_standard;
 use crate::format::onnx::ops::{self, Attributes, Node};
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
@@ -28,9 +28,6 @@ use crate::shape::Bindings;
 
 /// How deep functions and subgraphs may nest.
 const MAX_DEPTH: usize = 48;
-
-/// How many nodes of subgraphs may be read in all. A subgraph may be read several times, and each of its own as often again.
-const MAX_INNER_NODES: usize = 1 << 20;
 
 /// How a node is read.
 enum Meaning<'m> {

@@ -47,6 +47,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "isfinite" => |op| unary(op, |x| x.cast(DType::F64).abs().lt(f64::INFINITY)),
 
         "scale" => |op| widened(op, |x| scaled(op, x)),
+        "increment" => |op| one(op.input(0)? + op.attr::<f64>("value")?),
         "pow" => |op| match op.attr::<f64>("y")? {
             2.0 => unary(op, Expr::square),
             exponent => one(elementary::power(op.input(0)?, op.builder.scalar(DType::F64, exponent))),

@@ -9,7 +9,7 @@ use crate::decomp::image::resize::{Coordinates, Interpolation, Resize, Rounding}
 use crate::decomp::image::shuffle::{depth_to_space, shuffle_channels};
 use crate::decomp::image::window::{Padding, Slide, Window, spatial};
 use crate::decomp::indexing::pad::{Extend, Extension, pad_constant};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, bail, ensure};
 use crate::ir::{Composite, Expr, Values};
 use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::DType;
@@ -189,10 +189,7 @@ fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     // The op's name repeats the method. Of the ways to give a size, the first below overrides the others.
     op.ignore(&["interp_method", "scale", "out_d", "out_h", "out_w"]);
     let listed = [2, 1].map(|position| op.has(position).then_some(position));
-    let scales: Vec<f64> = match op.optional(3)? {
-        Some(scales) => scales.constant().ok_or_else(|| error!("the scale must be a constant"))?.to_vec(),
-        None => op.attr("scale")?,
-    };
+    let scales: Vec<f64> = if op.has(3) { op.constant(3)?.to_vec() } else { op.attr("scale")? };
     let (sizes, scales) = match (listed[0].or(listed[1]), &scales[..]) {
         (Some(position), _) => (op.sizes(position)?, Vec::new()),
         (None, &[scale]) if scale > 0.0 => (Shape::scalar(), vec![scale; count]),

@@ -5,6 +5,7 @@ use itertools::{Itertools, izip};
 use super::{Rule, Site, one};
 use crate::decomp::indexing::crop::Crop;
 use crate::decomp::indexing::diagonal::{Diag, Diagonal, triangle};
+use crate::decomp::indexing::index::take;
 use crate::decomp::indexing::reshape::{axes_of_size_one, reshape_to, tile};
 use crate::decomp::indexing::roll::Roll;
 use crate::decomp::indexing::slice::{slice_clamped, split};
@@ -143,8 +144,10 @@ fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> 
     // Which bounds Paddle's shape inference knows.
     op.ignore(&["infer_flags"]);
     let decreased = decreased(op)?;
-    izip!(axes, &*starts, &*ends, steps).try_fold(x, |x, (axis, &start, &end, step)| {
+    izip!(0usize.., axes, &*starts, &*ends, steps).try_fold(x, |x, (position, axis, &start, &end, step)| {
         match decreased.contains(&axis) {
+            // Looked up, it needs no size from the run, and so a loop that counts through an axis is planned once.
+            true if op.builder.depends_on_data(start) => take(x, op.joined(first)?.narrow(0, position, 1), axis),
             // An index of -1 may be saved as the range from -1 to 0.
             true => Ok(x.narrow(axis, start + start.less_than(0) * x.dim(axis), 1)),
             false => slice_clamped(x, axis, [start, end], step),

@@ -1,6 +1,7 @@
 //! What each of Paddle's ops is in our terms. A rule only translates operands and attributes.
 
 mod arithmetic;
+mod arrays;
 mod complex;
 mod creation;
 mod images;
@@ -8,6 +9,9 @@ mod indexing;
 mod layout;
 mod network;
 mod reduction;
+mod selection;
+
+pub use arrays::array_rule;
 
 use super::site::Site;
 use crate::error::Result;
@@ -18,8 +22,16 @@ use crate::values;
 pub type Rule = for<'g> fn(&Site<'_, 'g>) -> Result<Values<'g>>;
 
 pub fn find(name: &str, is_complex: bool) -> Option<Rule> {
-    let families =
-        [creation::rule, layout::rule, arithmetic::rule, network::rule, reduction::rule, indexing::rule, images::rule];
+    let families = [
+        creation::rule,
+        layout::rule,
+        arithmetic::rule,
+        network::rule,
+        reduction::rule,
+        indexing::rule,
+        images::rule,
+        selection::rule,
+    ];
     if is_complex { complex::rule(name) } else { families.iter().find_map(|family| family(name)) }
 }
 
