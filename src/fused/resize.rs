@@ -53,6 +53,8 @@ struct ResizedAxis {
     scale: [f64; 2],
     /// What rounds each step on the way to a position.
     precision: DType,
+    /// How far from halfway between two pixels is still a tie.
+    slack: f64,
     /// The part of the axis that is read, as fractions of it.
     crop: [f64; 2],
 }
@@ -82,11 +84,14 @@ impl Request<'_> {
             };
             let crop =
                 self.crop.get(axes.len() + at).filter(|_| is_cropped).map_or([0.0, 1.0], |&end| [self.crop[at], end]);
-            ResizedAxis { axis, output, scale, precision, crop }
+            let slack = if factor.is_some() { 1e-6 } else { 0.0 };
+            ResizedAxis { axis, output, scale, precision, slack, crop }
         };
         // An axis that stays as it is must not spread an infinity to its neighbours by a weight of 0.
         let changes = |stretch: &ResizedAxis| stretch.scale[0] != stretch.scale[1] || stretch.crop != [0.0, 1.0];
-        axes.iter().enumerate().map(stretch).filter(changes).collect()
+        let all: Vec<_> = axes.iter().enumerate().map(stretch).filter(changes).collect();
+        let is_copy = self.factors.is_some() && all.iter().all(|own| own.output == shape[own.axis] && !is_cropped);
+        if is_copy { Vec::new() } else { all }
     }
 }
 
@@ -111,7 +116,13 @@ impl Filter {
         let unscaled = |position: f64| rounded(position * q / p, stretch.precision);
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if m == 1.0 => 0.0,
-            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => unscaled(o + 0.5) - 0.5,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => {
+                rounded(unscaled(o + 0.5) - 0.5, stretch.precision)
+            }
+            Coordinates::HalfPixelSymmetric if stretch.precision == DType::F32 => {
+                let shift = (1.0 - m as f32 / (p as f32 * n as f32)) * (n as f32 / 2.0);
+                rounded(f64::from(shift) + (o + 0.5) / p - 0.5, DType::F32)
+            }
             Coordinates::HalfPixelSymmetric => unscaled(o + 0.5 - m / 2.0) + (n - 1.0) / 2.0,
             Coordinates::TfHalfPixel => unscaled(o + 0.5),
             Coordinates::AlignCorners => o * (n - 1.0) / (m - 1.0),
@@ -129,9 +140,10 @@ impl Filter {
             return None;
         }
         let clamped = |i: f64| i.clamp(0.0, last) as usize;
+        let half = 0.5 + stretch.slack;
         let radius = match (self.mode, self.rounding) {
-            (Interpolation::Nearest, Rounding::HalfDown) => return Some(vec![(clamped((source - 0.5).ceil()), 1.0)]),
-            (Interpolation::Nearest, Rounding::HalfUp) => return Some(vec![(clamped((source + 0.5).floor()), 1.0)]),
+            (Interpolation::Nearest, Rounding::HalfDown) => return Some(vec![(clamped((source - half).ceil()), 1.0)]),
+            (Interpolation::Nearest, Rounding::HalfUp) => return Some(vec![(clamped((source + half).floor()), 1.0)]),
             (Interpolation::Nearest, Rounding::Floor) => return Some(vec![(clamped(source.floor()), 1.0)]),
             (Interpolation::Nearest, Rounding::Ceil) => return Some(vec![(clamped(source.ceil()), 1.0)]),
             (Interpolation::Linear, _) => 1.0,

@@ -89,6 +89,19 @@ fn a_scale_gives_the_size_of_a_product_in_f32() {
 }
 
 #[test]
+fn a_computed_scale_takes_what_is_nearly_halfway_for_a_tie_and_copies_at_the_same_size() {
+    let resizing = |attribute| {
+        let attributes = [word("coordinate_transformation_mode", "asymmetric"), attribute];
+        graph(&["x: f32[n]", "scales: f32[1]"], &["y"]).op_with("y = Resize(x, , scales)", &attributes).model(18).read()
+    };
+    let at = |program: Program, scale: f32| on_both(&program, &[counting(&[4]), floats(&[scale])]).remove(0);
+    let nearest = |mode, scale| at(resizing(word("nearest_mode", mode)), scale).to_vec::<i64>()[..4].to_vec();
+    assert_eq!(nearest("round_prefer_floor", 2f32.next_down()), [0, 0, 1, 1]);
+    assert_eq!(nearest("round_prefer_ceil", 2f32.next_up()), [0, 1, 1, 2]);
+    assert_eq!(at(resizing(word("mode", "linear")), 1.2), counting(&[4]));
+}
+
+#[test]
 fn scales_of_1_beside_computed_ones_leave_their_axes_alone() {
     let main = graph(&["x: f32[b, 3, n]", "scale: f32[1]"], &["y"]).constant("ones", floats(&[1.0, 1.0]));
     let main = main.op_with("scales = Concat(ones, scale)", &[int("axis", 0)]).op("y = Resize(x, , scales)");

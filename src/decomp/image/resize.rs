@@ -25,7 +25,7 @@ composite! {
     /// Interpolates `axes` (by default all) to `sizes`, or by `scales` with the sizes rounded down. A scale is read
     /// as the simplest fraction that rounds to it in f32. `crop` lists the starts and then the ends of the part that
     /// `tf_crop_and_resize` reads, as fractions of each axis. In place of `scales`, the operand `factors` may give
-    /// them when the graph runs: sizes and positions are then rounded as its dtype rounds.
+    /// them when the graph runs: sizes and positions are then rounded as its dtype rounds, and x is copied if no size changes.
     pub struct Resize: "resize"("x", "factors?") {
         axes: Vec<i64> = Vec::new(),
         sizes: Shape = Shape::scalar(),
@@ -44,6 +44,9 @@ composite! {
 
 /// The crop that leaves an axis whole.
 const WHOLE_AXIS: [f64; 2] = [0.0, 1.0];
+
+/// How near to halfway a position that is computed from an operand is taken to be there, as in ONNX Runtime.
+const NEARLY_HALFWAY: f64 = 1e-6;
 
 /// A numerator over a denominator.
 #[derive(Clone, Copy)]
@@ -145,7 +148,13 @@ impl Resize {
             let crop = if is_cropped { [self.crop[position], self.crop[count + position]] } else { WHOLE_AXIS };
             Ok(Stretch { axis, input, output, scale, factor, crop })
         };
-        let all: Vec<Stretch> = axes.iter().enumerate().map(stretch).collect::<Result<_>>()?;
+        let mut all: Vec<Stretch> = axes.iter().enumerate().map(stretch).collect::<Result<_>>()?;
+        if let Some(builder) = factors.map(Expr::builder) {
+            let [inputs, outputs] = [shape.pick(&axes), all.iter().map(|stretch| stretch.output).collect()];
+            let resizes = builder.sizes(inputs).ne(builder.sizes(outputs)).max(&[0]);
+            all.iter_mut()
+                .for_each(|stretch| stretch.factor = stretch.factor.map(|factor| select(resizes, factor, 1.0)));
+        }
         let changes =
             |stretch: &Stretch| !stretch.scale.is_one() || stretch.factor.is_some() || stretch.crop != WHOLE_AXIS;
         Ok(all.into_iter().filter(changes).sorted_by_key(|stretch| stretch.axis).rev().collect())
@@ -197,7 +206,10 @@ impl Resize {
             Coordinates::HalfPixel => centre - 0.5,
             Coordinates::PytorchHalfPixel => select(number(output).gt(1.0), centre - 0.5, 0.0),
             Coordinates::HalfPixelSymmetric => {
-                number(input) / 2.0 * (1.0 - number(output) / (factor * input)) + centre - 0.5
+                // ONNX Runtime rounds the offset, and then the sum alone.
+                let offset = number(input) / 2.0 * (1.0 - number(output) / (factor * input));
+                let [offset, o, wide] = [offset, o, factor].map(|term| term.cast(DType::F64));
+                (offset + (o + 0.5) / wide - 0.5).cast_like(factor)
             }
             Coordinates::TfHalfPixel => centre,
             Coordinates::Asymmetric => o / factor,
@@ -230,11 +242,13 @@ impl Resize {
             return repeated.reshape(x.shape().with(axis, output));
         }
         let pixel = if let Some(at) = self.rounded_positions(x, stretch) {
+            let slack = if stretch.factor.is_some() { NEARLY_HALFWAY } else { 0.0 };
+            let at = at.cast(DType::F64);
             let rounded = match self.rounding {
                 Rounding::Floor => at.floor(),
                 Rounding::Ceil => ceil(at),
-                Rounding::HalfUp => (at + 0.5).floor(),
-                Rounding::HalfDown => ceil(at - 0.5),
+                Rounding::HalfUp => (at + (0.5 + slack)).floor(),
+                Rounding::HalfDown => ceil(at - (0.5 + slack)),
             };
             rounded.cast(DType::I64).maximum(0)
         } else {

@@ -82,12 +82,17 @@ fn elements(list: Expr) -> Values {
 }
 
 /// Whether the fraction that a scale is read as gives the size that ONNX Runtime gets from a product in f32.
+/// That may also leave x as it is, where the size stays the same.
 fn is_exact(scale: f64, size: Dim) -> bool {
     /// A fraction of small numbers keeps a product that is not whole far from being so.
     const SMALL: i64 = 1 << 10;
     let Some([p, q]) = simplest_fraction(scale).filter(|&[p, _]| p > 0) else { return true };
     match size.known() {
-        Some(size) => (size as f32 * scale as f32) as i128 == i128::from(size) * i128::from(p) / i128::from(q),
+        Some(size) => {
+            let resized = (size as f32 * scale as f32) as i64;
+            i128::from(resized) == i128::from(size) * i128::from(p) / i128::from(q)
+                && (resized != size || p == q || size < 2)
+        }
         // A whole product is rounded back up if the scale falls short by at most a quarter of f32's epsilon.
         None => p <= SMALL && f64::from(scale as f32) * q as f64 >= p as f64 * (1.0 - f64::from(f32::EPSILON) / 4.0),
     }
