@@ -14,6 +14,9 @@ use crate::ir::{Origin, Type};
 /// The most classes that one swap may bring to life.
 const MAX_SWAP: usize = 64;
 
+/// The most times that every class is tried.
+const MAX_ROUNDS: usize = 4;
+
 /// A term whose children are positions in the order of classes, all before its own.
 #[derive(Clone)]
 pub struct Candidate {
@@ -35,8 +38,12 @@ pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Op
     let options = candidates(&saturated);
     let starts = [false, true].map(|rewritten| Selection::new(&options, &roots, rewritten));
     let mut selection = starts.into_iter().min_by_key(Selection::total).expect("there are two");
-    for class in (0..options.len()).filter(|&class| options[class].len() > 1) {
-        selection.improve(class);
+    let open = (0..options.len()).filter(|&class| options[class].len() > 1).collect_vec();
+    // A later swap can free what an earlier one was weighed against.
+    for _ in 0..MAX_ROUNDS {
+        if open.iter().filter(|&&class| selection.improve(class)).count() == 0 {
+            break;
+        }
     }
     let Selection { choice, references, .. } = selection;
     let chosen = itertools::izip!(options, choice, references);
@@ -101,11 +108,13 @@ impl<'a> Selection<'a> {
     }
 
     /// Swaps a class's term for any that is no dearer. Ties go toward the graph as it was written.
-    fn improve(&mut self, class: usize) {
+    /// Says whether the graph has changed.
+    fn improve(&mut self, class: usize) -> bool {
         let dead = self.references[class] == 0;
         if dead && !self.is_small(self.chosen(class)) {
-            return;
+            return false;
         }
+        let before = self.choice[class];
         // A dead class is priced as if it were needed, so that a user can weigh it.
         if dead {
             self.count(self.chosen(class), true);
@@ -126,6 +135,7 @@ impl<'a> Selection<'a> {
         if dead {
             self.count(self.chosen(class), false);
         }
+        !dead && self.choice[class] != before
     }
 
     /// Adds or drops a term's references, and returns the cost of all that comes to life or dies.
