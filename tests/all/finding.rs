@@ -215,6 +215,7 @@ fn a_function_with_a_new_name_is_lowered_differentiated_checked_and_found() {
     assert_same_values(&spelt, &source.lower_to(&target).unwrap(), 1e-5);
     let found = spelt.lower_to(&target.keeping(&["scaled_norm"])).unwrap();
     assert!(found.to_string().contains("scaled_norm(x, g, floor=0.25)"), "{found}");
+    assert_same_values(&spelt, &crate::common::reloaded(&found, "kept.onnx"), 1e-5);
 }
 
 #[test]

@@ -10,8 +10,10 @@ use rustc_hash::FxHashMap;
 use super::foreign::Foreign;
 use super::ops;
 use super::versions::oldest_opset;
+use super::write::as_function;
 use crate::decomp::Kernels;
 use crate::error::{Result, error};
+use crate::format::text::is_function;
 use crate::ir::{Args, Attr, Builder, Composite, Graph, Op, Type, Values};
 use crate::target::Target;
 use crate::target::vocabulary::is_primitive_op;
@@ -43,8 +45,8 @@ impl<'t> KeptBy<'t> {
         let args = Args::of(op, &builder, &operands);
         let results = op.infer(args).ok()?;
         let is_named = self.target.lists(op.name());
-        // With no opset, a target that lists our name need not be one of ONNX.
-        if is_named && self.target.opset.is_none() {
+        // With no opset, a target that lists our name need not be one of ONNX. A function can be written in any.
+        if is_named && (self.target.opset.is_none() || is_function(op)) {
             return Some(types.iter().flatten().chain(&results).all(|&ty| self.target.has_type(ty)));
         }
         builder.set_keep(Rc::new(|op| op.downcast::<Foreign>().is_some()));
@@ -89,7 +91,7 @@ impl Kernels for KeptBy<'_> {
 }
 
 /// The graph with every composite as an ONNX op.
-pub fn standardize(graph: &Graph) -> Result<Cow<'_, Graph>> {
+pub fn standardize(graph: &Graph, opset: Option<i64>) -> Result<Cow<'_, Graph>> {
     if !graph.all_nodes().any(|node| matches!(node.op, Op::Call(_))) {
         return Ok(Cow::Borrowed(graph));
     }
@@ -98,7 +100,11 @@ pub fn standardize(graph: &Graph) -> Result<Cow<'_, Graph>> {
     let images = builder.replay(graph, &mut |site, args| match &site.node.op {
         Op::Call(call) if call.op.downcast::<Foreign>().is_none() => {
             let operands = call.spread(args.iter().copied());
-            standardized(&*call.op, Args::of(&*call.op, &builder, &operands), site.types).map(Some)
+            let args = Args::of(&*call.op, &builder, &operands);
+            match is_function(&*call.op) {
+                true => as_function(&*call.op, args, site.types, opset).map(Some),
+                false => standardized(&*call.op, args, site.types).map(Some),
+            }
         }
         _ => Ok(None),
     })?;

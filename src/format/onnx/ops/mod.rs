@@ -34,6 +34,7 @@ use std::sync::OnceLock;
 pub use node::{Attributes, Node};
 pub use sequence::SlotRule;
 use standard::Written;
+pub use standard::attribute;
 pub use table::Rule;
 use table::Table;
 

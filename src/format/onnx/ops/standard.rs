@@ -112,7 +112,7 @@ impl<'g> Standard<'g> {
     }
 }
 
-fn attribute(name: &str, value: &Attr) -> Option<AttributeProto> {
+pub fn attribute(name: &str, value: &Attr) -> Option<AttributeProto> {
     let typed =
         |kind: AttributeType| AttributeProto { name: name.into(), r#type: kind.into(), ..AttributeProto::default() };
     Some(match value {

@@ -183,6 +183,8 @@ pub fn header(model: &Model, graph_size: usize) -> Vec<u8> {
     let opsets = [(String::new(), model.opset)].into_iter().chain(custom);
     let model = ModelProto {
         ir_version: match model.opset {
+            // The first with overloads.
+            ..=22 if functions.iter().any(|function| !function.overload.is_empty()) => 10,
             ..=11 => 6,
             12..=14 => 7,
             15..=18 => 8,
@@ -253,7 +255,7 @@ pub fn external(name: &str, tensor: &Tensor, location: &str, offset: usize) -> P
     (bytes, &[])
 }
 
-fn attribute((name, value): &(&str, Attribute)) -> AttributeProto {
+pub fn attribute((name, value): &(&str, Attribute)) -> AttributeProto {
     let typed = |kind: AttributeType| AttributeProto {
         name: (*name).to_owned(),
         r#type: kind.into(),
