@@ -49,7 +49,7 @@ impl Labels {
     }
 
     pub fn size(&self, labels: &[Label]) -> Dim {
-        labels.iter().map(|label| self.parts[label.axis][label.part]).product()
+        labels.iter().fold(Dim::ONE, |size, label| size * self.parts[label.axis][label.part])
     }
 
     pub fn sizes(&self) -> impl Iterator<Item = Dim> {

@@ -18,7 +18,8 @@ pub enum Mark {
     OtherReduction,
 }
 
-const KINDS: usize = Mark::OtherReduction as usize + 1;
+/// Room for each kind, in one vector register.
+const KINDS: usize = 16;
 
 /// How many of each.
 #[derive(Clone, Copy, Default)]
@@ -68,7 +69,7 @@ impl Marks {
     }
 
     pub fn fits_in(self, other: Self) -> bool {
-        self.0.iter().zip(other.0).all(|(&own, other)| own <= other)
+        (0..KINDS).fold(true, |fits, kind| fits & (self.0[kind] <= other.0[kind]))
     }
 
     /// Those of these that no spelling can do without, given the kinds in their normal form. There a product is a sum.
@@ -79,7 +80,10 @@ impl Marks {
 
     /// Whether each kind among `needed` is here, or lies within so many operations.
     pub fn can_reach(self, needed: Self, distances: Distances, operations: usize) -> bool {
-        (0..KINDS).all(|kind| needed.0[kind] == 0 || self.0[kind] > 0 || usize::from(distances.0[kind]) <= operations)
+        let operations = u8::try_from(operations).unwrap_or(u8::MAX - 1);
+        (0..KINDS).fold(true, |can, kind| {
+            can & ((needed.0[kind] == 0) | (self.0[kind] > 0) | (distances.0[kind] <= operations))
+        })
     }
 }
 

@@ -66,7 +66,10 @@ impl<'g> Finder<'_, 'g> {
         let builder = self.builder;
         match &node.op {
             Op::Call(call) if self.findable.contains(call.op.name()) && call.sizes.is_empty() => {
+                let start = builder.graph().nodes().len();
                 let lowered = builder.call_shared(call.op.clone(), &call.spread(args.iter().copied()))?;
+                self.note_facts();
+                self.facts[start..].iter_mut().for_each(|facts| facts.is_within_call = true);
                 let results = builder.push_call(call.clone(), args, types);
                 self.spell(results[0], lowered[0]);
                 Ok(Some(results))
@@ -85,6 +88,13 @@ impl<'g> Finder<'_, 'g> {
         }
     }
 
+    fn note_facts(&mut self) {
+        let graph = &self.builder.graph();
+        while self.facts.len() < graph.nodes().len() {
+            self.facts.push(Spellings { graph, others: &self.other_spellings, facts: &self.facts }.next_facts());
+        }
+    }
+
     /// A spelling has only earlier operands, so the search still goes one way.
     fn spell(&mut self, value: Expr, other: Expr) {
         if other.value() < value.value() && value.value().index() >= self.facts.len() {
@@ -94,11 +104,7 @@ impl<'g> Finder<'_, 'g> {
 
     fn call_for(&mut self, root: Expr<'g>) -> Result<Option<Expr<'g>>> {
         let builder = self.builder;
-        while self.facts.len() <= root.value().index() {
-            self.facts.push(
-                Spellings { graph: &builder.graph(), others: &self.other_spellings, facts: &self.facts }.next_facts(),
-            );
-        }
+        self.note_facts();
         if self.facts[root.value().index()].is_number {
             return Ok(None);
         }
@@ -107,15 +113,16 @@ impl<'g> Finder<'_, 'g> {
             spellings
                 .pieces(root.value(), self.patterns)
                 .into_iter()
-                .map(|piece| (spellings.form(&piece), piece.leaves))
+                .map(|piece| (spellings.form(&piece), piece))
                 .collect_vec()
         };
-        for (form, leaves) in forms {
+        for (form, piece) in forms {
             let recognise = |form: &Form| recognise::recognise(&form.to_graph()?, self.patterns, self.accepts);
             if let Some(call) = self.recognised.entry(form).or_insert_with_key(recognise) {
-                let found =
-                    builder.inline_here(call, &leaves.iter().map(|&leaf| Expr::new(builder, leaf)).collect_vec())?[0];
+                let found = builder
+                    .inline_here(call, &piece.leaves.iter().map(|&leaf| Expr::new(builder, leaf)).collect_vec())?[0];
                 self.spell(found, root);
+                piece.inner.iter().for_each(|value| self.facts[value.index()].is_within_call = true);
                 return Ok(Some(found));
             }
         }

@@ -35,12 +35,16 @@ pub struct Facts {
     /// Whether it follows from constants of one element and sizes alone.
     pub is_number: bool,
     pub distances: Distances,
+    /// The leaf that any piece which reads it has, if there is no choice.
+    leaf: Option<Value>,
+    /// Whether it is a step of a composite, which a piece takes whole or not at all.
+    pub is_within_call: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct Piece {
     /// From the root down.
-    inner: Vec<Value>,
+    pub inner: Vec<Value>,
     pub leaves: SmallVec<[Value; 6]>,
     /// How many of its nodes compute.
     operations: usize,
@@ -72,7 +76,8 @@ impl<'a> Spellings<'a> {
 
     /// Of the value after those that have facts.
     pub fn next_facts(&self) -> Facts {
-        let node = self.node(Value(self.facts.len() as u32));
+        let value = Value(self.facts.len() as u32);
+        let node = self.node(value);
         let operands = || node.args.iter().map(|arg| self.facts[arg.index()]);
         let is_number = match node.prim() {
             Some(Prim::Const(_) | Prim::Dim { .. }) => node.ty.shape.numel() == 1,
@@ -85,7 +90,12 @@ impl<'a> Spellings<'a> {
             true => nearest,
             false => Distances::NONE,
         };
-        Facts { is_number, distances }
+        let leaf = match can_be_inside(self.graph, node) {
+            _ if is_number => None,
+            true => operands().next().and_then(|facts| facts.leaf).filter(|_| is_transparent(self.graph, node)),
+            false => Some(value),
+        };
+        Facts { is_number, distances, leaf, is_within_call: false }
     }
 
     /// The pieces with the telling ops and the number of operands of some pattern, the largest first.
@@ -129,7 +139,7 @@ impl Search<'_> {
         let Spellings { graph, others, facts } = self.spellings;
         let is_looked_through =
             facts[value.index()].is_number || !others.contains_key(&value) && is_transparent(graph, &graph[value]);
-        if !is_looked_through && graph[value].ty.dtype.is_float() {
+        if !is_looked_through && !facts[value.index()].is_within_call && graph[value].ty.dtype.is_float() {
             self.piece.leaves.push(value);
             self.decide(frontier.clone());
             self.piece.leaves.pop();
@@ -167,10 +177,14 @@ impl Search<'_> {
     /// Whether the piece can still become that of some pattern.
     fn may_fit(&self, frontier: &Frontier) -> bool {
         let Piece { ref leaves, operations, marks, .. } = self.piece;
-        let distances = frontier
-            .iter()
-            .map(|value| self.spellings.facts[value.index()].distances)
-            .fold(Distances::NONE, Distances::nearest);
+        let mut distances = Distances::NONE;
+        let mut leaves = leaves.clone();
+        for facts in frontier.iter().map(|value| &self.spellings.facts[value.index()]) {
+            distances = distances.nearest(facts.distances);
+            if let Some(leaf) = facts.leaf.filter(|leaf| !leaves.contains(leaf)) {
+                leaves.push(leaf);
+            }
+        }
         self.patterns.iter().any(|pattern| {
             let has_leaves = if frontier.is_empty() {
                 leaves.len() == pattern.operands.len()

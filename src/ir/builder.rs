@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use hashbrown::HashTable;
 use indexmap::IndexMap;
+use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHasher};
 use smallvec::SmallVec;
 
@@ -319,9 +320,7 @@ impl Builder {
         self.status()?;
         let State { mut graph, depends, .. } = self.state.take();
         // A region has its own copies, and the symbols in them must not seem to be defined out here.
-        for (node, _) in graph.nodes.iter_mut().zip(depends).filter(|(_, depends)| depends.is_closed) {
-            node.op = Op::Input;
-        }
+        depends.iter().positions(|depends| depends.is_closed).for_each(|closed| graph.nodes[closed].op = Op::Input);
         Ok(Graph { outputs, ..graph }.pruned())
     }
 

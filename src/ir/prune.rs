@@ -23,10 +23,13 @@ impl Graph {
             }
             match self[value].op {
                 Op::If(_) | Op::Loop(_) => self.trim(value, &mut live[results.clone()]),
-                _ => live[results.clone()].fill(true),
+                Op::Call(_) => live[results.clone()].fill(true),
+                _ => {}
             }
-            for node in results.filter(|&result| live[result]).map(|result| &self.nodes[result]).collect::<Few>() {
-                needs(node, &definitions).for_each(|needed| live[needed.index()] = true);
+            for result in results {
+                if live[result] {
+                    needs(&self.nodes[result], &definitions, |needed| live[needed.index()] = true);
+                }
             }
         }
         self.retain(&live);
@@ -126,19 +129,20 @@ impl Graph {
         let mut pending = roots.collect_vec();
         while let Some(value) = pending.pop() {
             if !std::mem::replace(&mut needed[value.index()], true) {
-                pending.extend(needs(&self[value], &definitions).chain(also(value)).chain(self.results(value)));
+                needs(&self[value], &definitions, |needed| pending.push(needed));
+                pending.extend(also(value).into_iter().chain(self.results(value)));
             }
         }
         needed
     }
 }
 
-type Few<'a> = smallvec::SmallVec<[&'a Node; 2]>;
-
-/// A node's operands, and the values that give its symbols.
-fn needs(node: &Node, definitions: &Definitions) -> impl Iterator<Item = Value> {
-    let symbols = (!definitions.is_empty()).then(|| node.symbols());
-    node.args.iter().copied().chain(symbols.into_iter().flatten().filter_map(|symbol| definitions.get(symbol).copied()))
+/// Calls a function with a node's operands, and with the values that give its symbols.
+fn needs(node: &Node, definitions: &Definitions, mut note: impl FnMut(Value)) {
+    node.args.iter().copied().for_each(&mut note);
+    if !definitions.is_empty() {
+        node.symbols().into_iter().filter_map(|symbol| definitions.get(symbol).copied()).for_each(note);
+    }
 }
 
 impl If {

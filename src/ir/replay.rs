@@ -134,7 +134,7 @@ impl<'g> Replay<'_, '_, 'g> {
             builder.set_origin(node.origin);
             let args: Values = node.args.iter().map(|arg| images[arg.index()]).collect();
             let results = self.node(graph, value, region_inputs.is_none(), &args);
-            images.extend(results.map_err(|error| builder.blame(error))?);
+            images.extend_from_slice(&results.map_err(|error| builder.blame(error))?);
             assert_eq!(images.len(), value.index() + node.results(), "a pass keeps the number of a node's results");
             builder.status()?;
             if !node.op.sizes().is_empty() {
@@ -147,29 +147,28 @@ impl<'g> Replay<'_, '_, 'g> {
     fn node(&mut self, graph: &Graph, value: Value, is_outermost: bool, args: &[Expr<'g>]) -> Result<Values<'g>> {
         let old = &graph[value];
         let sizes = old.op.sizes();
-        let old_types: SmallVec<[Type; 3]> = graph.results(value).map(|result| graph[result].ty).collect();
         let is_renamed = !(self.renamed.is_empty() && sizes.is_empty());
-        if !sizes.is_empty() {
-            self.builder.suggest_names(sizes.iter().map(|symbol| symbol.name().to_owned()));
-        }
-        let (node, types) = match is_renamed {
-            true => (Cow::Owned(self.renamed_node(old)?), old_types.iter().map(|&ty| self.ty(ty)).collect()),
-            false => (Cow::Borrowed(old), old_types.clone()),
-        };
         let site = Site {
             graph,
             value: is_outermost.then_some(value),
-            node: &node,
-            types: &types,
+            node: old,
+            types: &[old.ty],
             is_renamed,
             renamed: &self.renamed,
         };
-        let mut results = match (self.rewrite)(site, args)? {
+        if !is_renamed && old.results() == 1 && !old.op.is_flow() {
+            return (self.rewrite)(site, args)?.map_or_else(|| self.copy(graph, value, old, &[old.ty], args), Ok);
+        }
+        let old_types: SmallVec<[Type; 3]> = graph.results(value).map(|result| graph[result].ty).collect();
+        let types: SmallVec<[Type; 3]> = old_types.iter().map(|&ty| self.ty(ty)).collect();
+        let node = if is_renamed { Cow::Owned(self.renamed_node(old)?) } else { Cow::Borrowed(old) };
+        self.builder.suggest_names(sizes.iter().map(|symbol| symbol.name().to_owned()));
+        let mut results = match (self.rewrite)(Site { node: &node, types: &types, ..site }, args)? {
             Some(results) => results,
             None => self.copy(graph, value, &node, &types, args)?,
         };
+        self.builder.suggest_names([]);
         if is_renamed || old.op.is_flow() {
-            self.builder.suggest_names([]);
             self.builder.status()?;
             self.meet(sizes, &old_types, &mut results);
         }
