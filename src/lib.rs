@@ -26,6 +26,7 @@ mod error;
 mod exec;
 mod find;
 mod format;
+mod freeze;
 mod fused;
 mod ir;
 mod process;

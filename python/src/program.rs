@@ -232,6 +232,11 @@ impl Program {
         Self::made(py, || self.program.lower_with(&target.0, simplify))
     }
 
+    /// Makes its weights constants, and folds what depends on them alone.
+    fn freeze(&self, py: Python) -> PyResult<Self> {
+        Self::made(py, || self.program.freeze())
+    }
+
     /// The program with its weights as further inputs, and their values.
     fn split_weights<'py>(&self, py: Python<'py>) -> PyResult<(Self, Bound<'py, PyDict>)> {
         let (program, weights) = released(py, || self.program.split_weights())?;

@@ -227,6 +227,9 @@ class Program:
     def lower_to(self, target: Target, *, simplify: bool = True) -> Program:
         """Lower it to what a target has. Its exports then hold nothing else."""
 
+    def freeze(self) -> Program:
+        """Make its weights constants, and fold what depends on them alone, now and when it is lowered."""
+
     def split_weights(self) -> tuple[Program, dict[str, NDArray[Any]]]:
         """The program with its weights as further inputs, and their values."""
 

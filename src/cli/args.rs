@@ -136,6 +136,9 @@ pub struct Passes {
     /// Write the weights here, and make them inputs
     #[arg(long, value_name = "FILE.safetensors", value_parser = tensor_file)]
     pub weights: Option<PathBuf>,
+    /// Fold what depends on weights alone, such as a batch norm into its convolution
+    #[arg(long, conflicts_with = "weights")]
+    pub freeze: bool,
     /// Skip the clean-up by equality saturation
     #[arg(long)]
     pub no_simplify: bool,

@@ -43,6 +43,10 @@ impl Job {
         if model.passes.weights.is_some() {
             (program, weights) = program.split_weights()?;
         }
+        if model.passes.freeze {
+            console.doing("freezing");
+            program = program.freeze()?;
+        }
         if lowered {
             console.doing("lowering");
             program = program.lower_with(&target, !model.passes.no_simplify)?;

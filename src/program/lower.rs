@@ -43,9 +43,6 @@ impl Program {
 
     /// A pass may bring back what the target lacks.
     pub(super) fn refitted(&self, graph: Graph) -> Result<Graph> {
-        Ok(match target::fit_to(&graph, &self.target)? {
-            Cow::Owned(fitted) => fitted,
-            Cow::Borrowed(_) => graph,
-        })
+        Ok(target::changed(target::fit_to(&graph, &self.target)?).unwrap_or(graph))
     }
 }

@@ -37,6 +37,8 @@ pub struct Program {
     file: Option<PathBuf>,
     /// What it was lowered to.
     target: Arc<Target>,
+    /// Whether later passes fold what depends on constants alone.
+    is_frozen: bool,
     passes: Vec<Pass>,
     runner: Arc<run::Runner>,
 }
@@ -85,7 +87,15 @@ impl Program {
     fn new(graph: Graph, file: Option<PathBuf>, time: Duration) -> Self {
         let passes = vec![Pass { name: "import", nodes: graph.operation_count(), time }];
         let graph = Arc::new(graph);
-        Self { source: graph.clone(), graph, file, target: Arc::default(), passes, runner: Arc::default() }
+        Self {
+            source: graph.clone(),
+            graph,
+            file,
+            target: Arc::default(),
+            is_frozen: false,
+            passes,
+            runner: Arc::default(),
+        }
     }
 
     /// Fixes some of its dynamic sizes, or the values of some inputs.
@@ -118,6 +128,12 @@ impl Program {
         Ok((self.pass("weights", Graph::with_weights_as_inputs)?, weights))
     }
 
+    /// Makes its weights constants, and folds what depends on them alone, such as a batch norm into its convolution.
+    /// What its composites hide is folded when it is lowered.
+    pub fn freeze(&self) -> Result<Self> {
+        Ok(Self { is_frozen: true, ..self.pass("freeze", crate::freeze::freeze)? })
+    }
+
     /// Turns composites into primitives, but for those in `keep`: by our name (`layer_norm`) or the source's
     /// (`LayerNormalization`).
     pub fn decompose(&self, keep: &[impl AsRef<str>]) -> Result<Self> {
@@ -127,7 +143,8 @@ impl Program {
 
     /// Cleans it up by equality saturation. Results stay the same, at NaN and the infinities too.
     pub fn simplify(&self) -> Result<Self> {
-        self.pass("simplify", simplify::simplify)
+        let simplified = self.pass("simplify", simplify::simplify)?;
+        if self.is_frozen { simplified.freeze() } else { Ok(simplified) }
     }
 
     /// Decomposes every composite, and simplifies.
@@ -198,6 +215,7 @@ impl Program {
             source: self.source.clone(),
             file: self.file.clone(),
             target: self.target.clone(),
+            is_frozen: self.is_frozen,
             passes,
             runner: Arc::default(),
         })

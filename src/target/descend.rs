@@ -35,6 +35,11 @@ pub fn fit_to<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     misfits.into_result(&graph).map(|()| graph)
 }
 
+/// The graph that a pass made, if it made one.
+pub fn changed(graph: Cow<Graph>) -> Option<Graph> {
+    if let Cow::Owned(graph) = graph { Some(graph) } else { None }
+}
+
 fn require_fixed_sizes(graph: &Graph, target: &Target) -> Result<()> {
     if !target.is_static {
         return Ok(());

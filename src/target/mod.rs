@@ -8,6 +8,7 @@
 
 mod descend;
 mod description;
+mod extremes;
 mod fit;
 pub mod guards;
 mod indices;
@@ -24,6 +25,7 @@ mod routes;
 mod rule;
 mod rules;
 pub mod sizes;
+mod squares;
 mod support;
 #[cfg(test)]
 mod tests;
@@ -31,6 +33,6 @@ mod unroll;
 pub mod vocabulary;
 pub mod xla;
 
-pub use descend::fit_to;
+pub use descend::{changed, fit_to};
 pub use description::Target;
 pub use unroll::{lacks_flow, unroll};

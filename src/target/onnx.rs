@@ -1,5 +1,8 @@
 //! ONNX, as ONNX Runtime runs it.
 
+use std::borrow::Cow;
+
+use super::extremes::selects_as_extremes;
 use super::fit::fit_with;
 use super::indices::{look_up_if_unused, refuse_negative};
 use super::random;
@@ -7,7 +10,8 @@ use super::ranges::{AllRanges, indexing};
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
 use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
-use super::{Target, fit_to};
+use super::squares::with_squares_apart;
+use super::{Target, changed, fit_to};
 use crate::error::Result;
 use crate::ir::{Graph, Prim};
 use crate::shape::Dim;
@@ -70,12 +74,12 @@ const IN_F64: &[Rule] = &rules![sums::long_reduction, sums::long_scan, sums::lon
 
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
 pub fn fit_to_onnx(graph: &Graph, target: &Target) -> Result<Graph> {
-    if !target.restricts() {
-        return worked_around(graph, target);
-    }
+    let has_extremes = target.ops.is_none() || target.lists("Max") && target.lists("Min");
+    let graph = if has_extremes { selects_as_extremes(graph)? } else { Cow::Borrowed(graph) };
     // The workarounds serve what the routes build, and may themselves build what the target lacks.
-    let graph = worked_around(&*fit_to(graph, target)?, target)?;
-    Ok(fit_to(&graph, target)?.into_owned())
+    let graph = worked_around(&*fit_to(&graph, target)?, target)?;
+    let graph = changed(with_squares_apart(&graph)?).unwrap_or(graph);
+    Ok(changed(fit_to(&graph, target)?).unwrap_or(graph))
 }
 
 fn worked_around(graph: &Graph, target: &Target) -> Result<Graph> {
