@@ -6,11 +6,12 @@ use itertools::Itertools;
 
 use super::misfits::Misfits;
 use super::replacement::Situation;
+use super::retype::Proof;
 use super::route::{MAX_DEPTH, Routes};
 use super::vocabulary::variant_name;
 use super::{Target, random, retype, unroll};
 use crate::error::{Result, error};
-use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Type};
+use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Type, Value};
 use crate::shape::Symbol;
 use crate::values;
 
@@ -27,10 +28,9 @@ pub fn fit_to<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     step(&mut |graph| require_fixed_sizes(graph, target).map(|()| None))?;
     step(&mut |graph| unroll::lacks_flow(graph, target).then(|| unroll::unroll(graph, target)).transpose())?;
     step(&mut |graph| random::seeded_written_out(graph, target))?;
-    step(&mut |graph| retype::in_dtypes_of(graph, target, &mut misfits))?;
+    step(&mut |graph| retype::in_dtypes_of(graph, target, Proof::Needed, &mut misfits))?;
     step(&mut |graph| routed(graph, target, &mut misfits))?;
-    // Routes count positions in i64.
-    step(&mut |graph| retype::in_dtypes_of(graph, target, &mut misfits))?;
+    step(&mut |graph| retype::in_dtypes_of(graph, target, Proof::Given, &mut misfits))?;
     note_leftovers(&graph, target, &mut misfits);
     misfits.into_result(&graph).map(|()| graph)
 }
@@ -114,7 +114,8 @@ impl<'g> Router<'_, 'g> {
 /// What no rule takes: branches, loops, sizes that depend on data, and values that had to keep their axes.
 fn note_leftovers(graph: &Graph, target: &Target, misfits: &mut Misfits) {
     for region in graph.with_regions() {
-        let is_edge = |value| std::ptr::eq(region, graph) && graph.outputs().values().contains(&value);
+        let edges: Vec<_> = if std::ptr::eq(region, graph) { edges(graph) } else { Vec::new() };
+        let is_edge = |value| edges.contains(&value);
         for (value, node) in region.iter() {
             let rank = node.ty.shape.rank();
             match &node.op {
@@ -136,4 +137,10 @@ fn note_leftovers(graph: &Graph, target: &Target, misfits: &mut Misfits) {
             }
         }
     }
+}
+
+/// The outputs, and what they are casts of.
+fn edges(graph: &Graph) -> Vec<Value> {
+    let uncast = |&output: &Value| matches!(graph[output].prim(), Some(Prim::Cast(_))).then(|| graph[output].args[0]);
+    graph.outputs().values().copied().chain(graph.outputs().values().filter_map(uncast)).collect()
 }

@@ -63,7 +63,7 @@ impl Misfits {
             .map(|(key, names)| format!("{} to its {key}", names.iter().map(|name| format!("{name:?}")).join(", ")));
         Err(match additions.format(", and ").to_string() {
             _ if !self.sizes.is_empty() => error.needing(self.sizes.into_iter().collect()),
-            none if none.is_empty() => error.help("raise its max_rank, or fix the sizes that it needs fixed"),
+            none if none.is_empty() => error.help("see whether its max_rank, opset and static must be as they are"),
             additions => error.help(format_args!("add {additions}")),
         })
     }

@@ -117,6 +117,9 @@ impl Ranges {
             Prim::Reverse(_) | Prim::Gather { .. } => Some(operand(0)),
             Prim::Pad { .. } | Prim::Concat { .. } => union(0),
             Prim::Select => union(1),
+            Prim::Reduce { op: Reduce::Max | Reduce::Min, ref axes } => {
+                Dim::ONE.surely_at_most(graph[node.args[0]].ty.shape.pick(axes).numel()).then(|| operand(0))
+            }
             Prim::Unary(Unary::Sign) => Some(Interval::between(-1, 1)),
             Prim::Reduce { op: Reduce::Sum, ref axes } => {
                 operand(0).times_up_to(graph[node.args[0]].ty.shape.pick(axes).numel())

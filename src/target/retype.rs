@@ -14,8 +14,15 @@ use crate::ir::{
 use crate::tensor::{DType, Scalar, Tensor};
 use crate::values;
 
+/// Whether i64 values must be proved to fit in i32. Those that routes build are positions, which do.
+#[derive(PartialEq)]
+pub enum Proof {
+    Needed,
+    Given,
+}
+
 /// The graph in the target's dtypes, if it has others.
-pub fn in_dtypes_of(graph: &Graph, target: &Target, misfits: &mut Misfits) -> Result<Option<Graph>> {
+pub fn in_dtypes_of(graph: &Graph, target: &Target, proof: Proof, misfits: &mut Misfits) -> Result<Option<Graph>> {
     if target.dtypes.is_none() || graph.all_nodes().all(|node| target.has_dtype(node.ty.dtype)) {
         return Ok(None);
     }
@@ -23,7 +30,7 @@ pub fn in_dtypes_of(graph: &Graph, target: &Target, misfits: &mut Misfits) -> Re
     builder.mark_fitted();
     let mut retyper = Retyper { builder: &builder, target, misfits, true_values: FxHashMap::default() };
     let mut guards = Vec::new();
-    if retyper.holder(DType::I64) == DType::I32 {
+    if proof == Proof::Needed && retyper.holder(DType::I64) == DType::I32 {
         let ranges = AllRanges::of_every_value(graph);
         for region in graph.with_regions() {
             let is_outermost = std::ptr::eq(region, graph);

@@ -15,6 +15,8 @@ impl Target {
             Prim::Const(_) => return true,
             Prim::Broadcast { .. } if situation.operands[0].splat().is_some() => return true,
             Prim::Reshape(_) => {}
+            // That of an output.
+            Prim::Cast(to) if !self.has_dtype(*to) => {}
             _ if !self.has_rank(situation.rank()) => return false,
             _ => {}
         }
