@@ -133,7 +133,7 @@ fn explained(
     else {
         return error;
     };
-    match Case::of_node(node, operands).and_then(|case| case.save(folder)) {
+    match Case::of_node(node, operands).and_then(|case| case.save(folder, &Default::default())) {
         Ok(()) => error.help(format_args!("{} holds that node alone, as a case", folder.display())),
         Err(cause) => error.help(format_args!("its case could not be written: {cause}")),
     }

@@ -22,6 +22,7 @@ pub use reference::{Precision, Reference};
 use crate::error::{Result, error};
 use crate::exec::Executable;
 use crate::ir::{BeforeStep, Graph, Op};
+use crate::target::{Target, changed, fit_to};
 use crate::tensor::{Tensor, Tensors};
 use crate::vjp::GradOptions;
 use crate::{decomp, simplify};
@@ -37,6 +38,8 @@ pub struct CheckOptions {
     pub grad: Option<GradOptions>,
     /// Whether the lowering that is checked includes [`simplify`](crate::Program::simplify).
     pub simplify: bool,
+    /// The target whose routes are checked too. Every composite is decomposed.
+    pub target: Target,
     /// The seed of the inputs and of the program's random ops.
     pub seed: u64,
     /// How many threads run the lowered program; by default, one for each core.
@@ -67,7 +70,15 @@ pub struct Trial {
 
 impl Default for CheckOptions {
     fn default() -> Self {
-        Self { inputs: None, ranges: IndexMap::new(), grad: None, simplify: true, seed: 0, threads: None }
+        Self {
+            inputs: None,
+            ranges: IndexMap::new(),
+            grad: None,
+            simplify: true,
+            target: Target::default(),
+            seed: 0,
+            threads: None,
+        }
     }
 }
 
@@ -115,6 +126,7 @@ impl<'a> Lowered<'a> {
     fn new(graph: &Graph, options: &'a CheckOptions) -> Result<Self> {
         let primitives = decomp::decompose(graph, &[])?;
         let lowered = if options.simplify { simplify::simplify(&primitives)? } else { primitives };
+        let lowered = changed(fit_to(&lowered, &options.target)?).unwrap_or(lowered);
         lowered.verify().map_err(|cause| error!("the lowered graph is malformed: {cause}"))?;
         let graph = Arc::new(lowered);
         Ok(Self { executable: Executable::new(graph.clone()), graph, options })

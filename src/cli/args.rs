@@ -88,7 +88,7 @@ pub enum Command {
         /// Write the cases of this model's own nodes
         #[arg(long, value_name = "MODEL", requires = "cases")]
         from: Option<PathBuf>,
-        #[command(flatten, next_help_heading = "With --from")]
+        #[command(flatten, next_help_heading = "With --from or --target")]
         passes: Passes,
         #[command(flatten)]
         data: RunArgs,

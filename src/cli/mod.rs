@@ -6,6 +6,7 @@ mod console;
 mod job;
 mod ops;
 mod report;
+mod to_do;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -77,15 +78,18 @@ fn dispatch(cli: Cli, console: &Console) -> Result<()> {
             let model = ModelArgs { path, passes };
             let (job, inputs) = Job::with_inputs(&model, data.load()?, !model.passes.no_decompose, console)?;
             let inputs = (!data.input.is_empty()).then_some(inputs);
-            let options = CheckOptions { inputs, ..data.check_options() };
+            let options = CheckOptions { inputs, target: model.passes.target()?, ..data.check_options() };
             console.doing("writing cases");
             let written = cases::model_cases(&job.program, name.as_deref(), &options, &folder);
             console.print(written.map_err(|error| error.in_file(&model.path))?)
         }
-        Command::Ops { name, cases: Some(folder), .. } => {
-            console.print(cases::primitive_cases(name.as_deref(), &folder)?)
+        Command::Ops { name, cases: Some(folder), passes, .. } => {
+            console.print(cases::primitive_cases(name.as_deref(), &passes.target()?, &folder)?)
         }
-        Command::Ops { name: Some(name), .. } => console.print(ops::describe(&name)?),
+        Command::Ops { name: None, markdown: false, passes, .. } if passes.target.is_some() => {
+            console.print(to_do::list(&passes.target()?))
+        }
+        Command::Ops { name: Some(name), passes, .. } => console.print(ops::describe(&name, &passes.target()?)?),
         Command::Ops { markdown, .. } => console.print(if markdown { ops::markdown() } else { ops::table() }),
         Command::Completions { shell } => {
             let mut script = Vec::new();
@@ -131,6 +135,7 @@ fn check(model: &ModelArgs, data: &RunArgs, console: &Console) -> Result<()> {
         inputs,
         grad: model.grad_options(),
         simplify: !model.passes.no_simplify,
+        target: model.passes.target()?,
         ..data.check_options()
     };
     console.doing("checking");

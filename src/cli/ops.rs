@@ -9,7 +9,7 @@ use crate::decomp::{composites, find_any};
 use crate::error::{Result, error};
 use crate::format::{find_composite, onnx};
 use crate::ir::{Composite, Entry, PRIMITIVES};
-use crate::{DType, GradOptions, Program};
+use crate::{DType, GradOptions, Program, Target};
 
 fn signature(op: &dyn Composite) -> String {
     let attributes = op.attributes().iter().map(|(name, default)| format!("{name}={default}")).join(", ");
@@ -77,7 +77,7 @@ pub fn markdown() -> String {
 }
 
 /// A primitive's meaning, or a composite's with its static, dynamic and gradient graphs.
-pub fn describe(name: &str) -> Result<String> {
+pub fn describe(name: &str, target: &Target) -> Result<String> {
     if let Some(entry) = PRIMITIVES.iter().find(|entry| entry.name == name) {
         return Ok(format!("{name}({}): a primitive on {}\n\n{}\n", entry.signature, dtypes(entry), entry.meaning));
     }
@@ -90,11 +90,11 @@ pub fn describe(name: &str) -> Result<String> {
         op.samples().iter().map(|sample| Program::sample(&*op, sample).map(|(program, _)| program)).try_collect()?;
     let is_static = |program: &&Program| program.inputs().iter().all(|(_, ty)| ty.shape.is_static());
     let fixed = samples.iter().find(is_static);
-    let dynamic = samples.iter().find(|program| !is_static(program));
+    let dynamic = samples.iter().find(|program| !is_static(program) && !target.is_static);
     // An op on integers has no gradient.
     let gradient = dynamic.or(fixed).and_then(|program| program.grad(&GradOptions::default()).ok());
     let graphs = [("static", fixed), ("dynamic", dynamic), ("gradient", gradient.as_ref())].into_iter();
-    let graphs =
-        graphs.filter_map(|(kind, program)| program.map(|program| Ok(format!("\n# {kind}\n{}", program.lower()?))));
+    let graphs = graphs
+        .filter_map(|(kind, program)| program.map(|program| Ok(format!("\n# {kind}\n{}", program.lower_to(target)?))));
     Ok(format!("{}\n\n{}\n{}", signature(&*op), doc(&*op), graphs.collect::<Result<String>>()?))
 }

@@ -24,10 +24,8 @@ pub fn with_squares_apart(graph: &Graph) -> Result<Cow<'_, Graph>> {
     }
     let is_at_risk = |value: Value| {
         let ty = graph[value].ty;
-        is_stored[value.index()]
-            && ways[value.index()] == [true; 2]
-            && ty.dtype.is_float()
-            && !ty.shape.iter().all_unique()
+        let is_square = !ty.shape.iter().filter(|&&size| size != 1).all_unique();
+        is_stored[value.index()] && ways[value.index()] == [true; 2] && ty.dtype.is_float() && is_square
     };
     let at_risk = |node: &Node| turned_operand(node).filter(|&position| is_at_risk(node.args[position]));
     if !graph.nodes().iter().any(|node| at_risk(node).is_some()) {

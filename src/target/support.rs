@@ -4,7 +4,7 @@ use super::Target;
 use super::replacement::Situation;
 use super::rules::contraction::fixed_pads;
 use super::vocabulary::{own_names, variant_name, written_as};
-use crate::ir::{Binary, Bitwise, Compare, ConvRole, Dot, Prim, Reduce, Scan, Unary};
+use crate::ir::{Binary, Bitwise, Compare, ConvRole, Dot, Graph, Prim, Reduce, Scan, Unary};
 use crate::tensor::{DType, Scalar};
 
 impl Target {
@@ -26,8 +26,22 @@ impl Target {
         self.ops.is_none() || self.lists(prim.name()) || self.lists(variant_name(prim)) || is_written()
     }
 
+    /// Whether it has every primitive of a graph as it stands. Indices are i64 on any target.
+    pub(crate) fn runs(&self, graph: &Graph) -> bool {
+        graph.nodes().iter().all(|node| {
+            let Some(prim) = node.prim() else { return true };
+            let situation = Situation::new(graph, prim, node.args.iter().copied(), node.ty);
+            let is_indexed = matches!(prim, Prim::Gather { .. } | Prim::Scatter { .. });
+            let gives_positions = matches!(prim, Prim::ArgMax { .. } | Prim::ArgSort { .. });
+            let mut data = situation.operands.iter().enumerate().filter(|&(at, _)| !(is_indexed && at == 1));
+            let has_types =
+                data.all(|(_, operand)| self.has_type(operand.ty)) && (gives_positions || self.has_type(node.ty));
+            has_types && self.has(&situation) && (!self.is_static || prim.is_static() && node.ty.shape.is_static())
+        })
+    }
+
     /// Whether it has `if` or `loop`.
-    pub(super) fn has_flow(&self, name: &str) -> bool {
+    pub(crate) fn has_flow(&self, name: &str) -> bool {
         self.ops.is_none() || self.lists(name) || written_as(name).any(|op| self.lists(op))
     }
 

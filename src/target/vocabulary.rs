@@ -13,7 +13,7 @@ const WRITTEN_AS: &[(&str, &[&str])] = &[
     ("cast", &["Cast"]), ("bitcast", &["BitCast"]),
     ("add", &["Add"]), ("sub", &["Sub"]), ("mul", &["Mul"]), ("div", &["Div", "Reciprocal"]), ("rem", &["Mod"]),
     ("pow", &["Pow"]), ("max", &["Max"]), ("min", &["Min"]), ("atan2", &["Atan"]),
-    ("compare:eq", &["Equal"]), ("compare:ne", &["IsNaN", "Equal", "Not"]), ("compare:lt", &["Less"]),
+    ("compare:eq", &["Equal"]), ("compare:ne", &["Equal", "Not", "IsNaN"]), ("compare:lt", &["Less"]),
     ("compare:le", &["LessOrEqual"]),
     ("bitwise:and", &["And", "BitwiseAnd"]), ("bitwise:or", &["Or", "BitwiseOr"]),
     ("bitwise:xor", &["Xor", "BitwiseXor"]), ("bitwise:shl", &["BitShift"]), ("bitwise:shr", &["BitShift"]),

@@ -33,4 +33,5 @@ mod readers;
 mod registry;
 mod right_gradients;
 mod right_numbers;
+mod targets;
 mod text;

@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::exec::Executable;
 use crate::format::{file, onnx, tensors, text};
 use crate::ir::{BoundNode, Graph, Op, Prim, Run, Type};
+use crate::target::Target;
 use crate::tensor::{DType, Tensor, Tensors};
 
 pub struct Case {
@@ -41,10 +42,10 @@ impl Case {
     }
 
     /// Writes the program as ONNX and as text, its inputs, its outputs and its tolerance.
-    pub fn save(&self, folder: &Path) -> Result<()> {
+    pub fn save(&self, folder: &Path, target: &Target) -> Result<()> {
         std::fs::create_dir_all(folder)
             .map_err(|cause| Error::from(cause).context("cannot make the folder").in_file(folder))?;
-        onnx::write(&self.graph, &Default::default(), &folder.join("model.onnx"))?;
+        onnx::write(&self.graph, target, &folder.join("model.onnx"))?;
         text::write(&self.graph, &folder.join("model.uf"))?;
         tensors::save_tensors(&self.inputs, folder.join("inputs.safetensors"))?;
         tensors::save_tensors(&self.outputs, folder.join("outputs.safetensors"))?;
@@ -61,14 +62,26 @@ pub fn dtypes_of(primitive: &str) -> Vec<DType> {
     DType::ALL.into_iter().filter(|&dtype| templates.iter().any(|template| template.graph(dtype).is_some())).collect()
 }
 
+/// The graph of one node of each case that a target can run, with the case's name.
+pub fn graphs_of(only: Option<&str>, target: &Target) -> Vec<(String, Graph, fill::Fill)> {
+    let chosen =
+        templates().into_iter().filter(|template| only.is_none_or(|only| template.primitive() == only)).collect_vec();
+    let case = |(template, dtype): (&templates::Template, DType)| {
+        let graph = template.graph(dtype).filter(|graph| target.runs(graph))?;
+        Some((format!("{}-{dtype}", template.name), graph, template.fill))
+    };
+    iproduct!(&chosen, DType::ALL).filter_map(case).collect()
+}
+
 /// Hands over the cases of one primitive, or of all, each with its name.
-pub fn of_primitives(only: Option<&str>, mut take: impl FnMut(String, Case) -> Result<()>) -> Result<()> {
-    let chosen = templates().into_iter().filter(|template| only.is_none_or(|only| template.primitive() == only));
-    for (template, dtype) in iproduct!(&chosen.collect_vec(), DType::ALL) {
-        if let Some(graph) = template.graph(dtype) {
-            let inputs = fill::inputs(&graph, template.fill);
-            take(format!("{}-{dtype}", template.name), Case::new(graph, inputs)?)?;
-        }
+pub fn of_primitives(
+    only: Option<&str>,
+    target: &Target,
+    mut take: impl FnMut(String, Case) -> Result<()>,
+) -> Result<()> {
+    for (name, graph, fill) in graphs_of(only, target) {
+        let inputs = fill::inputs(&graph, fill);
+        take(name, Case::new(graph, inputs)?)?;
     }
     Ok(())
 }

@@ -71,6 +71,10 @@ impl Speller<'_> {
             Prim::Binary(op @ Binary::Rem) => elementwise(binary_op(op), args, &[("fmod", 1.into())]),
             Prim::Binary(op) => elementwise(binary_op(op), args, &[]),
             Prim::Compare(Compare::Eq) => elementwise("Equal", args, &[]),
+            // Where OpenVINO fuses an `IsNaN` with other readers of its operand, those may get wrong numbers.
+            Prim::Compare(Compare::Ne) if net.has("Equal") && net.has("Not") => {
+                net.alike("Not", &[elementwise("Equal", args, &[])])
+            }
             Prim::Compare(Compare::Ne) => elementwise("IsNaN", &args[..1], &[]),
             Prim::Compare(Compare::Lt) => ordered("Less", "Greater"),
             Prim::Compare(Compare::Le) => ordered("LessOrEqual", "GreaterOrEqual"),
