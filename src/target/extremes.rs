@@ -1,28 +1,21 @@
-//! A `select` that gives the larger of two values, as a `max`, which runtimes compute many times faster.
+//! Finds the `select`s that give the larger or the smaller of two values. Runtimes compute `max` and `min` many times faster.
 //!
-//! Rules choose by `select` so that a tie has one winner in the gradient. Only the values are the same here.
+//! Rules choose by `select` so that a tie has one winner in the gradient.
 
-use std::borrow::Cow;
-
-use crate::error::Result;
-use crate::ir::{Binary, Bitwise, Builder, Compare, Graph, Node, Prim, Site, Value};
+use crate::ir::{Binary, Bitwise, Compare, Graph, Node, Prim, Value};
 use crate::shape::Dim;
 use crate::tensor::Scalar;
-use crate::values;
 
 /// How many taps of a window are looked through for its padding.
 const MAX_TAPS: usize = 8;
 
-/// The graph with each such `select` as a `max` or a `min`.
-pub fn selects_as_extremes(graph: &Graph) -> Result<Cow<'_, Graph>> {
-    if !graph.with_regions().any(|graph| graph.nodes().iter().any(|node| extreme(graph, node).is_some())) {
-        return Ok(Cow::Borrowed(graph));
-    }
-    let builder = Builder::continuing(graph);
-    let images = builder.replay(graph, &mut |Site { graph, node, .. }, args| {
-        Ok(extreme(graph, node).map(|op| values![builder.apply(Prim::Binary(op), &args[1..])]))
-    })?;
-    builder.finish_like(graph, &images).map(Cow::Owned)
+/// What a `select` is.
+#[derive(Clone, Copy)]
+pub struct Extreme {
+    /// `max` or `min`.
+    pub op: Binary,
+    /// Whether its `then` wins a tie.
+    pub is_inclusive: bool,
 }
 
 fn operands<'a>(graph: &'a Graph, value: Value, prim: &Prim) -> &'a [Value] {
@@ -36,24 +29,25 @@ fn either_order(graph: &Graph, value: Value, logic: Bitwise) -> impl Iterator<It
         .flat_map(|[a, b]| [[a, b], [b, a]])
 }
 
-fn extreme(graph: &Graph, node: &Node) -> Option<Binary> {
+pub fn extreme(graph: &Graph, node: &Node) -> Option<Extreme> {
     let (Prim::Select, &[condition, then, otherwise]) = (node.prim()?, &node.args[..]) else { return None };
     let where_real = |[condition, mask]: [Value; 2]| {
         let (axis, count) = first_positions(graph, mask)?;
         picks(graph, condition, then, otherwise)
-            .filter(|&op| op == Binary::Max && is_padding(graph, then, axis, count, MAX_TAPS))
+            .filter(|found| found.op == Binary::Max && is_padding(graph, then, axis, count, MAX_TAPS))
     };
-    let op = picks(graph, condition, then, otherwise)
+    let found = picks(graph, condition, then, otherwise)
         .or_else(|| either_order(graph, condition, Bitwise::And).find_map(where_real));
-    op.filter(|_| node.ty.dtype.is_float())
+    found.filter(|_| node.ty.dtype.is_float())
 }
 
 /// A NaN fails a comparison, so `then` must be none, or be tested for it.
-fn picks(graph: &Graph, condition: Value, then: Value, otherwise: Value) -> Option<Binary> {
-    let by_order = |condition: Value| match (graph[condition].prim()?, &graph[condition].args[..]) {
-        (Prim::Compare(Compare::Le | Compare::Lt), args) if args == [otherwise, then] => Some(Binary::Max),
-        (Prim::Compare(Compare::Le | Compare::Lt), args) if args == [then, otherwise] => Some(Binary::Min),
-        _ => None,
+fn picks(graph: &Graph, condition: Value, then: Value, otherwise: Value) -> Option<Extreme> {
+    let by_order = |condition: Value| {
+        let &Prim::Compare(order @ (Compare::Le | Compare::Lt)) = graph[condition].prim()? else { return None };
+        let orders = [([otherwise, then], Binary::Max), ([then, otherwise], Binary::Min)];
+        let (_, op) = orders.into_iter().find(|(operands, _)| graph[condition].args[..] == operands[..])?;
+        Some(Extreme { op, is_inclusive: order == Compare::Le })
     };
     if graph.splat(then).is_some_and(|value| !value.to_f64().is_nan()) {
         return by_order(condition);

@@ -8,7 +8,7 @@
 
 mod descend;
 mod description;
-mod extremes;
+pub mod extremes;
 mod fit;
 pub mod guards;
 mod indices;

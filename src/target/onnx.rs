@@ -1,8 +1,5 @@
 //! ONNX, as ONNX Runtime runs it.
 
-use std::borrow::Cow;
-
-use super::extremes::selects_as_extremes;
 use super::fit::fit_with;
 use super::indices::{look_up_if_unused, refuse_negative};
 use super::random;
@@ -74,10 +71,8 @@ const IN_F64: &[Rule] = &rules![sums::long_reduction, sums::long_scan, sums::lon
 
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
 pub fn fit_to_onnx(graph: &Graph, target: &Target) -> Result<Graph> {
-    let has_extremes = target.ops.is_none() || target.lists("Max") && target.lists("Min");
-    let graph = if has_extremes { selects_as_extremes(graph)? } else { Cow::Borrowed(graph) };
     // The workarounds serve what the routes build, and may themselves build what the target lacks.
-    let graph = worked_around(&*fit_to(&graph, target)?, target)?;
+    let graph = worked_around(&*fit_to(graph, target)?, target)?;
     let graph = changed(with_squares_apart(&graph)?).unwrap_or(graph);
     Ok(changed(fit_to(&graph, target)?).unwrap_or(graph))
 }

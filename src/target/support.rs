@@ -65,7 +65,15 @@ impl Target {
     pub(crate) fn in_onnx_ops(&self) -> Self {
         let own = || own_names().filter(|name| self.ops.is_none() || self.lists(name));
         let others = self.ops.iter().flatten().filter(|name| !own().any(|own| own == *name)).cloned();
-        Self { ops: Some(own().flat_map(written_as).map(String::from).chain(others).collect()), ..self.clone() }
+        let ops = own().flat_map(written_as).map(String::from).chain(others).collect();
+        // Before opset 14, ONNX has no arithmetic on narrow integers.
+        let computes = |dtype: &DType| self.has_dtype(*dtype) && !(dtype.is_integer() && dtype.size() < 4);
+        let dtypes = if self.has_opset(14) {
+            self.dtypes.clone()
+        } else {
+            Some(DType::ALL.into_iter().filter(computes).collect())
+        };
+        Self { ops: Some(ops), dtypes, ..self.clone() }
     }
 }
 

@@ -270,6 +270,14 @@ fn relu_and_max_pooling_are_exported_as_max() {
     let back = reloaded(&program.lower().unwrap(), "pool.onnx");
     assert!(back.graph().sources().iter().all(|node| ["Max", "Pad", "Slice"].contains(&&node.op[..])), "{back}");
     assert_alike(&back, &program);
+
+    let ties = [
+        ("x", Tensor::new(&[1, 1, 7, 7], (0..49).map(|at| (at / 30) as f32).collect())),
+        ("grad_y", Tensor::new(&[1, 1, 4, 4], vec![1f32; 16])),
+    ];
+    let [found, expected] = [back, program]
+        .map(|program| program.grad(&GradOptions::default()).unwrap().run(&tensors(ties.clone())).unwrap());
+    assert_eq!(found, expected);
 }
 
 #[cfg(feature = "cli")]

@@ -19,6 +19,9 @@ pub use write::write;
 /// The newest opset whose ops we know.
 pub const NEWEST_OPSET: i64 = 29;
 
+/// The `doc_string` of a `Max` or a `Min` that stands for a `select`, and has its gradient.
+const FIRST_WINS: &str = "the first operand wins a tie";
+
 /// Whether a domain is that of ONNX's own ops.
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")

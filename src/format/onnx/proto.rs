@@ -142,6 +142,8 @@ pub struct NodeProto {
     pub op_type: String,
     #[prost(message, repeated, tag = 5)]
     pub attribute: Vec<AttributeProto>,
+    #[prost(bytes = "bytes", tag = 6)]
+    pub doc_string: Bytes,
     #[prost(string, tag = 7)]
     pub domain: String,
     #[prost(string, tag = 8)]

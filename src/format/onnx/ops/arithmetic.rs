@@ -4,6 +4,7 @@ use super::node::{Node, one};
 use super::table::Table;
 use crate::decomp::math::elementary::{Acos, Acosh, Asin, Asinh, Atan, Atanh, Cosh, Sinh, Tan, ceil, floor_mod, power};
 use crate::error::{Result, bail, error};
+use crate::format::onnx::FIRST_WINS;
 use crate::ir::{Expr, Values, select};
 use crate::tensor::DType;
 
@@ -46,9 +47,13 @@ pub fn declare(ops: &mut Table) {
     ops.op("LessOrEqual", |n| one(n.x()?.le(n.input(1)?)));
     ops.op("Log", |n| one(n.x()?.log()));
     ops.op("Log1p", |n| one(n.x()?.log1p()));
-    ops.op("Max", |n| one(n.all()?[1..].iter().fold(n.x()?, |a, &b| a.maximum(b))));
+    ops.op("Max", |n| {
+        one(n.all()?[1..].iter().fold(n.x()?, |a, &b| if first_wins(n) { chosen(b.le(a), a, b) } else { a.maximum(b) }))
+    });
     ops.op("Mean", |n| one((wide_sum(n)? / n.all()?.len() as i64).cast_like(n.x()?)));
-    ops.op("Min", |n| one(n.all()?[1..].iter().fold(n.x()?, |a, &b| a.minimum(b))));
+    ops.op("Min", |n| {
+        one(n.all()?[1..].iter().fold(n.x()?, |a, &b| if first_wins(n) { chosen(a.le(b), a, b) } else { a.minimum(b) }))
+    });
     ops.op("Mod", |n| one(if n.flag("fmod", false)? { n.x()? % n.input(1)? } else { floor_mod(n.x()?, n.input(1)?) }));
     ops.op("Mul", |n| one(n.x()? * n.input(1)?));
     ops.op("Neg", |n| one(-n.x()?));
@@ -111,4 +116,14 @@ fn is_inf<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
         (false, true) => x.eq(f64::NEG_INFINITY),
         (false, false) => x.is_nan().full_like(false),
     })
+}
+
+fn first_wins(n: &Node) -> bool {
+    n.proto.doc_string == FIRST_WINS
+}
+
+/// The first where it wins or is NaN, else the second.
+fn chosen<'g>(wins: Expr<'g>, first: Expr<'g>, second: Expr<'g>) -> Expr<'g> {
+    let is_number = first.splat().is_some_and(|value| !value.to_f64().is_nan());
+    select(if is_number { wins } else { wins | first.is_nan().broadcast_to(wins.shape()) }, first, second)
 }

@@ -11,9 +11,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::net::{Attribute, Handle, Net};
 use super::sizes::{SizeVectors, is_plain, vector};
 use crate::error::Result;
-use crate::ir::{Graph, Node, Op, Origin, Type};
+use crate::ir::{Binary, Graph, Node, Op, Origin, Type};
 use crate::shape::{Dim, Guard, Shape, Symbol};
 use crate::target::guards::{Inequality, inequalities};
+use crate::target::sizes::SizeArithmetic;
 use crate::tensor::{DType, Tensor};
 
 /// With the axis that keeps it empty, the tensor has 8, which is the most that some runtimes take.
@@ -107,7 +108,9 @@ impl<'n> Checks<'n> {
         for repeating in repeating.chunks(INPUTS_PER_CONDITION) {
             let measured = net.join(&repeating.iter().map(|&input| sizes.measured(input)).collect_vec());
             let stated = sizes.assembled(repeating.iter().flat_map(|input| input.ty.shape.dims()).collect());
-            let distances = net.alike("Abs", &[net.alike("Sub", &[measured, stated])]);
+            let differences = sizes.binary(Binary::Sub, measured, stated);
+            let distances =
+                if net.has("Abs") { net.alike("Abs", &[differences]) } else { net.alike("Mul", &[differences; 2]) };
             let largest = net.op("ReduceMax", &[distances], &[], vector(1));
             let text = "the inputs' sizes of one name are equal".to_owned();
             conditions.push(Condition { low: largest, high: sizes.of([0]), text });
@@ -123,14 +126,23 @@ impl<'n> Checks<'n> {
         let side = |side: fn(&Condition) -> Handle| {
             net.join(&[zero].into_iter().chain(conditions.iter().map(side)).collect_vec())
         };
-        let slack = net.alike("Sub", &[side(|condition| condition.high), side(|condition| condition.low)]);
-        let shape = net.alike("Min", &[slack, zero]);
+        let slack = self.sizes.binary(Binary::Sub, side(|condition| condition.high), side(|condition| condition.low));
+        let shape = self.sizes.binary(Binary::Min, slack, zero);
+        let require = |check: Handle| {
+            let texts = conditions.iter().map(|condition| &condition.text).unique().join("; ");
+            self.labels.borrow_mut().insert(check.id, format!("require {texts}"));
+        };
+        if !net.has("ConstantOfShape") {
+            // Doubled, a negative size is no index into one element, even from the end.
+            let found = net.op("Gather", &[zero, net.alike("Add", &[shape; 2])], &[], shape.ty);
+            require(found);
+            return net.op("Slice", &[found, zero, zero], &[], vector(0));
+        }
         let value = [("value", Attribute::Tensor(Tensor::new(&[1], vec![0i64])))];
         // Stated as zeros, these sizes would let an optimiser put a constant in the node's place.
         let unknown = (0..=conditions.len()).map(|axis| Dim::named(format!("check_{}_{axis}", shape.id)));
         let empty = net.op("ConstantOfShape", &[shape], &value, Type::new(DType::I64, unknown.collect::<Shape>()));
-        let texts = conditions.iter().map(|condition| &condition.text).unique().join("; ");
-        self.labels.borrow_mut().insert(empty.id, format!("require {texts}"));
+        require(empty);
         net.reshape_by(empty, if net.opset >= 14 { zero } else { self.sizes.of([-1]) }, vector(0))
     }
 }

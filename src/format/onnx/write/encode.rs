@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::model::{Kept, Model};
 use super::names::Names;
-use super::net::{Attribute, Producer, Scope, Subgraph};
+use super::net::{Attribute, DOC_STRING, Producer, Scope, Subgraph};
 use crate::format::onnx::proto::*;
 use crate::format::onnx::{is_standard, metadata, subgraphs};
 use crate::ir::Type;
@@ -26,6 +26,7 @@ const NODE_OUTPUT: u32 = 2;
 const NODE_NAME: u32 = 3;
 const NODE_OP_TYPE: u32 = 4;
 const NODE_ATTRIBUTE: u32 = 5;
+const NODE_DOC_STRING: u32 = 6;
 const ATTRIBUTE_GRAPH: u32 = 6;
 const VALUE_INFO_NAME: u32 = 1;
 const VALUE_INFO_TYPE: u32 = 2;
@@ -127,7 +128,10 @@ impl<'a> Encoder<'a> {
                 results.iter().skip(1).for_each(|result| field(NODE_OUTPUT, result, node));
                 field(NODE_NAME, self.names.node(id), node);
                 field(NODE_OP_TYPE, op, node);
-                attributes.iter().for_each(|pair| message::encode(NODE_ATTRIBUTE, &attribute(pair), node));
+                attributes.iter().for_each(|pair| match pair {
+                    (DOC_STRING, Attribute::Text(text)) => field(NODE_DOC_STRING, text, node),
+                    _ => message::encode(NODE_ATTRIBUTE, &attribute(pair), node),
+                });
             }
             Producer::Flow { op, inputs, subgraphs } => {
                 inputs.iter().for_each(|input| field(NODE_INPUT, input.map_or("", name), node));

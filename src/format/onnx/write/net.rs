@@ -88,6 +88,9 @@ pub enum Attribute {
     Tensor(Tensor),
 }
 
+/// A text of this name is no attribute, but the node's field.
+pub const DOC_STRING: &str = "doc_string";
+
 /// A tensor of a [`Net`].
 #[derive(Clone, Copy)]
 pub struct Handle {

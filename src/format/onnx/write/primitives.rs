@@ -6,10 +6,12 @@
 use itertools::{Itertools, izip};
 use smallvec::SmallVec;
 
-use super::net::{Attribute, Handle, Net, Producer, binary_op};
+use super::net::{Attribute, DOC_STRING, Handle, Net, Producer, binary_op};
 use super::sizes::SizeVectors;
+use crate::format::onnx::FIRST_WINS;
 use crate::ir::{Binary, Bitwise, Compare, Conv, ConvRole, Prim, Reduce, Scan, Type, Unary};
 use crate::shape::{Axes, Dim, Shape};
+use crate::target::extremes::Extreme;
 use crate::target::onnx::fixed_pads;
 use crate::tensor::{DType, Scalar, Stream, Tensor};
 
@@ -132,6 +134,15 @@ impl Speller<'_> {
             Prim::Dot(_) => net.op("MatMul", &[whole(0), whole(1)], &[], ty),
             Prim::Conv(ref conv) => self.conv(conv, whole(0), whole(1), ty),
         }
+    }
+
+    /// A `select` on these operands as `Max` or `Min`, if the target has that.
+    pub fn extreme(&self, Extreme { op, is_inclusive }: Extreme, args: &[HeldValue], ty: Type) -> Option<Handle> {
+        let inputs = if is_inclusive { [1, 2] } else { [2, 1] }.map(|position| args[position].held);
+        let ty = Type::new(ty.dtype, joint_shape(&inputs, ty.shape));
+        self.net
+            .has(binary_op(op))
+            .then(|| self.net.op(binary_op(op), &inputs, &[(DOC_STRING, Attribute::Text(FIRST_WINS))], ty))
     }
 
     /// An operand in its full shape.

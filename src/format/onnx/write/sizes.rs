@@ -79,7 +79,9 @@ impl<'n> SizeVectors<'n> {
         match x.ty.shape.rank() {
             1 => self.measured(x),
             _ if self.net.opset < 15 => {
-                self.net.op("Slice", &[self.measured(x), self.of([axis]), self.of([axis + 1])], &[], vector(1))
+                let [start, end] =
+                    [axis, axis + 1].map(|bound| self.net.constant(Tensor::new(&[1], vec![bound as i64])));
+                self.net.op("Slice", &[self.measured(x), start, end], &[], vector(1))
             }
             _ => self.net.op("Shape", &[x], &[("start", axis.into()), ("end", (axis + 1).into())], vector(1)),
         }
@@ -133,11 +135,28 @@ impl SizeArithmetic for SizeVectors<'_> {
     }
 
     fn binary(&self, op: Binary, a: Handle, b: Handle) -> Handle {
-        self.net.alike(binary_op(op), &[a, b])
+        let net = self.net;
+        let if_less = |then, otherwise| {
+            let is_less = net.op("Less", &[a, b], &[], Type { dtype: DType::Bool, ..a.ty });
+            net.op("Where", &[is_less, then, otherwise], &[], a.ty)
+        };
+        let is_had = net.has(binary_op(op));
+        match op {
+            // Opset 11 has them for floats alone.
+            Binary::Min if !is_had || net.opset < 12 => if_less(a, b),
+            Binary::Max if !is_had || net.opset < 12 => if_less(b, a),
+            Binary::Sub if !is_had => net.alike("Add", &[a, net.alike("Mul", &[b, self.number(-1)])]),
+            _ => net.alike(binary_op(op), &[a, b]),
+        }
     }
 
     fn floor_mod(&self, a: Handle, b: Handle) -> Handle {
-        self.net.alike("Mod", &[a, b])
+        if self.net.has("Mod") {
+            return self.net.alike("Mod", &[a, b]);
+        }
+        // `Div` rounds toward zero, so a divisor is added in between.
+        let remainder = |a| self.binary(Binary::Sub, a, self.binary(Binary::Mul, self.binary(Binary::Div, a, b), b));
+        remainder(self.binary(Binary::Add, remainder(a), b))
     }
 
     fn replace(&self, a: Handle, value: i64, instead: Handle) -> Handle {

@@ -19,10 +19,21 @@ use crate::format::onnx::versions::{is_needless, oldest_opset};
 use crate::ir::{Call, Graph, Op, Type, Value};
 use crate::shape::{Shape, Symbol};
 use crate::target::Target;
+use crate::target::extremes::extreme;
+use crate::tensor::DType;
+
+/// The first opset with bf16.
+const BF16_OPSET: i64 = 13;
 
 pub fn translate<'a>(graph: &'a Graph, target: &Target) -> Result<Model<'a>> {
     let kept = kept_ops(graph)?;
     let opset = target.opset.unwrap_or_else(|| opset(graph, &kept));
+    if let Some(node) =
+        (opset < BF16_OPSET).then(|| graph.all_nodes().find(|node| node.ty.dtype == DType::BF16)).flatten()
+    {
+        let error = error!("opset {opset} has no bf16").help(format!("raise the target's opset to {BF16_OPSET}"));
+        return Err(graph.blame(node.origin, error));
+    }
     let net = Net::new(target, opset);
     let sizes = SizeVectors::new(&net, graph);
     let speller = Speller { net: &net, sizes: &sizes };
@@ -107,7 +118,10 @@ impl Walk<'_> {
                         net.add(Producer::Initializer(Some(weight.name.clone()), weight.tensor.clone()), node.ty),
                     );
                 }
-                Op::Prim(prim) => held.push(speller.primitive(prim, &args, node.ty)),
+                Op::Prim(prim) => {
+                    let faster = extreme(graph, node).and_then(|found| speller.extreme(found, &args, node.ty));
+                    held.push(faster.unwrap_or_else(|| speller.primitive(prim, &args, node.ty)));
+                }
                 Op::Call(call) => held.extend(self.call(call, &args, &graph.result_types(value))?),
                 Op::If(choice) => held.extend(self.branch(choice, &args, &graph.result_types(value))?),
                 Op::Loop(repeat) => held.extend(self.repeat(repeat, &args, &graph.result_types(value))?),
