@@ -178,9 +178,9 @@ impl Error {
         &self.0.needs
     }
 
-    /// The node and the cause, without the help.
-    pub(crate) fn located_cause(&self) -> String {
-        self.0.node.iter().chain([&self.0.cause]).join(": ")
+    /// The cause, after the name of its node if that is another than this one.
+    pub(crate) fn cause_within(&self, node: &str) -> String {
+        self.0.node.iter().filter(|inner| *inner != node).chain([&self.0.cause]).join(": ")
     }
 
     pub(crate) fn cause(&self) -> &str {

@@ -25,7 +25,8 @@ composite! {
     /// Interpolates `axes` (by default all) to `sizes`, or by `scales` with the sizes rounded down. A scale is read
     /// as the simplest fraction that rounds to it in f32. `crop` lists the starts and then the ends of the part that
     /// `tf_crop_and_resize` reads, as fractions of each axis. In place of `scales`, the operand `factors` may give
-    /// them when the graph runs: sizes and positions are then rounded as its dtype rounds, and x is copied if no size changes.
+    /// them when the graph runs: sizes and positions are then rounded as its dtype rounds, and x is copied if no size
+    /// changes.
     pub struct Resize: "resize"("x", "factors?") {
         axes: Vec<i64> = Vec::new(),
         sizes: Shape = Shape::scalar(),

@@ -10,6 +10,7 @@ use crate::error::{Result, ensure, error};
 use crate::format::flow::Slot;
 use crate::format::onnx::ops::Attributes;
 use crate::format::onnx::proto::{ModelProto, NodeProto, OperatorSetIdProto};
+use crate::ir::Source;
 
 /// The names of one graph, and of those around it.
 #[derive(Default)]
@@ -84,6 +85,11 @@ impl<'m> Frame<'m> {
             }
         });
         resolved.collect()
+    }
+
+    /// How an error names a node.
+    pub fn place_of(&self, node: &NodeProto) -> String {
+        Source { name: self.name_of(node), op: node.op_type.clone() }.to_string()
     }
 
     pub fn name_of(&self, node: &NodeProto) -> String {

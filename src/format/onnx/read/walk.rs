@@ -126,9 +126,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             pending = rest;
         }
         for node in order::sorted(pending)? {
-            let blame = |error: Error| {
-                error.at(format_args!("node {:?} ({})", frame.name_of(node), node.op_type.escape_debug()))
-            };
+            let blame = |error: Error| error.at(frame.place_of(node));
             let inputs = reads(node).map(|name| scope.get(name)).collect::<Result<_>>().map_err(blame)?;
             self.node(node, inputs, &mut scope, frame)?;
         }
@@ -195,7 +193,7 @@ impl<'m, 'g> Reader<'m, 'g> {
                 if error.needs().is_empty() && !node.is_refused() {
                     return Err(error);
                 }
-                (error.located_cause(), Cure::fixing(error.needs()))
+                (error.cause_within(&frame.place_of(proto)), Cure::fixing(error.needs()))
             }
         };
         self.refusals.add(&proto.op_type, &frame.name_of(proto), &cause, cure);
