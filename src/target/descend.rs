@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use itertools::Itertools;
 
+use super::extremes::extreme;
 use super::misfits::Misfits;
 use super::replacement::Situation;
 use super::retype::Proof;
@@ -11,7 +12,7 @@ use super::route::{MAX_DEPTH, Routes};
 use super::vocabulary::variant_name;
 use super::{Target, random, retype, unroll};
 use crate::error::{Result, error};
-use crate::ir::{Builder, Expr, Graph, Node, Op, Prim, Type, Value};
+use crate::ir::{Builder, Compare, Expr, Graph, Node, Op, Prim, Type, Value};
 use crate::shape::Symbol;
 use crate::values;
 
@@ -27,6 +28,7 @@ pub fn fit_to<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     let mut misfits = Misfits::default();
     step(&mut |graph| require_fixed_sizes(graph, target).map(|()| None))?;
     step(&mut |graph| unroll::lacks_flow(graph, target).then(|| unroll::unroll(graph, target)).transpose())?;
+    step(&mut |graph| with_extremes(graph, target))?;
     step(&mut |graph| random::seeded_written_out(graph, target))?;
     step(&mut |graph| retype::in_dtypes_of(graph, target, Proof::Needed, &mut misfits))?;
     step(&mut |graph| routed(graph, target, &mut misfits))?;
@@ -52,6 +54,28 @@ fn require_fixed_sizes(graph: &Graph, target: &Target) -> Result<()> {
     }
     let listed = names.iter().map(|name| format!("{name:?}")).join(", ");
     Err(error!("the target needs fixed sizes, but these are dynamic: {listed}").needing(names))
+}
+
+/// The graph with a `max` or a `min` for each `select` that is one, where the target has that and lacks the choice.
+fn with_extremes(graph: &Graph, target: &Target) -> Result<Option<Graph>> {
+    let has = |graph: &Graph, prim: &Prim, args: &[Value], ty| {
+        target.has(&Situation::new(graph, prim, args.iter().copied(), ty))
+    };
+    let better = |graph: &Graph, node: &Node| {
+        let prim = Prim::Binary(extreme(graph, node)?.op);
+        let data = &node.args[1..];
+        let tests =
+            [Compare::Le, Compare::Ne].into_iter().all(|test| has(graph, &Prim::Compare(test), &[data[0]; 2], node.ty));
+        (has(graph, &prim, data, node.ty) && !(tests && has(graph, &Prim::Select, &node.args, node.ty))).then_some(prim)
+    };
+    if !graph.with_regions().any(|graph| graph.nodes().iter().any(|node| better(graph, node).is_some())) {
+        return Ok(None);
+    }
+    let builder = Builder::continuing(graph);
+    let images = builder.replay(graph, &mut |site, args| {
+        Ok(better(site.graph, site.node).map(|prim| values![builder.apply(prim, &args[1..])]))
+    })?;
+    builder.finish_like(graph, &images).map(Some)
 }
 
 /// The graph with each primitive that the target lacks replaced along its cheapest route.

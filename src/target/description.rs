@@ -5,6 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
+use super::vocabulary::{is_primitive_op, own_names};
 use crate::ir::{Composite, Type};
 use crate::tensor::DType;
 
@@ -35,10 +36,18 @@ pub struct Target {
 }
 
 impl Target {
-    /// The same target, which also has these composites: by our name (`layer_norm`) or the source's
-    /// (`LayerNormalization`).
-    pub fn keeping(mut self, composites: &[impl AsRef<str>]) -> Self {
-        self.keep.extend(composites.iter().map(|name| name.as_ref().to_owned()));
+    /// The same target, which also has these ops: by our name (`layer_norm`) or the source's (`LayerNormalization`).
+    pub fn keeping(mut self, names: &[impl AsRef<str>]) -> Self {
+        for name in names.iter().map(AsRef::as_ref) {
+            let is_primitive = is_primitive_op(name) || own_names().any(|own| own == name);
+            match self.ops.as_mut().filter(|_| is_primitive) {
+                Some(ops) => {
+                    ops.insert(name.into());
+                    self.keep.extend(crate::decomp::find_any(name).map(|_| name.into()));
+                }
+                None => self.keep.push(name.into()),
+            }
+        }
         self
     }
 

@@ -9,7 +9,7 @@ pub use super::rules::contraction::fixed_pads;
 use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
 use super::squares::with_squares_apart;
 use super::{Target, changed, fit_to};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ir::{Graph, Prim};
 use crate::shape::Dim;
 use crate::tensor::DType;
@@ -71,14 +71,19 @@ const IN_F64: &[Rule] = &rules![sums::long_reduction, sums::long_scan, sums::lon
 
 /// The graph in primitives that each are one ONNX op, with the same values on ONNX Runtime.
 pub fn fit_to_onnx(graph: &Graph, target: &Target) -> Result<Graph> {
+    let routed = fit_to(graph, target)?;
     // The workarounds serve what the routes build, and may themselves build what the target lacks.
-    let graph = worked_around(&*fit_to(graph, target)?, target)?;
-    let graph = changed(with_squares_apart(&graph)?).unwrap_or(graph);
-    Ok(changed(fit_to(&graph, target)?).unwrap_or(graph))
+    let refitted = |graph: Graph| {
+        let graph = changed(with_squares_apart(&graph)?).unwrap_or(graph);
+        Ok(changed(fit_to(&graph, target)?).unwrap_or(graph))
+    };
+    let drawn = random::written_out(&routed, random::seed_from_runtime)?;
+    // A target that cannot compute them is not ONNX Runtime, and its graph can be spelt as it is.
+    refitted(worked_around(&drawn, target)?)
+        .or_else(|error: Error| if target.restricts() { Ok(fit_to(&drawn, target)?.into_owned()) } else { Err(error) })
 }
 
 fn worked_around(graph: &Graph, target: &Target) -> Result<Graph> {
-    let graph = &*random::written_out(graph, random::seed_from_runtime)?;
     let draws_afresh = graph.nodes().iter().any(|node| matches!(node.prim(), Some(Prim::Random { .. })));
     let mut rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
     if !target.has_dtype(DType::F64) {

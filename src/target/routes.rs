@@ -87,6 +87,8 @@ pub const ROUTES: &[Rule] = &rules![
     movement::reverse_by_slices,
     movement::broadcast_by_concat,
     movement::transpose_by_gather,
+    movement::transpose_by_slices,
+    ranks::transpose_of_runs,
     indexing::gather_without_batch,
     indexing::gather_by_comparing,
     indexing::gather_by_dot,

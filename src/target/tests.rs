@@ -161,6 +161,7 @@ const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("movement::by_gather", SINGLE, "p = slice(x, starts=[1, 1, 2], shape=[1, 2, 3], steps=[1, 2, 3]) q = reverse(p, axes=[1, 2]) y = broadcast(q, shape=[4, 2, 5, 3], axes=[0, 1, 3])"),
     ("movement::reverse_by_slices", SINGLE, "y = reverse(x, axes=[0, 1])"),
     ("movement::broadcast_by_concat", SINGLE, "y = broadcast(w, shape=[4, 5, 2, 3], axes=[0, 2, 3])"),
+    ("movement::transpose_by_slices", SINGLE, "y = transpose(x, axes=[2, 1, 0])"),
     ("movement::transpose_by_gather", SINGLE, "y = transpose(x, axes=[2, 0, 1])"),
     ("indexing::gather_without_batch", SINGLE, "p = broadcast(b, shape=[n, 2, n], axes=[0, 2]) q = scan(p, op=sum, axis=1) y = gather(q, at, axis=2, batch=1)"),
     ("indexing::gather_by_comparing", NUMBERS, "y = gather(b, at, axis=1, batch=1)"),

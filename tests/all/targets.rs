@@ -94,7 +94,7 @@ fn every_opset_and_rank_gives_the_same_numbers() {
 fn a_composite_stays_only_where_the_opset_can_write_that_call() {
     let stays = |statement: &str, opset: i64| {
         let program = parse(&format!("fn main(x: f32[2, 3, 4]) {{ y = {statement} return y }}"));
-        let ops = r#""Softmax", "Gelu", "erf", "exp", "reduce", "add", "mul", "div", "max", "compare", "select", "broadcast""#;
+        let ops = r#""Softmax", "Gelu", "erf", "exp", "reduce", "add", "mul", "div", "max", "compare", "select", "broadcast", "transpose""#;
         program.lower_to(&target(&format!("opset = {opset}\nops = [{ops}]"))).unwrap().op_counts().len() == 1
     };
     assert!(stays("softmax(x)", 11) && !stays("softmax(x, axis=1)", 12) && stays("softmax(x, axis=1)", 13));
@@ -205,7 +205,30 @@ fn narrow_dtypes_wrap_and_round_in_wider_ones() {
 fn one_error_lists_all_that_has_no_route() {
     let program = "fn main(x: f32[4], d: f64[2]) { a = tanh(x) b = erf(a) c = sqrt(b) e = add(d, d) return c, e }";
     let text = "dtypes = [\"f32\", \"bool\"]\nops = [\"Add\", \"Mul\", \"Less\", \"Where\", \"Cast\", \"Exp\", \"Log\", \"Floor\"]";
-    insta::assert_snapshot!(refusal(program, text), @"");
+    insta::assert_snapshot!(refusal(program, text), @r#"
+    the target has no way to compute
+      f64, in node "e" (add)
+      tanh, in node "a" (tanh)
+      erf, in node "b" (erf)
+      sqrt, in node "c" (sqrt)
+    help: add "Div" to its ops, and "f64" to its dtypes
+    "#);
+}
+
+#[test]
+fn keeping_an_op_adds_it() {
+    let lowered = parse("fn main(x: f32[4]) { e = erf(x) y = softmax(e) return y }")
+        .lower_to(&target("ops = []").keeping(&["Erf", "softmax"]));
+    assert_eq!(lowered.unwrap().op_counts().into_keys().collect::<Vec<_>>(), ["erf", "softmax"]);
+}
+
+#[test]
+fn a_target_needs_no_comparisons_for_a_relu_and_a_maximum() {
+    let program = parse("fn main(x: f32[2, 3]) { r = relu(x) y = reduce(r, op=max, axes=[1]) return y }");
+    assert_alike(
+        &reloaded(&program.lower_to(&target(r#"ops = ["Max", "ReduceMax"]"#)).unwrap(), "plain.onnx"),
+        &program,
+    );
 }
 
 #[test]

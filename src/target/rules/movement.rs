@@ -2,7 +2,7 @@
 
 use itertools::{Itertools, izip};
 
-use crate::ir::{Expr, Prim, Scan, Type, concat, select};
+use crate::ir::{Expr, Prim, Scan, Type, concat, select, stack};
 use crate::shape::{Dim, Shape, other_axes};
 use crate::target::rule::Operation;
 use crate::tensor::{DType, Tensor};
@@ -105,4 +105,16 @@ pub fn transpose_by_gather<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
         (op.builder.iota(shape[axis]) * Shape::from(&x.shape()[old + 1..]).numel()).broadcast_in(shape, &[axis])
     };
     Some(x.flatten().gather(order.iter().enumerate().map(offset).reduce(|a, b| a + b)?, 0, 0))
+}
+
+/// Each axis that is out of place is cut into its positions, which are stacked where it belongs.
+pub fn transpose_by_slices<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (Prim::Transpose(order), &[x]) = (op.prim, op.args) else { return None };
+    let mut current = x.axes();
+    order.iter().enumerate().try_fold(x, |x, (place, old)| {
+        let from = current.iter().position(|axis| axis == old)?;
+        current[place..=from].rotate_right(1);
+        let cut = || Some((0..few_parts(x.dim(from))?).map(|at| x.at(from, at)).collect_vec());
+        Some(if from == place { x } else { stack(&cut()?, place) })
+    })
 }
