@@ -8,13 +8,16 @@ use super::extremes::extreme;
 use super::misfits::Misfits;
 use super::replacement::Situation;
 use super::retype::Proof;
-use super::route::{MAX_DEPTH, Routes};
+use super::route::Routes;
 use super::vocabulary::variant_name;
 use super::{Target, random, retype, unroll};
 use crate::error::{Result, error};
 use crate::ir::{Builder, Compare, Expr, Graph, Node, Op, Prim, Type, Value};
 use crate::shape::Symbol;
 use crate::values;
+
+/// No route is followed through more rules than this.
+const MAX_DEPTH: usize = 32;
 
 /// The graph with only what the target has. Its composites stay as they are.
 pub fn fit_to<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {

@@ -27,11 +27,14 @@ const USUAL_SIZE: f64 = 64.0;
 /// How many products a matrix kernel adds for the cost of one element.
 const PRODUCTS_PER_ELEMENT: f64 = 16.0;
 
-/// No route is followed through more rules than this.
-pub const MAX_DEPTH: usize = 24;
+/// Rules may build ever larger tensors, so one search ends after tracing this many nodes.
+const MAX_TRACED: usize = 1 << 13;
 
-/// Sets of up to this many additions are all tried.
-const MAX_SEARCHED_ADDITIONS: usize = 3;
+/// How many levels of rules are searched from the first that gives a route.
+const SPARE_LEVELS: usize = 3;
+
+/// Smaller sets of additions are tried until this many vertices have been visited.
+const MAX_VISITS: usize = 1 << 21;
 
 enum Vertex {
     Lacking(Situation),
@@ -63,23 +66,33 @@ impl<'t> Routes<'t> {
         }
     }
 
-    /// Adds a situation and all that it leads to, with their costs.
+    /// Adds a situation and what it leads to, a level of rules at a time, with their costs.
     fn explore(&mut self, situation: &Situation) -> NodeIndex {
         let known = self.graph.node_count();
         let mut level = Vec::new();
         let start = self.vertex(situation.clone(), &mut level);
-        for _ in 0..MAX_DEPTH {
+        let mut work = 0;
+        let mut spare_levels = SPARE_LEVELS;
+        while !level.is_empty() && spare_levels > 0 && work < MAX_TRACED {
             for (from, situation) in std::mem::take(&mut level) {
-                for replacement in self.replacements(&situation) {
+                for replacement in if work < MAX_TRACED { self.replacements(&situation) } else { Vec::new() } {
+                    work += replacement.graph.nodes().len();
                     self.add_route(from, replacement, &mut level);
                 }
             }
+            let mut costs = std::mem::take(&mut self.costs);
+            costs.resize(self.graph.node_count(), f64::INFINITY);
+            self.settle(
+                &tarjan_scc(&NodeFiltered::from_fn(&self.graph, |vertex: NodeIndex| vertex.index() >= known)),
+                &mut costs,
+            );
+            self.costs = costs;
+            spare_levels -= usize::from(self.costs[start.index()].is_finite());
         }
-        let mut costs = std::mem::take(&mut self.costs);
-        costs.resize(self.graph.node_count(), f64::INFINITY);
-        let components = tarjan_scc(&NodeFiltered::from_fn(&self.graph, |vertex: NodeIndex| vertex.index() >= known));
-        self.settle(&components, &mut costs);
-        self.costs = costs;
+        // A search that was cut short proves nothing of those that it found no route for.
+        if !level.is_empty() || work >= MAX_TRACED {
+            self.lacking.retain(|_, vertex| vertex.index() <= known || self.costs[vertex.index()].is_finite());
+        }
         start
     }
 
@@ -175,8 +188,9 @@ impl<'t> Routes<'t> {
                 enough = fewer;
             }
         }
-        let sizes = 1..enough.len().min(MAX_SEARCHED_ADDITIONS + 1);
-        let mut smaller = sizes.flat_map(|size| candidates.iter().copied().combinations(size));
+        let sizes = 1..enough.len();
+        let sets = sizes.flat_map(|size| candidates.iter().copied().combinations(size));
+        let mut smaller = sets.take(MAX_VISITS / self.costs.len().max(1));
         smaller.find(|added| routed(added) == most).unwrap_or(enough)
     }
 }
