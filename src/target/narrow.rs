@@ -88,13 +88,15 @@ fn is_index(node: &Node, position: usize) -> bool {
 
 /// Whether each element of the result is one of an operand, picked by position or by order.
 fn keeps_order(prim: &Prim) -> bool {
-    match prim {
-        Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Reverse(_) => true,
-        Prim::Pad { .. } | Prim::Concat { .. } | Prim::Gather { .. } | Prim::Scatter { combine: None, .. } => true,
-        Prim::Select | Prim::Binary(Binary::Max | Binary::Min) => true,
-        Prim::Reduce { op: Reduce::Max | Reduce::Min, .. } => true,
-        _ => false,
-    }
+    use Prim::{Broadcast, Concat, Gather, Pad, Reshape, Reverse, Scatter, Select, Slice, Transpose};
+    let moves = matches!(
+        prim,
+        Reshape(_) | Transpose(_) | Broadcast { .. } | Slice { .. } | Reverse(_) | Pad { .. } | Concat { .. }
+    );
+    let picks = matches!(prim, Gather { .. } | Scatter { combine: None, .. } | Select);
+    let orders =
+        matches!(prim, Prim::Binary(Binary::Max | Binary::Min) | Prim::Reduce { op: Reduce::Max | Reduce::Min, .. });
+    moves || picks || orders
 }
 
 /// The size that a `select` may add to what it gives otherwise.

@@ -37,7 +37,7 @@ const SPARE_LEVELS: usize = 3;
 const MAX_VISITS: usize = 1 << 21;
 
 enum Vertex {
-    Lacking(Situation),
+    Lacking(Box<Situation>),
     /// With the cost of the nodes that the target has.
     Route(Rc<Replacement>, f64),
 }
@@ -98,7 +98,7 @@ impl<'t> Routes<'t> {
 
     fn vertex(&mut self, situation: Situation, unexplored: &mut Vec<(NodeIndex, Situation)>) -> NodeIndex {
         *self.lacking.entry(situation).or_insert_with_key(|situation| {
-            let vertex = self.graph.add_node(Vertex::Lacking(situation.clone()));
+            let vertex = self.graph.add_node(Vertex::Lacking(situation.clone().into()));
             unexplored.push((vertex, situation.clone()));
             vertex
         })
