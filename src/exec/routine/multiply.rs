@@ -1,13 +1,15 @@
 //! The matrix product: `c[row, column] = sum over k of a[rows(row) + depths[k]] * b[k, column]`.
 //!
 //! `a` is read one element at a time through offsets, so any strides will do, sliding windows among them, and it is
-//! never copied. `b` comes in panels. A tile of six rows by one panel's width stays in registers.
+//! never copied. `b` comes in panels. A tile of six rows by one panel's width stays in registers. Fewer rows
+//! take more panels at once, since a processor needs about eight independent sums to stay busy.
 
 use std::ops::Range;
 
 use bytemuck::Pod;
 use itertools::{Itertools, iproduct};
 use pulp::{Arch, Simd, WithSimd};
+use smallvec::SmallVec;
 
 use super::{Context, Elements, Panels, Routine};
 use crate::error::Result;
@@ -132,32 +134,33 @@ impl MultiplyTask<'_> {
         let [a, b, c] = buffers.map(|buffer| self.context.elements::<T>(buffer));
         let a = a.offset(batches[0].at(self.batch));
         let c = c.offset(batches[1].at(self.batch));
+        let (height, span) = tile_shape(self.rows.len(), panels.run > 1);
         // A short last tile repeats the last row.
-        let mut a_rows = [a; MAX_ROWS];
-        let mut c_rows = [c; MAX_ROWS];
-        let padded = self.rows.len().next_multiple_of(TILE_ROWS);
-        for position in 0..padded {
+        let mut a_rows = SmallVec::<[_; 256]>::new();
+        let mut c_rows = SmallVec::<[_; 256]>::new();
+        for position in 0..self.rows.len().next_multiple_of(height) {
             let row = (self.rows.start + position).min(self.rows.end - 1);
-            a_rows[position] = a.offset(rows[0].at(row));
-            c_rows[position] = c.offset(rows[1].at(row));
+            a_rows.push(a.offset(rows[0].at(row)));
+            c_rows.push(c.offset(rows[1].at(row)));
         }
-        let a_tiles = a_rows[..padded].as_chunks().0;
-        let c_tiles = c_rows[..padded].as_chunks().0;
         let width = panels.width;
         let block = depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH));
         let panel_at =
             |panel: usize, k: usize| b.skip(((self.batch * panels.count() + panel) * depths.len() + k) * width);
+        let panel_len = depths.len() * width;
         let blocks = depths.len().div_ceil(block);
         let mut wide_totals = Vec::new();
         for (number, depths) in depths.chunks(block).enumerate() {
             let k = number * block;
-            for panel in self.panels.clone() {
+            let mut panel = self.panels.start;
+            while panel < self.panels.end {
+                let span = if panel + span <= self.panels.end { span } else { 1 };
                 let next = if panel + 1 < self.panels.end {
                     panel_at(panel + 1, k)
                 } else {
                     panel_at(self.panels.start, k + block)
                 };
-                for (position, (&a, &c)) in a_tiles.iter().zip(c_tiles).enumerate() {
+                for (position, (a, c)) in a_rows.chunks_exact(height).zip(c_rows.chunks_exact(height)).enumerate() {
                     // The first tiles each fetch a part of the next panel, and the rest ask for what they have.
                     let ahead = if position < panels.vectors {
                         next.skip(position * depths.len() * width / panels.vectors)
@@ -168,21 +171,26 @@ impl MultiplyTask<'_> {
                         a,
                         depths,
                         b: panel_at(panel, k),
+                        panel_len,
                         ahead,
-                        c: c.map(|row: Elements<T>| row.skip(panel * width / panels.run)),
-                        rows: TILE_ROWS.min(self.rows.len() - position * TILE_ROWS),
-                        columns: width.min(panels.columns() - panel * width),
+                        c,
+                        first_column: panel * width / panels.run,
+                        rows: height.min(self.rows.len() - position * height),
+                        columns: (span * width).min(panels.columns() - panel * width),
                         adds: number % MAX_BLOCKS > 0,
                     };
-                    // SAFETY: the offsets are those of views of `a` and `c`, and the panel has these rows.
+                    // SAFETY: the offsets are those of views of `a` and `c`, and these panels have these rows.
                     unsafe {
-                        if panels.run > 1 {
-                            tile.run::<S, true>(simd, panels.vectors)
-                        } else {
-                            tile.run::<S, false>(simd, panels.vectors)
+                        match (height, span) {
+                            _ if panels.run > 1 => tile.run::<S, true, TILE_ROWS, 1>(simd, panels.vectors),
+                            (1, 4) => tile.run::<S, false, 1, 4>(simd, panels.vectors),
+                            (2, 2) => tile.run::<S, false, 2, 2>(simd, panels.vectors),
+                            (..=4, _) => tile.run::<S, false, 4, 1>(simd, panels.vectors),
+                            _ => tile.run::<S, false, TILE_ROWS, 1>(simd, panels.vectors),
                         }
                     }
                 }
+                panel += span;
             }
             if blocks > MAX_BLOCKS && (number + 1 == blocks || (number + 1) % MAX_BLOCKS == 0) {
                 // SAFETY: these are the task's rows.
@@ -211,13 +219,28 @@ impl MultiplyTask<'_> {
     }
 }
 
+/// The rows of a tile, and the panels that it takes at once.
+fn tile_shape(rows: usize, is_deep: bool) -> (usize, usize) {
+    match rows {
+        _ if is_deep => (TILE_ROWS, 1),
+        1 => (1, 4),
+        2 => (2, 2),
+        3 | 4 | 7 | 8 | 16 => (4, 1),
+        _ => (TILE_ROWS, 1),
+    }
+}
+
 struct RegisterTile<'a, T> {
-    a: [Elements<T>; TILE_ROWS],
+    /// A tile with more rows than these repeats the last.
+    a: &'a [Elements<T>],
     depths: &'a [isize],
     b: Elements<T>,
+    /// The elements from one panel to the next.
+    panel_len: usize,
     /// What to prefetch, a vector for each step.
     ahead: Elements<T>,
-    c: [Elements<T>; TILE_ROWS],
+    c: &'a [Elements<T>],
+    first_column: usize,
     rows: usize,
     columns: usize,
     /// Whether `c` already holds the sums of the depths before.
@@ -228,17 +251,17 @@ impl<T: Copy> RegisterTile<'_, T> {
     /// # Safety
     /// As for `sum`, with so many vectors.
     #[inline(always)]
-    unsafe fn run<S: Simd, const DEEP: bool>(self, simd: S, vectors: usize)
+    unsafe fn run<S: Simd, const DEEP: bool, const ROWS: usize, const PANELS: usize>(self, simd: S, vectors: usize)
     where
         T: Lane<S>,
     {
         // SAFETY: the caller's.
         unsafe {
             match vectors {
-                1 => self.sum::<S, DEEP, 1>(simd),
-                2 => self.sum::<S, DEEP, 2>(simd),
-                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 3>(simd),
-                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, 4>(simd),
+                1 => self.sum::<S, DEEP, ROWS, PANELS, 1>(simd),
+                2 => self.sum::<S, DEEP, ROWS, PANELS, 2>(simd),
+                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, ROWS, PANELS, 3>(simd),
+                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, ROWS, PANELS, 4>(simd),
                 _ => unreachable!("the panels were made for this instruction set"),
             }
         }
@@ -247,40 +270,56 @@ impl<T: Copy> RegisterTile<'_, T> {
     /// If it is `DEEP`, vectors run along the depths, and the lanes of each add up to one element of `c`.
     ///
     /// # Safety
-    /// Each row of `a` is readable at each depth: a whole vector if it is `DEEP`, else an element. `b` has `VECTORS`
-    /// vectors for each depth. The first `rows` rows of `c` are this task's to write, over what `columns` lanes give.
+    /// Each row of `a` is readable at each depth: a whole vector if it is `DEEP`, else an element. Each of `PANELS` panels
+    /// of `b` has `VECTORS` vectors for each depth. The first `rows` rows of `c` are this task's to write, from
+    /// `first_column` on, over what `columns` lanes give.
     #[inline(always)]
-    unsafe fn sum<S: Simd, const DEEP: bool, const VECTORS: usize>(self, simd: S)
-    where
+    unsafe fn sum<S: Simd, const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(
+        self,
+        simd: S,
+    ) where
         T: Lane<S>,
     {
-        let b = Elements(self.b.0.cast::<[T::Vector; VECTORS]>());
+        let a: [Elements<T>; ROWS] = std::array::from_fn(|row| self.a[row.min(self.a.len() - 1)]);
+        let b: [_; PANELS] =
+            std::array::from_fn(|panel| Elements(self.b.skip(panel * self.panel_len).0.cast::<[T::Vector; VECTORS]>()));
+        let c = self.c.iter().map(|row| row.skip(self.first_column));
         let ahead = self.ahead.0.cast::<T::Vector>();
-        let mut sums = [[T::zeroed().splat(simd); VECTORS]; TILE_ROWS];
+        let mut sums = [[[T::zeroed().splat(simd); VECTORS]; PANELS]; ROWS];
         // SAFETY: the caller's.
         unsafe {
             for (k, &offset) in self.depths.iter().enumerate() {
-                memory::prefetch(ahead.wrapping_add(k).cast());
-                let b = b.get(k);
-                for (sums, a) in sums.iter_mut().zip(self.a) {
-                    let a = a.offset(offset);
-                    let a = if DEEP { Elements(a.0.cast()).get(0) } else { a.get(0).splat(simd) };
-                    for vector in 0..VECTORS {
-                        sums[vector] = T::mul_add(simd, a, b[vector], sums[vector]);
+                if PANELS == 1 {
+                    memory::prefetch(ahead.wrapping_add(k).cast());
+                }
+                for (panel, b) in b.iter().enumerate() {
+                    let b = b.get(k);
+                    for (sums, a) in sums.iter_mut().zip(a) {
+                        let a = a.offset(offset);
+                        let a = if DEEP { Elements(a.0.cast()).get(0) } else { a.get(0).splat(simd) };
+                        for (sum, b) in sums[panel].iter_mut().zip(b) {
+                            *sum = T::mul_add(simd, a, b, *sum);
+                        }
                     }
                 }
             }
-            if !DEEP && self.rows == TILE_ROWS && self.columns * size_of::<T>() == size_of::<[T::Vector; VECTORS]>() {
-                for (sums, c) in sums.into_iter().zip(self.c) {
-                    let c = Elements(c.0.cast::<T::Vector>());
-                    for (vector, sum) in sums.into_iter().enumerate() {
-                        c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
+            if !DEEP
+                && self.rows == ROWS
+                && self.columns * size_of::<T>() == size_of::<[[T::Vector; VECTORS]; PANELS]>()
+            {
+                for (row, sums) in sums.into_iter().enumerate() {
+                    let c = Elements(self.c[row].skip(self.first_column).0.cast::<T::Vector>());
+                    for (panel, sums) in sums.into_iter().enumerate() {
+                        for (vector, sum) in (panel * VECTORS..).zip(sums) {
+                            c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
+                        }
                     }
                 }
                 return;
             }
             let spilt = sums;
-            for (sums, c) in spilt.iter().zip(self.c).take(self.rows) {
+            for (sums, c) in spilt.iter().zip(c).take(self.rows) {
+                let sums = sums.as_flattened();
                 let write = |column, sum| c.set(column, if self.adds { c.get(column) + sum } else { sum });
                 if DEEP {
                     let used = &sums[..self.columns * size_of::<T>() / size_of::<T::Vector>()];
