@@ -28,6 +28,24 @@ pub trait Kernels {
     }
 }
 
+/// Decides on the composites that a rule calls.
+struct InnerCalls {
+    keep: Vec<String>,
+    offered: Vec<String>,
+    /// A rule has called an op that is offered. Whether the back end has that very call is for another round.
+    is_unsettled: Cell<bool>,
+}
+
+impl InnerCalls {
+    /// `refused` is the call that is being decomposed.
+    fn keeps(&self, op: &dyn Composite, refused: &dyn Composite) -> bool {
+        let is_among = |names: &[String]| names.iter().any(|name| name == op.name());
+        let is_offered = is_among(&self.offered) && !std::ptr::addr_eq(op, refused);
+        self.is_unsettled.set(self.is_unsettled.get() || is_offered);
+        is_offered || is_among(&self.keep)
+    }
+}
+
 /// Decomposes all composites but those that `keep` names, by their own name or by that of their source op.
 pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
     decompose_for(graph, keep, None)
@@ -35,10 +53,11 @@ pub fn decompose(graph: &Graph, keep: &[String]) -> Result<Graph> {
 
 /// The same, where the calls that a back end has stay too.
 pub fn decompose_for(graph: &Graph, keep: &[String], kernels: Option<&dyn Kernels>) -> Result<Graph> {
-    let keep: Rc<[String]> = keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?;
-    let offered: Rc<[String]> = kernels.map(Kernels::names).unwrap_or_default().into();
-    // A rule has called an op that is offered. Whether the back end has that very call is for another round.
-    let is_unsettled = Rc::new(Cell::new(false));
+    let inner = Rc::new(InnerCalls {
+        keep: keep.iter().map(|name| resolve(graph, name)).collect::<Result<_>>()?,
+        offered: kernels.map(Kernels::names).unwrap_or_default(),
+        is_unsettled: Cell::new(false),
+    });
     let round = |graph: &Graph| {
         graph.rewrite(|node, args| {
             let builder = args.builder();
@@ -50,18 +69,13 @@ pub fn decompose_for(graph: &Graph, keep: &[String], kernels: Option<&dyn Kernel
                 _ => return Ok(None),
             };
             let types = || args.all().iter().map(|operand| operand.map(|operand| operand.ty())).collect_vec();
-            let is_named = names_of(graph, node).iter().any(|own| keep.iter().any(|name| name == own));
+            let is_named = names_of(graph, node).iter().any(|own| inner.keep.iter().any(|name| name == own));
             if is_named || kernels.is_some_and(|kernels| kernels.has(&*call.op, &types())) {
                 return Ok(None);
             }
-            let (keep, offered, is_unsettled, refused) =
-                (keep.clone(), offered.clone(), is_unsettled.clone(), call.op.clone());
-            builder.set_keep(Rc::new(move |op| {
-                let is_among = |names: &[String]| names.iter().any(|name| name == op.name());
-                let is_offered = is_among(&offered) && !std::ptr::addr_eq(op, Arc::as_ptr(&refused));
-                is_unsettled.set(is_unsettled.get() || is_offered);
-                is_offered || is_among(&keep)
-            }));
+            let inner = inner.clone();
+            let refused = call.op.clone();
+            builder.set_keep(Rc::new(move |op| inner.keeps(op, &*refused)));
             let Some(replacement) = kernels.and_then(|kernels| kernels.replacement(&*call.op, &types())) else {
                 return builder.call_shared(call.op.clone(), args.all()).map(Some);
             };
@@ -75,7 +89,7 @@ pub fn decompose_for(graph: &Graph, keep: &[String], kernels: Option<&dyn Kernel
     };
     let mut lowered = round(graph)?;
     for _ in 0..MAX_ROUNDS {
-        if !is_unsettled.take() {
+        if !inner.is_unsettled.take() {
             return Ok(lowered);
         }
         lowered = round(&lowered)?;

@@ -142,7 +142,8 @@ impl<'a> Steps<'a> {
             let mut inputs = vec![Tensor::scalar(index)];
             inputs.append(&mut carried);
             for whole in sliced {
-                let (start, len) = (index as usize * row_bytes(whole), row_bytes(whole));
+                let len = row_bytes(whole);
+                let start = index as usize * len;
                 inputs.push(Tensor::from_bytes(
                     whole.dtype(),
                     &whole.shape()[1..],

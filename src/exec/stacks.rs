@@ -62,7 +62,8 @@ impl Stacks {
     }
 
     fn grow(&mut self, capacity: usize, pool: &Arc<Pool>) -> Result<()> {
-        let (filled, lengths) = (self.lengths(self.capacity), self.lengths(capacity));
+        let filled = self.lengths(self.capacity);
+        let lengths = self.lengths(capacity);
         check_room(filled.iter().chain(&lengths).copied().fold(0, usize::saturating_add))?;
         let mut blocks = PooledBlocks::new();
         pool.take(&lengths, &mut blocks)?;

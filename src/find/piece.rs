@@ -39,6 +39,8 @@ pub struct Facts {
     leaf: Option<Value>,
     /// Whether it is a step of a composite, which a piece takes whole or not at all.
     pub is_within_call: bool,
+    /// Whether the arithmetic that gives it is a gradient's. A piece lies within one pass, forward or backward.
+    is_backward: bool,
 }
 
 #[derive(Clone, Default)]
@@ -61,6 +63,7 @@ pub struct Form {
 struct Search<'a> {
     spellings: Spellings<'a>,
     patterns: SmallVec<[&'a Pattern; 8]>,
+    is_backward: bool,
     piece: Piece,
     visits: usize,
     found: Vec<Piece>,
@@ -84,7 +87,12 @@ impl<'a> Spellings<'a> {
             Some(prim) => (prim.is_elementwise() || !computes(node)) && operands().all(|facts| facts.is_number),
             None => false,
         };
-        let nearest = operands().map(|facts| facts.distances).fold(Distances::NONE, Distances::nearest);
+        let is_backward = match operands().next() {
+            Some(source) if !computes(node) => source.is_backward,
+            _ => node.origin.backward,
+        };
+        let of_own_pass = operands().filter(|facts| facts.is_backward == is_backward);
+        let nearest = of_own_pass.map(|facts| facts.distances).fold(Distances::NONE, Distances::nearest);
         let distances = match can_be_inside(self.graph, node) && !is_number {
             true if computes(node) => nearest.after(Mark::of(node, |arg| self.graph.splat(arg))),
             true => nearest,
@@ -95,15 +103,16 @@ impl<'a> Spellings<'a> {
             true => operands().next().and_then(|facts| facts.leaf).filter(|_| is_transparent(self.graph, node)),
             false => Some(value),
         };
-        Facts { is_number, distances, leaf, is_within_call: false }
+        Facts { is_number, distances, leaf, is_within_call: false, is_backward }
     }
 
     /// The pieces with the telling ops and the number of operands of some pattern, the largest first.
     pub fn pieces(self, root: Value, patterns: &'a [Pattern]) -> Vec<Piece> {
-        let distances = self.facts[root.index()].distances;
+        let Facts { distances, is_backward, .. } = self.facts[root.index()];
         let is_near = |pattern: &&Pattern| distances.is_about(pattern.distances, pattern.needed, FURTHER_DISTANCE);
         let patterns = patterns.iter().filter(is_near).collect();
-        let mut search = Search { spellings: self, patterns, piece: Piece::default(), visits: 0, found: Vec::new() };
+        let mut search =
+            Search { spellings: self, patterns, is_backward, piece: Piece::default(), visits: 0, found: Vec::new() };
         search.include(root, Frontier::new());
         search.found.sort_by_key(|piece| (Reverse(piece.operations), piece.inner.len()));
         search.found
@@ -141,7 +150,7 @@ impl Search<'_> {
             facts[value.index()].is_number || !others.contains_key(&value) && is_transparent(graph, &graph[value]);
         if !is_looked_through && !facts[value.index()].is_within_call && graph[value].ty.dtype.is_float() {
             self.piece.leaves.push(value);
-            self.decide(frontier.clone());
+            self.decide(Frontier::from_slice(&frontier));
             self.piece.leaves.pop();
         }
         // A leaf that is computed from the piece would compute it again.
@@ -154,8 +163,9 @@ impl Search<'_> {
     fn include(&mut self, value: Value, mut frontier: Frontier) {
         let graph = self.spellings.graph;
         let node = self.spellings.node(value);
-        let is_number = self.spellings.facts[value.index()].is_number;
-        if !(is_number || can_be_inside(graph, node)) || self.piece.inner.len() == MAX_NODES {
+        let Facts { is_number, is_backward, .. } = self.spellings.facts[value.index()];
+        let is_of_other_pass = computes(node) && is_backward != self.is_backward;
+        if !(is_number || !is_of_other_pass && can_be_inside(graph, node)) || self.piece.inner.len() == MAX_NODES {
             return;
         }
         for &arg in &node.args {
@@ -178,9 +188,11 @@ impl Search<'_> {
     fn may_fit(&self, frontier: &Frontier) -> bool {
         let Piece { ref leaves, operations, marks, .. } = self.piece;
         let mut distances = Distances::NONE;
-        let mut leaves = leaves.clone();
+        let mut leaves = SmallVec::<[Value; 12]>::from_slice(leaves);
         for facts in frontier.iter().map(|value| &self.spellings.facts[value.index()]) {
-            distances = distances.nearest(facts.distances);
+            if facts.is_backward == self.is_backward {
+                distances = distances.nearest(facts.distances);
+            }
             if let Some(leaf) = facts.leaf.filter(|leaf| !leaves.contains(leaf)) {
                 leaves.push(leaf);
             }

@@ -239,7 +239,8 @@ impl Graph {
 
     /// The same for a `size` node, from its operand.
     pub(crate) fn bind_size(&self, node: Value, number: &Tensor, bindings: &mut Bindings) -> Result<()> {
-        let (symbol, number) = (self[node].op.sizes()[0], i64::from_scalar(number.get(0)));
+        let symbol = self[node].op.sizes()[0];
+        let number = i64::from_scalar(number.get(0));
         let is_valid = matches!(symbol, Symbol::Signed(_)) || (0..=MAX_SIZE).contains(&number);
         ensure!(is_valid, "a size must be 0 to 2^40, but this run gives {symbol} = {number}");
         bindings.bind(symbol, number);

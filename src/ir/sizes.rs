@@ -56,7 +56,8 @@ impl Expr<'_> {
         if self.depends().varies {
             return None;
         }
-        let (builder, mut tensors) = (self.builder(), FxHashMap::<Value, Tensor>::default());
+        let builder = self.builder();
+        let mut tensors = FxHashMap::<Value, Tensor>::default();
         let known = |value: Value| builder.state.borrow().known_constants.get(&value).cloned();
         let needed = builder.ancestors(self.value(), |value, _| known(value).is_none());
         for &value in &needed {

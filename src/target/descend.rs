@@ -25,11 +25,13 @@ pub fn fit_to<'a>(graph: &'a Graph, target: &Target) -> Result<Cow<'a, Graph>> {
     if !target.restricts() {
         return Ok(graph);
     }
+    if target.is_static {
+        require_fixed_sizes(&graph, "the target")?;
+    }
     let mut step = |pass: &mut dyn FnMut(&Graph) -> Result<Option<Graph>>| {
         pass(&graph).map(|changed| changed.into_iter().for_each(|changed| graph = Cow::Owned(changed)))
     };
     let mut misfits = Misfits::default();
-    step(&mut |graph| require_fixed_sizes(graph, target).map(|()| None))?;
     step(&mut |graph| unroll::lacks_flow(graph, target).then(|| unroll::unroll(graph, target)).transpose())?;
     step(&mut |graph| with_extremes(graph, target))?;
     step(&mut |graph| random::seeded_written_out(graph, target))?;
@@ -45,10 +47,8 @@ pub fn changed(graph: Cow<Graph>) -> Option<Graph> {
     if let Cow::Owned(graph) = graph { Some(graph) } else { None }
 }
 
-fn require_fixed_sizes(graph: &Graph, target: &Target) -> Result<()> {
-    if !target.is_static {
-        return Ok(());
-    }
+/// Fails if a size of an input is dynamic. `who` cannot take those.
+pub fn require_fixed_sizes(graph: &Graph, who: &str) -> Result<()> {
     let symbols = graph.signature().into_iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
     let names = symbols.filter(|symbol| matches!(symbol, Symbol::Size(_))).map(|symbol| symbol.name().to_owned());
     let names = names.unique().collect_vec();
@@ -56,7 +56,7 @@ fn require_fixed_sizes(graph: &Graph, target: &Target) -> Result<()> {
         return Ok(());
     }
     let listed = names.iter().map(|name| format!("{name:?}")).join(", ");
-    Err(error!("the target needs fixed sizes, but these are dynamic: {listed}").needing(names))
+    Err(error!("{who} needs fixed sizes, but these are dynamic: {listed}").needing(names))
 }
 
 /// The graph with a `max` or a `min` for each `select` that is one, where the target has that and lacks the choice.

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use itertools::{Itertools, izip};
 
+use super::descend::require_fixed_sizes;
 use super::fit::fit;
 use super::poison::poison_refused_runs;
 use super::random;
@@ -66,13 +67,7 @@ pub fn fit_to_xla(graph: &Graph) -> Result<Fitted> {
 }
 
 fn require_fixed_shapes(graph: &Graph) -> Result<()> {
-    let symbols = graph.signature().into_iter().flat_map(|(_, ty)| ty.shape.dims()).flat_map(|dim| dim.symbols());
-    let names = symbols.filter(|symbol| matches!(symbol, Symbol::Size(_))).map(|symbol| symbol.name().to_owned());
-    let names = names.unique().collect_vec();
-    if !names.is_empty() {
-        let listed = names.iter().map(|name| format!("{name:?}")).join(", ");
-        return Err(error!("StableHLO needs fixed sizes, but these are dynamic: {listed}").needing(names));
-    }
+    require_fixed_sizes(graph, "StableHLO")?;
     let is_moving_conv = |prim: &Prim| matches!(prim, Prim::Conv(_)) && !prim.is_static();
     let is_dynamic = |node: &&Node| !node.ty.shape.is_static() || node.prim().is_some_and(is_moving_conv);
     let Some(Node { ty, origin, .. }) = graph.all_nodes().filter(is_dynamic).last() else { return Ok(()) };

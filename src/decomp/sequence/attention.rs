@@ -215,7 +215,8 @@ impl Composite for RotaryEmbedding {
         let x = args.float("x")?;
         let positions = args.optional("positions");
         let (heads, head_axis) = if x.rank() == 4 { (x, 1) } else { (split_heads(x, self.heads)?, 2) };
-        let (cos, sin) = (args.float("cos")?, args.float("sin")?.assume_shape(args.get("cos").shape()));
+        let cos = args.float("cos")?;
+        let sin = args.float("sin")?.assume_shape(cos.shape());
         let fits = positions.map_or(cos.rank() == 3, |positions| positions.rank() == 2 && cos.rank() == 2);
         ensure!(
             fits,

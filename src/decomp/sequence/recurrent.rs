@@ -286,7 +286,8 @@ fn run_layer<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
                 [0, 1].map(|i| step.slices.get(1).map_or(next[i], |&active| select(active, next[i], state[i])));
             Ok(values![h, c, h])
         })?;
-        let (state, all) = ([looped[0], looped[1]], looped[2]);
+        let state = [looped[0], looped[1]];
+        let all = looped[2];
         // A sequence of no steps has no last state, and gives zeros.
         let [h, c] = state.map(|last| lengths.map_or(last, |lengths| select(lengths.gt(0).unsqueeze(&[1]), last, 0.0)));
         let finished = [active.map_or(all, |active| select(active, all, 0.0)), h, c];

@@ -81,7 +81,8 @@ fn overlapped<'g>(conv: &Conv, windows: Expr<'g>, filter: Shape) -> Option<Expr<
     (0..conv.size.len()).rev().try_fold(windows, |x, spatial| {
         let axis = 2 + spatial;
         let count = taps(filter, axis)?;
-        let (stride, dilation) = (conv.strides[spatial], conv.dilations[spatial]);
+        let stride = conv.strides[spatial];
+        let dilation = conv.dilations[spatial];
         let apart = x.unsqueeze(&[axis + 1]).pad_axis(axis + 1, 0, stride - 1, 0).merge_axes(axis..axis + 2);
         let apart = apart.narrow(axis, 0, (x.dim(axis) - 1) * stride + 1);
         let tap = |k| {
