@@ -49,7 +49,7 @@ struct Guess<'a> {
 }
 
 enum Verdict {
-    Equal(Graph),
+    Equal(Box<Graph>),
     /// It has the piece's formula but for numbers.
     Alike,
     Different,
@@ -215,7 +215,7 @@ impl Candidate<'_> {
     fn with_floats(&self, guess: &Guess, op: &Arc<dyn Composite>) -> Option<Graph> {
         for (count, op) in variants(op, &self.floats()).enumerate() {
             match self.compare(guess, op) {
-                Some(Verdict::Equal(call)) => return Some(call),
+                Some(Verdict::Equal(call)) => return Some(*call),
                 Some(Verdict::Different) | None if count == 0 => return None,
                 _ => {}
             }
@@ -256,6 +256,6 @@ impl Candidate<'_> {
             Op::Call(call) => (self.accepts)(&*call.op, &call.spread(node.args.iter().map(|&arg| graph[arg].ty))),
             _ => true,
         };
-        graph.nodes().iter().all(is_accepted).then_some(Verdict::Equal(graph))
+        graph.nodes().iter().all(is_accepted).then(|| Verdict::Equal(graph.into()))
     }
 }

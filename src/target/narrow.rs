@@ -72,10 +72,7 @@ pub fn check(graph: &Graph, ranges: &Ranges, is_outermost: bool) -> (Vec<Origin>
 /// The input that a value only rearranges, and the steps from there in reverse.
 pub fn moves_from_input(graph: &Graph, mut value: Value) -> Option<(Value, Vec<&Prim>)> {
     let mut steps = Vec::new();
-    while let Some(
-        step @ (Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Reverse(_)),
-    ) = graph[value].prim()
-    {
+    while let Some(step) = graph[value].prim().filter(|prim| rearranges(prim)) {
         steps.push(step);
         value = graph[value].args[0];
     }
@@ -88,15 +85,18 @@ fn is_index(node: &Node, position: usize) -> bool {
 
 /// Whether each element of the result is one of an operand, picked by position or by order.
 fn keeps_order(prim: &Prim) -> bool {
-    use Prim::{Broadcast, Concat, Gather, Pad, Reshape, Reverse, Scatter, Select, Slice, Transpose};
-    let moves = matches!(
-        prim,
-        Reshape(_) | Transpose(_) | Broadcast { .. } | Slice { .. } | Reverse(_) | Pad { .. } | Concat { .. }
-    );
-    let picks = matches!(prim, Gather { .. } | Scatter { combine: None, .. } | Select);
-    let orders =
+    let is_copy = matches!(prim, Prim::Pad { .. } | Prim::Concat { .. } | Prim::Select);
+    let is_indexed = matches!(prim, Prim::Gather { .. } | Prim::Scatter { combine: None, .. });
+    let is_extreme =
         matches!(prim, Prim::Binary(Binary::Max | Binary::Min) | Prim::Reduce { op: Reduce::Max | Reduce::Min, .. });
-    moves || picks || orders
+    rearranges(prim) || is_copy || is_indexed || is_extreme
+}
+
+fn rearranges(prim: &Prim) -> bool {
+    matches!(
+        prim,
+        Prim::Reshape(_) | Prim::Transpose(_) | Prim::Broadcast { .. } | Prim::Slice { .. } | Prim::Reverse(_)
+    )
 }
 
 /// The size that a `select` may add to what it gives otherwise.
