@@ -3,6 +3,7 @@
 mod args;
 mod cases;
 mod console;
+mod interrupt;
 mod job;
 mod ops;
 mod report;
@@ -23,9 +24,6 @@ use crate::format::file::{self, Staged};
 use crate::format::tensors;
 use crate::{AgainstOptions, CheckOptions, Program, ReadOptions, RunOptions, Tensors};
 
-/// The exit status that shells give a program that Ctrl-C ends.
-const INTERRUPTED: i32 = 130;
-
 /// The calls that `bench` makes however slow they are.
 const MIN_WARM_UP_CALLS: usize = 2;
 const MIN_TIMED_CALLS: usize = 7;
@@ -45,8 +43,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         }
     };
     if cli.writes_files() {
-        // This fails where the caller handles or ignores the signals, and then they are the caller's to deal with.
-        ctrlc::try_set_handler(|| file::remove_staged_and(|| std::process::exit(INTERRUPTED))).ok();
+        interrupt::clean_up_on_signals();
     }
     let console = Console::new();
     match file::as_one_job(|| dispatch(cli, &console)) {

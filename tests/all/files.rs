@@ -182,12 +182,18 @@ mod unix {
         scaled(2.0, 1 << 22).save(workspace.path("m.onnx")).unwrap();
         let is_hidden = |entry: fs::DirEntry| entry.file_name().to_string_lossy().starts_with(".unfuse");
         let has_hidden_file = || fs::read_dir(workspace.path("")).unwrap().flatten().any(is_hidden);
-        let mut writer = workspace.command("m.onnx -o out.mlir").spawn().unwrap();
-        while writer.try_wait().unwrap().is_none() && !has_hidden_file() {
-            std::thread::yield_now();
+        // In the background, a shell has the command ignore Ctrl-C.
+        for setup in ["true", "trap '' INT"] {
+            let script = format!("{setup}; exec \"$0\" m.onnx -o out.mlir");
+            let mut shell = Command::new("sh");
+            shell.current_dir(workspace.path("")).args(["-c", &script, env!("CARGO_BIN_EXE_lower")]);
+            let mut writer = shell.spawn().unwrap();
+            while writer.try_wait().unwrap().is_none() && !has_hidden_file() {
+                std::thread::yield_now();
+            }
+            Command::new("sh").args(["-c", &format!("kill -TERM {}", writer.id())]).output().unwrap();
+            writer.wait().unwrap();
+            assert!(!has_hidden_file(), "{setup}");
         }
-        Command::new("sh").args(["-c", &format!("kill -TERM {}", writer.id())]).output().unwrap();
-        writer.wait().unwrap();
-        assert!(!has_hidden_file());
     }
 }
