@@ -109,7 +109,7 @@ def _result_types(*operands: Any, callee: _Callee) -> list[jax.core.ShapedArray]
     outputs = callee.lowered(_shapes_of(operands[:-1])).outputs
     for name, (_, shape) in outputs.items():
         if any(isinstance(size, str) for size in shape):
-            raise Error(f"XLA needs fixed sizes, but the shape of {name!r} is read from an input's elements")
+            raise Error(f"XLA needs fixed sizes, but those of {name!r} depend on data, such as an input's elements")
     return [jax.core.ShapedArray(shape, _jax_dtype(dtype)) for dtype, shape in outputs.values()]
 
 

@@ -64,9 +64,10 @@ impl<'g> Watch<'_, 'g> {
             }
             op if !op.regions().iter().any(|region| self.may_fail(region)) => return Ok(None),
             Op::Loop(repeat) => self.repeat(site, repeat, args)?,
-            op => self
-                .builder
-                .branch(args[0], |taken| self.region(site, &op.regions()[usize::from(!taken)], &args[1..]))?,
+            // A branch whose sizes cannot fit gives zeros, so it is asked whether it has passed.
+            op => with_last_negated(self.builder.branch(args[0], |taken| {
+                self.region(site, &op.regions()[usize::from(!taken)], &args[1..]).map(with_last_negated)
+            })?),
         };
         faults.extend(results.pop().map(Expr::value));
         Ok(Some(results))
@@ -114,6 +115,11 @@ impl<'g> Watch<'_, 'g> {
         let any = faults.into_iter().map(|fault| Expr::new(builder, fault)).reduce(|a, b| a | b);
         Ok(any.unwrap_or_else(|| builder.scalar(DType::Bool, false)))
     }
+}
+
+fn with_last_negated(mut values: Values) -> Values {
+    values.last_mut().into_iter().for_each(|last| *last = !*last);
+    values
 }
 
 /// The value of a dtype that looks least like a result.
