@@ -73,3 +73,15 @@ def test_freezing_leaves_no_weights() -> None:
     assert program.split_weights()[1] and not frozen.split_weights()[1]
     inputs = {"x": np.ones((3, 2), np.float32)}
     np.testing.assert_allclose(frozen.run(inputs)["y"], program.run(inputs)["y"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [(2, 1, 1, 5), (5,), ()])
+def test_a_kept_attention_has_a_row_of_its_mask_for_each_query(mask: tuple[int, ...], tmp_path: Path) -> None:
+    shapes = {"q": (2, 2, 3, 4), "k": (2, 2, 5, 4), "v": (2, 2, 5, 4), "m": mask}
+    operands = ", ".join(f"{name}: f32{list(shape)}" for name, shape in shapes.items())
+    program = unfuse.parse(f"fn main({operands}) {{ y = attention(q, k, v, m) return y }}")
+    program.lower(keep=["attention"]).save(tmp_path / "model.onnx")
+    random = np.random.default_rng(0)
+    inputs = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    (found,) = ort.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
+    np.testing.assert_allclose(found, program.run(inputs)["y"], atol=1e-6)

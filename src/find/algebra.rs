@@ -264,6 +264,12 @@ impl Algebra {
         })
     }
 
+    /// Whether a polynomial is just an element of an input.
+    pub fn is_operand(&self, x: &Polynomial) -> bool {
+        let [Monomial { coefficient: 1.0, factors }] = &x.0[..] else { return false };
+        matches!(factors[..], [(atom, 1.0)] if matches!(self.atoms[atom].kind, Kind::Operand(_)))
+    }
+
     /// A hash of a polynomial without its numbers and sizes. `name` stands for an operand, and `place` for some labels.
     pub fn outline<A: Hash, B: Hash>(
         &self,

@@ -115,6 +115,10 @@ impl Pattern {
             Ok(builder.call_shared(op.clone(), &operands)?[0])
         })?;
         let Formulas { each: [formula], algebra, labels } = Formulas::of([&graph])?;
+        // A pool of one tap, or `stop_gradient`, would be found in any arithmetic that cancels.
+        if algebra.is_operand(&formula.polynomial) {
+            return None;
+        }
         let positions = types.iter().positions(Option::is_some).collect_vec();
         let roles = |of: &[Label]| {
             let required = || positions.iter().positions(|&position| is_required(&**op, position));

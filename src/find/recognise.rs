@@ -63,6 +63,8 @@ struct Candidate<'a> {
 
 /// A graph from the piece's inputs to its value, with one call and layout ops around it.
 pub fn recognise(piece: &Graph, patterns: &[Pattern], accepts: Accepts) -> Option<Graph> {
+    // A kernel takes operands of one dtype. Where the piece casts some, a smaller piece starts after that.
+    piece.signature().iter().map(|(_, ty)| ty.dtype).all_equal().then_some(())?;
     let candidate = Candidate { piece, formulas: Formulas::of([piece])?, accepts };
     let Formulas { each: [formula], algebra, .. } = &candidate.formulas;
     let leaves = piece.inputs().len();

@@ -167,6 +167,24 @@ fn every_composite_that_has_a_pattern_is_found_in_its_own_primitives_with_the_sa
 }
 
 #[test]
+fn arithmetic_that_cancels_is_no_composite() {
+    let source = parse("fn main(x: f32[4]) { a = neg(x) y = neg(a) return y }");
+    let target = Target::default().keeping(&["max_pool", "stop_gradient"]);
+    assert_eq!(composites_in(&source.lower_to(&target).unwrap()), "");
+}
+
+#[test]
+fn a_found_call_has_operands_of_one_dtype() {
+    let source = parse(
+        "fn main(x: f16[2, 8], g: f32[8]) { w = cast(x, to=f32) p = mul(w, w) m = mean(p, axes=[1]) e = add(m, 1e-6)
+         r = rsqrt(e) rr = reshape(r, shape=[2, 1]) z = mul(w, rr) s = mul(z, g) y = cast(s, to=f16) return y }",
+    );
+    let found = source.lower_to(&Target::default().keeping(&["rms_norm"])).unwrap();
+    let call = found.nodes().iter().find(|node| node.op_name() == "rms_norm").unwrap();
+    assert!(call.args.iter().all(|&arg| found.graph()[arg].ty.dtype == call.ty.dtype), "{found}");
+}
+
+#[test]
 fn a_composite_is_found_in_a_loop() {
     let source =
         parse("fn main(xs: f32[t, 4]) { y = loop() for (x in xs) { s = sigmoid(x) z = mul(x, s) return z } return y }");

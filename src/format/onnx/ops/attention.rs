@@ -77,9 +77,17 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 
 fn write_attention<'g>(attention: &Attention, call: KeptCall<'_, 'g>) -> Written<'g> {
     let count = |name| call.args.optional(name).map_or(Dim::ZERO, |keys| keys.dim(keys.rank() - 2));
-    let has_short_mask = call.args.optional("mask").is_some_and(|mask| last_size(mask) != count("k") + count("past_k"));
+    let keys = count("k") + count("past_k");
+    // ONNX Runtime wants a row for each query.
+    let with_all_rows = |mask: Expr<'g>| {
+        let matrix = [count("q"), mask.shape().last().copied().unwrap_or(keys)];
+        mask.broadcast_to(mask.shape().splice(mask.rank().saturating_sub(2)..mask.rank(), &matrix))
+    };
+    let mask = call.args.optional("mask").map(with_all_rows);
+    let has_short_mask = mask.is_some_and(|mask| last_size(mask) != keys);
     let mut op = call
         .standard_of(attention)
+        .on(call.args.all().iter().enumerate().map(|(position, &operand)| if position == 3 { mask } else { operand }))
         .since_if(has_short_mask || call.args.optional("lengths").is_some(), 24)
         .with_since(25, "left_window_size", attention.before)
         .with_since(25, "right_window_size", attention.after)
