@@ -1,5 +1,7 @@
 //! New shapes as the frameworks state them, with sizes to infer, to copy, to drop and to repeat.
 
+use std::cell::LazyCell;
+
 use itertools::Itertools;
 
 use crate::error::{Result, ensure};
@@ -14,10 +16,12 @@ pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<E
     let builder = x.builder();
     let target = Target { own: x.shape(), sizes, zero_copies };
     let is_never_negative = |size: Dim| builder.is_sure_of(Guard::AtMost(Dim::ZERO, size));
-    let fits = sizes.iter().all(|size| size.known().is_some()) || target.fits_where(|size| size);
+    let fits = LazyCell::new(|| target.fits_where(|size| size));
     let may_be_code = |(axis, &size): (usize, &Dim)| match size {
         Dim::Known(_) => true,
-        _ if fits => is_read_from_data(size) && !is_never_negative(size),
+        // A 0 would copy itself.
+        _ if size == target.copied(axis) && !is_read_from_data(size) => false,
+        _ if *fits => is_read_from_data(size) && !is_never_negative(size),
         _ => !is_never_negative(size) || target.fits_by_copying(axis),
     };
     let codes = sizes.iter().enumerate().map(may_be_code).collect_vec();

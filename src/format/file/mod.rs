@@ -14,7 +14,7 @@ pub use staged::{Staged, remove_staged_and, write};
 use crate::error::{Result, ensure, error};
 
 /// Reading a smaller file costs less than mapping it.
-const MAPPED_FROM: u64 = 16 << 20;
+const MAPPED_FROM: u64 = 256 << 10;
 
 /// A file's bytes. Within [`as_one_job`], those of a large one are paged in only as they are read.
 pub fn read(path: &Path) -> Result<Bytes> {

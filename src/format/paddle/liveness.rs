@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::program::{Block, Id, Operation, with_nested};
 
+#[derive(Default)]
 pub struct Liveness {
     /// What an op computes with, and the conditions.
     read: FxHashSet<Id>,
@@ -17,6 +18,9 @@ pub struct Liveness {
 
 impl Liveness {
     pub fn of(ops: &[Operation]) -> Self {
+        if ops.iter().all(|op| op.blocks.is_empty()) {
+            return Self::default();
+        }
         let mut read = FxHashSet::default();
         let mut sources = Vec::new();
         for op in with_nested(ops).filter(|op| op.name != "yield") {
