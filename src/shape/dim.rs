@@ -233,6 +233,11 @@ impl Dim {
         [(a, b), (b, a)].into_iter().find(|&(low, high)| low.surely_at_most(high))
     }
 
+    /// Whether its formula leaves room for others to be built on it.
+    pub(crate) fn is_short(self) -> bool {
+        self.weight() <= MAX_WEIGHT / 20
+    }
+
     fn weight(self) -> usize {
         match self {
             Self::Known(_) => 0,

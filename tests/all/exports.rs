@@ -241,3 +241,13 @@ fn stablehlo_keeps_composites_and_names_stay_text() {
     let program = parse(r#"fn main("a\"}\n→": f32[2, 3]) { h = softmax("a\"}\n→") y = relu(h) return y }"#);
     snapshot("exports", "stablehlo", &program.decompose(&["softmax"]).unwrap().to_stablehlo().unwrap());
 }
+
+#[test]
+fn a_sum_over_a_size_with_a_long_formula_is_exported() {
+    let parts: Vec<_> = (2..40).map(|divisor| format!("n / {divisor}")).collect();
+    let length = format!("max(n, {})", parts.join(" + "));
+    let program = parse(&format!(
+        "fn main(x: f32[n]) {{ i = iota(len={length}) f = cast(i, to=f32) y = reduce(f, op=sum, axes=[0]) return y }}"
+    ));
+    assert!(holds(&onnx_bytes(&program.lower().unwrap()), "ReduceSum"));
+}

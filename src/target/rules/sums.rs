@@ -34,7 +34,7 @@ pub fn long_reduction<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
         return in_f64_beyond(op, terms, SERIAL_TERMS);
     }
     let is_one_dynamic_axis = axes.len() == 1 && terms.atom().is_some() && !terms.surely_at_most(CONTIGUOUS_TERMS);
-    if !is_one_dynamic_axis || !is_narrow_float(x.dtype()) {
+    if !is_one_dynamic_axis || !terms.is_short() || !is_narrow_float(x.dtype()) {
         return in_f64_beyond(op, terms, CONTIGUOUS_TERMS);
     }
     // Such an axis is nearly always short, as in a softmax over a sequence. Then the slice is empty and costs nothing.
@@ -88,10 +88,10 @@ pub fn dot_with_vector<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
         return None;
     }
     let dynamic = dot.contract[0].iter().position(|&axis| a.dim(axis).known().is_none())?;
-    let length = Dim::Known(PRODUCTS).less_than(terms) * a.dim(dot.contract[0][dynamic]);
-    if length.overflowed() {
+    if !terms.is_short() {
         return Some(op.computed_in(DType::F64));
     }
+    let length = Dim::Known(PRODUCTS).less_than(terms) * a.dim(dot.contract[0][dynamic]);
     // In a short run these slices are empty.
     let if_long = |side: usize, x: Expr<'g>| x.narrow(dot.contract[side][dynamic], 0, length).cast(DType::F64);
     let accurate = op.on(&[if_long(0, a), if_long(1, b)]).cast(DType::F32);
