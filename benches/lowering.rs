@@ -24,7 +24,7 @@ fn median(runs: usize, measure: impl Fn() -> f64) -> f64 {
 fn passes(model: &Path) {
     println!("{}\n{:<24}{:>10}{:>10}", model.display(), "", "nodes", "ms");
     for flags in [&[][..], &["--no-simplify"], &["--grad"], &["--grad", "--no-simplify"]] {
-        let ms = median(15, || lower(model, flags)["ms"].as_f64().expect("ms is a number"));
+        let ms = median(21, || lower(model, flags)["ms"].as_f64().expect("ms is a number"));
         println!("{:<24}{:>10}{ms:>10.2}", flags.join(" "), lower(model, flags)["nodes_out"].to_string());
     }
 }
