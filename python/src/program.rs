@@ -220,10 +220,8 @@ impl Program {
         simplify: bool,
     ) -> PyResult<Self> {
         let sizes = sizes(dims, shapes, values)?;
-        Self::made(py, || {
-            let lowered = self.program.specialize(&sizes)?.decompose(&keep)?;
-            if simplify { lowered.simplify() } else { Ok(lowered) }
-        })
+        let target = unfuse::Target::default().keeping(&keep);
+        Self::made(py, || self.program.specialize(&sizes)?.lower_with(&target, simplify))
     }
 
     /// Lowers it to what a target has.

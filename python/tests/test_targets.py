@@ -85,3 +85,10 @@ def test_a_kept_attention_has_a_row_of_its_mask_for_each_query(mask: tuple[int, 
     inputs = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     (found,) = ort.InferenceSession(tmp_path / "model.onnx").run(None, inputs)
     np.testing.assert_allclose(found, program.run(inputs)["y"], atol=1e-6)
+
+
+def test_a_kept_composite_is_found_where_the_source_spells_it_out() -> None:
+    fused = unfuse.parse("fn main(x: f32[n, 8]) { y = softmax(x, axis=1) return y }")
+    spelt_out = unfuse.parse(str(fused.lower()))
+    assert "softmax" not in {node.op for node in spelt_out.nodes}
+    assert "softmax" in {node.op for node in spelt_out.lower(keep=["softmax"]).nodes}
