@@ -16,7 +16,8 @@ pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<E
     let builder = x.builder();
     let target = Target { own: x.shape(), sizes, zero_copies };
     let is_never_negative = |size: Dim| builder.is_sure_of(Guard::AtMost(Dim::ZERO, size));
-    let fits = LazyCell::new(|| target.fits_where(|size| size));
+    let plain = target.plain();
+    let fits = LazyCell::new(|| target.is_filled_by(plain));
     let may_be_code = |(axis, &size): (usize, &Dim)| match size {
         Dim::Known(_) => true,
         // A 0 would copy itself.
@@ -30,7 +31,8 @@ pub fn reshape_to<'g>(x: Expr<'g>, sizes: &[Dim], zero_copies: bool) -> Result<E
     builder.require(Guard::AtMost(-negatives, Dim::ONE), || {
         format!("only one size of {sizes:?} may be -1, and none less")
     })?;
-    Ok(x.reshape(target.decoded(&codes, |size| builder.abbreviate(size))))
+    let has_dynamic_code = sizes.iter().zip(&codes).any(|(size, &is_code)| is_code && size.known().is_none());
+    Ok(x.reshape(if has_dynamic_code { target.decoded(&codes, |size| builder.abbreviate(size)) } else { plain }))
 }
 
 /// The sizes that a reshape is given, beside those that its tensor has.
@@ -65,12 +67,22 @@ impl Target<'_> {
         with_rest(if has_rest { self.own.numel() / with_rest(Dim::ONE).product::<Dim>() } else { Dim::ONE }).collect()
     }
 
+    /// The shape with only numbers as codes.
+    fn plain(self) -> Shape {
+        let codes = self.sizes.iter().map(|size| size.known().is_some()).collect_vec();
+        self.decoded(&codes, |size| size)
+    }
+
+    /// Whether a shape provably has as many elements as the tensor.
+    fn is_filled_by(self, shape: Shape) -> bool {
+        shape.numel().equals(self.own.numel()) == Some(true)
+    }
+
     /// Whether it provably fits once every size is changed so, with only numbers as codes.
     fn fits_where(self, change: impl Fn(Dim) -> Dim) -> bool {
         let sizes = self.sizes.iter().copied().map(&change).collect_vec();
         let changed = Target { own: self.own.map(change), sizes: &sizes, ..self };
-        let codes = sizes.iter().map(|size| size.known().is_some()).collect_vec();
-        changed.decoded(&codes, |size| size).numel().equals(changed.own.numel()) == Some(true)
+        changed.is_filled_by(changed.plain())
     }
 
     /// Whether a size can be 0, and then copies another that provably fits.
