@@ -47,11 +47,12 @@ fn read_if<'g>(holder: &mut Holder<'_, '_, 'g>) -> Result<Slots<'g>> {
     let branches = ["else_branch", "then_branch"];
     node.ignore(&branches);
     let condition = node.x()?;
+    let earlier = holder.reader.refusals.count();
     let results =
         flow::branch(condition, |taken| holder.read(node.graph(branches[usize::from(taken)])?, Slots::new()))?;
     if results.iter().any(Slot::is_refused) {
         // What is refused may be in the branch that is not taken.
-        holder.reader.refusals.suggest(condition.needs().unwrap_or_default());
+        holder.reader.refusals.avoid_by(&condition.needs().unwrap_or_default(), earlier);
     }
     Ok(results)
 }

@@ -27,6 +27,7 @@ use self::walk::Reader;
 use super::proto::{GraphProto, ModelProto};
 use crate::error::{Result, ensure, error};
 use crate::format::flow::Slot;
+use crate::format::unread::Cure;
 use crate::format::{Imported, ReadOptions};
 use crate::ir::{Builder, Graph};
 
@@ -66,7 +67,7 @@ fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> 
     let results = reader.graph(graph, scope, &Frame::main(model)?)?;
     for (output, slot) in graph.output.iter().zip(&results) {
         if let Slot::Sequence(_) | Slot::Absent = slot {
-            reader.refusals.add("output", &output.name, types::NO_TENSOR, refusal::Cure::None);
+            reader.refusals.add("output", &output.name, types::NO_TENSOR, Cure::None);
         }
     }
     let outputs = graph.output.iter().zip(results).map(|(output, slot)| Some((&output.name, slot.value()?)));
@@ -85,7 +86,7 @@ fn declare_inputs<'m, 'g>(
     for input in graph.given_inputs() {
         let name = &input.name[..];
         if let Some(what) = unsupported_type(input) {
-            reader.refusals.add("input", name, what, refusal::Cure::None);
+            reader.refusals.add("input", name, what, Cure::None);
             scope.define(name, Slot::Refused)?;
             continue;
         }

@@ -10,7 +10,7 @@ use smallvec::smallvec;
 use super::control::{self, ControlRule, Holder};
 use super::functions::{self, Functions};
 use super::opsets::standard_version;
-use super::refusal::{Cure, Refusals, why_not};
+use super::refusal::{CONVERT, why_not};
 use super::scope::{Frame, Scope};
 use super::types::StatedTypes;
 use super::weights::InnerWeights;
@@ -23,6 +23,7 @@ use crate::format::onnx::ops::{self, Attributes, Node};
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 use crate::format::onnx::subgraphs::{nested, reads};
 use crate::format::onnx::tensors::{Store, foreign_type};
+use crate::format::unread::{Cure, Refusals};
 use crate::ir::{Builder, Values};
 use crate::shape::Bindings;
 
@@ -186,7 +187,7 @@ impl<'m, 'g> Reader<'m, 'g> {
         let (cause, cure) = match self.translate(meaning, &node, inputs, scope, frame) {
             Ok(results) => match node.unread() {
                 None => return Ok(Some(results)),
-                Some(what) => (what, Cure::Convert),
+                Some(what) => (what, CONVERT),
             },
             Err(error) => {
                 let error = self.builder.needing_inputs(error);
