@@ -358,7 +358,9 @@ impl Builder {
         drop(state);
         let made = self.push(Op::Prim(prim), args, ty);
         let tables = &mut self.state.borrow_mut().primitives;
-        tables.resize_with(tables.len().max(table + 1), HashTable::new);
+        // Only the first table may stay small.
+        let room = if table == 0 { 0 } else { TABLE_SPAN };
+        tables.resize_with(tables.len().max(table + 1), || HashTable::with_capacity(room));
         tables[table].insert_unique(hash, (hash, made.value()), |&(hash, _)| hash);
         made
     }

@@ -37,6 +37,9 @@ impl Display for Dim {
         if let Self::Known(value) = self {
             return write!(f, "{value}");
         }
+        if let Some(atom) = self.atom() {
+            return Display::fmt(atom, f);
+        }
         // Sums read best with what is added first, and the constant last.
         let terms = self.terms().into_iter().sorted_by_key(|term| (term.coefficient < 0, term.factors.is_empty()));
         for (position, Term { factors, coefficient }) in terms.enumerate() {
@@ -66,7 +69,7 @@ impl Display for Atom {
             _ => dim.to_string(),
         };
         match self {
-            Self::Symbol(symbol) => write!(f, "{symbol}"),
+            Self::Symbol(symbol) => Display::fmt(symbol, f),
             Self::Div(a, b) => write!(f, "{} / {}", operand(a), operand(b)),
             Self::Mod(a, b) => write!(f, "{} % {}", operand(a), operand(b)),
             Self::Min(a, b) => write!(f, "min({a}, {b})"),
@@ -80,7 +83,7 @@ impl Display for Atom {
 impl Display for Symbol {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Size(name) | Self::Signed(name) => write!(f, "{}", Name(name)),
+            Self::Size(name) | Self::Signed(name) => Name(name).fmt(f),
             Self::Element(input, index) => write!(f, "{}[{index}]", Name(input)),
         }
     }

@@ -8,17 +8,15 @@ mod dim;
 mod display;
 mod fraction;
 mod guard;
+mod recent;
 #[cfg(test)]
 mod tests;
 
-use std::cell::Cell;
 use std::fmt;
-use std::hash::BuildHasher;
 use std::ops::Deref;
 
 use internment::Intern;
 use itertools::Itertools;
-use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 pub use bindings::Bindings;
@@ -27,6 +25,7 @@ pub use display::Name;
 pub use fraction::simplest_fraction;
 pub use guard::Guard;
 
+use self::recent::Recent;
 use crate::error::{Result, ensure, error};
 use crate::process::fork;
 
@@ -49,21 +48,13 @@ impl Shape {
         Self::from(&[] as &[Dim])
     }
 
-    /// Most shapes were made a moment ago, and those are found without the lock of the process's table.
     fn intern(dims: &[Dim]) -> Self {
-        const SLOTS: usize = 256;
-        thread_local! {
-            static RECENT: [Cell<Option<Shape>>; SLOTS] = const { [const { Cell::new(None) }; SLOTS] };
-        }
-        RECENT.with(|recent| {
-            let slot = &recent[FxBuildHasher.hash_one(dims) as usize % SLOTS];
-            slot.get().filter(|shape| shape.dims() == dims).unwrap_or_else(|| {
-                let _fork = fork::postpone();
-                let shape = Self(Intern::from(dims));
-                slot.set(Some(shape));
-                shape
-            })
-        })
+        thread_local!(static SHAPES: Recent<Shape> = const { Recent::new() });
+        let make = || {
+            let _fork = fork::postpone();
+            Self(Intern::from(dims))
+        };
+        SHAPES.with(|shapes| shapes.get(dims, |shape| shape.dims() == dims, make))
     }
 
     /// The sizes, for as long as the caller likes.
@@ -78,7 +69,8 @@ impl Shape {
 
     /// The number of elements.
     pub fn numel(self) -> Dim {
-        self.iter().copied().product()
+        thread_local!(static COUNTS: Recent<(Shape, Dim)> = const { Recent::new() });
+        COUNTS.with(|counts| counts.get(self, |&(shape, _)| shape == self, || (self, self.iter().copied().product())).1)
     }
 
     /// Whether every size is known.

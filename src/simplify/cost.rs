@@ -25,7 +25,7 @@ impl Elements {
 }
 
 /// `written` counts the elements of the result, and `read` those of the first operand.
-pub fn cost(prim: &Prim, written: i64, read: i64) -> i64 {
+pub fn cost(prim: &Prim, written: i64, read: impl FnOnce() -> i64) -> i64 {
     let work = match prim {
         Prim::Const(_) | Prim::Dim { .. } => return 0,
         // These are strides, and move nothing.
@@ -33,7 +33,7 @@ pub fn cost(prim: &Prim, written: i64, read: i64) -> i64 {
         Prim::Unary(Unary::Neg | Unary::Abs | Unary::Not) => written,
         Prim::Binary(Binary::Pow | Binary::Atan2) => 16 * written,
         Prim::Unary(_) | Prim::Binary(Binary::Div | Binary::Rem) => 4 * written,
-        Prim::Reduce { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } => read,
+        Prim::Reduce { .. } | Prim::Mean { .. } | Prim::ArgMax { .. } => read(),
         // The forms of one contraction do the same sums, and it must never be done twice to save a layout op.
         Prim::Dot(_) | Prim::Conv(_) => 64 * written,
         Prim::Transpose(_) | Prim::Gather { .. } | Prim::Scatter { .. } => 3 * written,

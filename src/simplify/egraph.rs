@@ -98,12 +98,14 @@ pub struct Rewriter<'r> {
     depth: usize,
     /// The number of terms at which rewriting the current node stops.
     limit: usize,
+    /// Whether two classes with users were merged. Only then can congruence merge more.
+    needs_rebuild: bool,
 }
 
 impl<'r> Rewriter<'r> {
     pub fn new(rules: &'r [Rule]) -> Self {
         let (egraph, notes, prims, origin) = Default::default();
-        Self { egraph, notes, prims, rules, origin, depth: 0, limit: 0 }
+        Self { egraph, notes, prims, rules, origin, depth: 0, limit: 0, needs_rebuild: false }
     }
 
     /// Adds a node of the graph, and all that the rules make of it.
@@ -121,8 +123,10 @@ impl<'r> Rewriter<'r> {
     }
 
     pub fn finish(mut self) -> Saturated {
-        // egg times this for its log, and its clock's first reading spins for up to 200 ms to calibrate.
-        quanta::with_clock(&quanta::Clock::mock().0, || self.egraph.rebuild());
+        if self.needs_rebuild {
+            // egg times this for its log, and its clock's first reading spins for up to 200 ms to calibrate.
+            quanta::with_clock(&quanta::Clock::mock().0, || self.egraph.rebuild());
+        }
         Saturated { egraph: self.egraph, notes: self.notes }
     }
 
@@ -221,11 +225,13 @@ impl<'r> Rewriter<'r> {
 
     fn union(&mut self, a: Id, b: Id) {
         let [first, second] = [a, b].map(|id| &self.egraph[id]);
-        // A class that nothing uses yet can move after the children of all its terms.
-        let unused = first.parents().len() + second.parents().len() == 0;
+        let used = [first, second].iter().filter(|class| class.parents().len() > 0).count();
         let latest = first.data.rank.max(second.data.rank);
-        if self.egraph.union(a, b) && unused {
-            self.egraph[a].data.rank = latest;
+        match (self.egraph.union(a, b), used) {
+            // A class that nothing uses yet can move after the children of all its terms.
+            (true, 0) => self.egraph[a].data.rank = latest,
+            (true, 2) => self.needs_rebuild = true,
+            _ => {}
         }
     }
 }

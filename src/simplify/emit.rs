@@ -14,7 +14,7 @@ fn is_deferred(term: &Candidate) -> bool {
 pub struct Emitter<'a, 'g> {
     graph: &'a Graph,
     builder: &'g Builder,
-    chosen: &'a [Option<Candidate>],
+    chosen: &'a [Option<&'a Candidate<'a>>],
     /// By value of the graph, what earlier parts have built.
     earlier: &'a [Option<Expr<'g>>],
     /// By class.
@@ -25,7 +25,7 @@ impl<'a, 'g> Emitter<'a, 'g> {
     pub fn new(
         graph: &'a Graph,
         builder: &'g Builder,
-        chosen: &'a [Option<Candidate>],
+        chosen: &'a [Option<&'a Candidate<'a>>],
         earlier: &'a [Option<Expr<'g>>],
     ) -> Self {
         Self { graph, builder, chosen, earlier, built: vec![None; chosen.len()] }
@@ -34,7 +34,7 @@ impl<'a, 'g> Emitter<'a, 'g> {
     /// Builds every chosen term, and returns these classes.
     pub fn emit_all(mut self, roots: &[usize]) -> Result<Vec<Expr<'g>>> {
         for (class, term) in self.chosen.iter().enumerate() {
-            if term.as_ref().is_some_and(|term| !is_deferred(term)) {
+            if term.is_some_and(|term| !is_deferred(term)) {
                 self.emit(class);
             }
         }
@@ -46,7 +46,7 @@ impl<'a, 'g> Emitter<'a, 'g> {
     fn emit(&mut self, class: usize) -> Expr<'g> {
         let mut pending = smallvec::SmallVec::<[usize; 8]>::from_slice(&[class]);
         while let Some(&next) = pending.last() {
-            let term = self.chosen[next].as_ref().expect("the operands of a chosen term are chosen");
+            let term = self.chosen[next].expect("the operands of a chosen term are chosen");
             let waiting = pending.len();
             pending.extend(term.children.iter().rev().copied().filter(|&child| self.built[child].is_none()));
             if pending.len() == waiting {
@@ -62,8 +62,8 @@ impl<'a, 'g> Emitter<'a, 'g> {
         let builder = self.builder;
         let args: Values = term.children.iter().filter_map(|&child| self.built[child]).collect();
         builder.set_origin(term.origin);
-        let value = match &term.head {
-            Head::Prim(_, prim) => return builder.apply_typed((**prim).clone(), &args, term.ty),
+        let value = match term.head {
+            Head::Prim(_, prim) => return builder.apply_typed((**prim).clone(), &args, *term.ty),
             Head::Node(value) => *value,
         };
         if let Some(built) = self.earlier[value.index()] {
@@ -77,7 +77,7 @@ impl<'a, 'g> Emitter<'a, 'g> {
             }
             Op::Result(position) => Expr::new(builder, Value(args[0].value().0 + *position as u32)),
             Op::Input | Op::Prim(_) => {
-                builder.input(graph.input_name(value).expect("a primitive is no opaque node"), term.ty)
+                builder.input(graph.input_name(value).expect("a primitive is no opaque node"), *term.ty)
             }
         }
     }

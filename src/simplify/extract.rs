@@ -17,44 +17,22 @@ const MAX_SWAP: usize = 64;
 /// The most times that every class is tried.
 const MAX_ROUNDS: usize = 4;
 
-/// A term whose children are positions in the order of classes, all before its own.
-#[derive(Clone)]
-pub struct Candidate {
-    pub head: Head,
+/// A term whose class and children are positions in the order of classes. The children all come first.
+pub struct Candidate<'e> {
+    class: usize,
+    pub head: &'e Head,
     pub children: SmallVec<[usize; 2]>,
-    pub ty: Type,
+    pub ty: &'e Type,
     pub origin: Origin,
     cost: i64,
     rewritten: bool,
 }
 
-/// The terms of one class. Most have only one.
-type Options = SmallVec<[Candidate; 1]>;
-
-/// The term of each class that the roots need, in an order to build them in, and the roots' positions.
-pub fn extract(saturated: Saturated, roots: impl Iterator<Item = Id>) -> (Vec<Option<Candidate>>, Vec<usize>) {
-    let egraph = &saturated.egraph;
-    let roots: Vec<_> = roots.map(|root| egraph[root].data.rank).collect();
-    let options = candidates(&saturated);
-    let starts = [false, true].map(|rewritten| Selection::new(&options, &roots, rewritten));
-    let mut selection = starts.into_iter().min_by_key(Selection::total).expect("there are two");
-    let open = (0..options.len()).filter(|&class| options[class].len() > 1).collect_vec();
-    // A later swap can free what an earlier one was weighed against.
-    for _ in 0..MAX_ROUNDS {
-        if open.iter().filter(|&&class| selection.improve(class)).count() == 0 {
-            break;
-        }
-    }
-    let Selection { choice, references, .. } = selection;
-    let chosen = itertools::izip!(options, choice, references);
-    (chosen.map(|(mut terms, choice, references)| (references > 0).then(|| terms.swap_remove(choice))).collect(), roots)
-}
-
-/// By rank, each class's terms that make no cycle.
-fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Options> {
+/// The terms that make no cycle, class by class, and in each as they were added.
+pub fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Candidate<'_>> {
     let facts = (0..notes.len()).map(|id| &egraph[Id::from(id)].data).collect_vec();
-    let mut options = vec![Options::new(); notes.len()];
     let mut elements = Elements::default();
+    let mut candidates = Vec::with_capacity(notes.len());
     for (term, note, own) in itertools::izip!(egraph.nodes(), notes, &facts) {
         let child = |&id: &Id| facts[usize::from(id)];
         let children: SmallVec<_> = term.children.iter().map(|id| child(id).rank).collect();
@@ -62,106 +40,139 @@ fn candidates(Saturated { egraph, notes }: &Saturated) -> Vec<Options> {
             let first = term.children.first().map(|id| child(id).ty);
             let is_literal = own.splat.is_some() && first.is_none_or(|ty| ty.shape.is_empty());
             let written = elements.of(own.ty.shape);
-            let read = first.map_or(0, |ty| elements.of(ty.shape));
-            let cost = term.head.prim().filter(|_| !is_literal).map_or(0, |prim| cost(prim, written, read));
-            let head = term.head.clone();
-            let ty = own.ty;
-            let origin = note.origin;
-            let rewritten = note.rewritten;
-            options[own.rank].push(Candidate { head, children, ty, origin, cost, rewritten });
+            let read = || first.map_or(0, |ty| elements.of(ty.shape));
+            candidates.push(Candidate {
+                class: own.rank,
+                head: &term.head,
+                children,
+                ty: &own.ty,
+                origin: note.origin,
+                cost: term.head.prim().filter(|_| !is_literal).map_or(0, |prim| cost(prim, written, read)),
+                rewritten: note.rewritten,
+            });
         }
     }
-    options
+    candidates
+}
+
+/// For each class that the roots need, its term. That is an order to build them in.
+pub fn extract<'a>(candidates: &'a [Candidate<'a>], roots: &[usize]) -> Vec<Option<&'a Candidate<'a>>> {
+    let terms = candidates.iter().sorted_by_key(|term| term.class).collect_vec();
+    let classes = || terms.chunk_by(|a, b| a.class == b.class);
+    // A term is added after what it was rewritten to.
+    let original = Selection::new(classes().map(|terms| terms[terms.len() - 1]), roots);
+    let furthest = |terms: &[&'a Candidate]| terms.iter().copied().find(|term| !term.rewritten).unwrap_or(terms[0]);
+    let rewritten = Selection::new(classes().map(furthest), roots);
+    let mut selection = std::cmp::min_by_key(original, rewritten, Selection::total);
+    let open = classes().filter(|terms| terms.len() > 1).collect_vec();
+    // A later swap can free what an earlier one was weighed against.
+    for _ in 0..MAX_ROUNDS {
+        if open.iter().filter(|terms| selection.improve(terms)).count() == 0 {
+            break;
+        }
+    }
+    selection.classes.into_iter().map(|class| class.term.filter(|_| class.references > 0)).collect()
+}
+
+#[derive(Clone, Default)]
+struct Choice<'a> {
+    term: Option<&'a Candidate<'a>>,
+    /// How many roots and live terms use the class. It is live if any do.
+    references: u32,
 }
 
 struct Selection<'a> {
-    options: &'a [Options],
-    choice: Vec<usize>,
-    /// How many roots and live terms use each class. It is live if any do.
-    references: Vec<u32>,
+    classes: Vec<Choice<'a>>,
+    /// Room for the terms that a walk has yet to visit.
+    pending: Vec<&'a Candidate<'a>>,
+}
+
+impl<'a> Choice<'a> {
+    fn chosen(&self) -> &'a Candidate<'a> {
+        self.term.expect("a class that is used has a term")
+    }
 }
 
 impl<'a> Selection<'a> {
-    fn new(options: &'a [Options], roots: &[usize], rewritten: bool) -> Self {
-        // A term is added after what it was rewritten to.
-        let start = |terms: &Options| match rewritten {
-            false => terms.len().saturating_sub(1),
-            true => terms.iter().position(|term| !term.rewritten).unwrap_or(0),
-        };
-        let mut selection =
-            Self { options, choice: options.iter().map(start).collect(), references: vec![0; options.len()] };
-        roots.iter().for_each(|&root| selection.references[root] += 1);
-        for class in (0..options.len()).rev() {
-            if selection.references[class] > 0 {
-                selection.chosen(class).children.iter().for_each(|&child| selection.references[child] += 1);
+    /// The terms are in the order of their classes.
+    fn new(terms: impl DoubleEndedIterator<Item = &'a Candidate<'a>>, roots: &[usize]) -> Self {
+        let mut terms = terms.rev().peekable();
+        let mut classes = vec![Choice::default(); terms.peek().map_or(0, |last| last.class + 1)];
+        roots.iter().for_each(|&root| classes[root].references += 1);
+        for term in terms {
+            classes[term.class].term = Some(term);
+            if classes[term.class].references > 0 {
+                term.children.iter().for_each(|&child| classes[child].references += 1);
             }
         }
-        selection
-    }
-
-    fn chosen(&self, class: usize) -> &'a Candidate {
-        &self.options[class][self.choice[class]]
+        Self { classes, pending: Vec::new() }
     }
 
     fn total(&self) -> i64 {
-        (0..self.options.len()).filter(|&class| self.references[class] > 0).map(|class| self.chosen(class).cost).sum()
+        self.classes.iter().filter(|class| class.references > 0).map(|class| class.chosen().cost).sum()
     }
 
-    /// Swaps a class's term for any that is no dearer. Ties go toward the graph as it was written.
+    /// Swaps a class's term for any of its terms that is no dearer. Ties go toward the graph as it was written.
     /// Says whether the graph has changed.
-    fn improve(&mut self, class: usize) -> bool {
-        let dead = self.references[class] == 0;
-        if dead && !self.is_small(self.chosen(class)) {
+    fn improve(&mut self, terms: &[&'a Candidate<'a>]) -> bool {
+        let class = terms[0].class;
+        let before = self.classes[class].chosen();
+        let dead = self.classes[class].references == 0;
+        if dead && !self.is_small(before) {
             return false;
         }
-        let before = self.choice[class];
         // A dead class is priced as if it were needed, so that a user can weigh it.
         if dead {
-            self.count(self.chosen(class), true);
+            self.count(before, true);
         }
-        for (position, other) in self.options[class].iter().enumerate() {
-            let current = self.chosen(class);
-            if position == self.choice[class] || !self.is_small(other) {
+        let mut current = before;
+        for &other in terms {
+            if std::ptr::eq(other, current) || !self.is_small(other) {
                 continue;
             }
             let change = self.count(other, true) - self.count(current, false);
-            if change < 0 || change == 0 && position > self.choice[class] {
-                self.choice[class] = position;
+            let is_later = std::ptr::from_ref(other) > std::ptr::from_ref(current);
+            if change < 0 || change == 0 && is_later {
+                current = other;
             } else {
                 self.count(current, true);
                 self.count(other, false);
             }
         }
+        self.classes[class].term = Some(current);
         if dead {
-            self.count(self.chosen(class), false);
+            self.count(current, false);
         }
-        !dead && self.choice[class] != before
+        !dead && !std::ptr::eq(current, before)
     }
 
     /// Adds or drops a term's references, and returns the cost of all that comes to life or dies.
-    fn count(&mut self, term: &'a Candidate, add: bool) -> i64 {
+    fn count(&mut self, term: &'a Candidate<'a>, add: bool) -> i64 {
         let mut total = 0;
-        let mut pending = SmallVec::<[_; 8]>::from_slice(&[term]);
-        while let Some(term) = pending.pop() {
+        let mut next = Some(term);
+        while let Some(term) = next {
             total += term.cost;
             for &child in &term.children {
-                let before = self.references[child];
-                self.references[child] = if add { before + 1 } else { before - 1 };
-                if before.min(self.references[child]) == 0 {
-                    pending.push(self.chosen(child));
+                let class = &mut self.classes[child];
+                class.references = if add { class.references + 1 } else { class.references - 1 };
+                if class.references == u32::from(add) {
+                    self.pending.push(class.chosen());
                 }
             }
+            next = self.pending.pop();
         }
         total
     }
 
     /// Whether few dead classes lie below a term. Pricing long dead chains again and again would take quadratic time.
-    fn is_small(&self, term: &'a Candidate) -> bool {
-        let mut pending = SmallVec::<[_; 8]>::from_slice(&[term]);
-        (0..MAX_SWAP).any(|_| {
-            let children = pending.pop().into_iter().flat_map(|term| &term.children);
-            pending.extend(children.filter(|&&child| self.references[child] == 0).map(|&child| self.chosen(child)));
-            pending.is_empty()
-        })
+    fn is_small(&mut self, mut term: &'a Candidate<'a>) -> bool {
+        for _ in 0..MAX_SWAP {
+            let children = term.children.iter().map(|&child| &self.classes[child]);
+            self.pending.extend(children.filter(|class| class.references == 0).map(Choice::chosen));
+            let Some(next) = self.pending.pop() else { return true };
+            term = next;
+        }
+        self.pending.clear();
+        false
     }
 }

@@ -50,8 +50,11 @@ fn simplify_with(graph: &Graph, rules: &[Rule], part: usize) -> Result<Graph> {
         };
         part.import(nodes.clone());
         let roots: Vec<usize> = nodes.filter(|&index| needed[index]).collect();
-        let (chosen, classes) =
-            extract::extract(part.rewriter.finish(), roots.iter().map(|root| part.own[root - part.start]));
+        let saturated = part.rewriter.finish();
+        let rank = |root: &usize| saturated.egraph[part.own[root - part.start]].data.rank;
+        let classes: Vec<usize> = roots.iter().map(rank).collect();
+        let candidates = extract::candidates(&saturated);
+        let chosen = extract::extract(&candidates, &classes);
         let built = Emitter::new(graph, &builder, &chosen, &images).emit_all(&classes)?;
         roots.into_iter().zip(built).for_each(|(root, image)| images[root] = Some(image));
     }

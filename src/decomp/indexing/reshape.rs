@@ -64,7 +64,8 @@ impl Target<'_> {
             })
         };
         let has_rest = self.sizes.iter().zip(codes).any(|(&size, &is_code)| is_code && !Dim::ZERO.surely_at_most(size));
-        with_rest(if has_rest { self.own.numel() / with_rest(Dim::ONE).product::<Dim>() } else { Dim::ONE }).collect()
+        with_rest(if has_rest { self.own.numel() / with_rest(Dim::ONE).collect::<Shape>().numel() } else { Dim::ONE })
+            .collect()
     }
 
     /// The shape with only numbers as codes.

@@ -17,7 +17,7 @@ pub fn groups(from: Shape, to: Shape) -> Option<Groups> {
     let mut groups = Groups::new();
     let mut i = 0;
     let mut j = 0;
-    let product = |dims: &[Dim]| dims.iter().copied().product::<Dim>();
+    let product = |dims: &[Dim]| Shape::from(dims).numel();
     while i < from.rank() || j < to.rank() {
         let (a, b) = match (from.get(i), to.get(j)) {
             (a, b) if a == b => (1, 1),
