@@ -117,18 +117,20 @@ def scan(*operands: Array, op: str, axis: int) -> Array:
     return np.moveaxis(y, 0, axis)
 
 
-def dot(a: Array, b: Array, batch: tuple[Axes, Axes], contract: tuple[Axes, Axes]) -> Array:
+def dot(a: Array, b: Array, batch: tuple[Axes, Axes], contract: tuple[Axes, Axes], wide: bool) -> Array:
     def matrices(x: Array, side: int) -> tuple[Array, list[int]]:
         free = [axis for axis in range(x.ndim) if axis not in batch[side] + contract[side]]
         sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch[side], free, contract[side])]
         return x.transpose(*batch[side], *free, *contract[side]).reshape(sizes), [x.shape[axis] for axis in free]
 
+    a, b = (x.astype(np.int32) if wide else x for x in (a, b))
     (left, rows), (right, columns) = matrices(a, 0), matrices(b, 1)
     return (left @ right.swapaxes(1, 2)).reshape([a.shape[axis] for axis in batch[0]] + rows + columns)
 
 
 def conv(a: Array, b: Array, role: str, size: Axes, strides: Axes, dilations: Axes, pads: Axes, groups: int) -> Array:
     """Each tap of the kernel pairs a window of x with one of y. `role` says which tensor is summed from the others."""
+    a, b = (x.astype(np.int32) if x.itemsize == 1 else x for x in (a, b))
     channels = {"output": b.shape[0], "input": b.shape[1] * groups, "filter": a.shape[1] // groups}[role]
     result = np.zeros((b.shape[1] if role == "filter" else a.shape[0], channels, *size), a.dtype)
     x, w, y = {"output": (a, b, result), "input": (result, b, a), "filter": (a, result, b)}[role]

@@ -101,6 +101,8 @@ impl Prim {
     pub fn accepts(&self, dtype: DType) -> bool {
         let number = dtype != DType::Bool;
         match self {
+            _ if self.multiplies_bytes(dtype) => true,
+            Self::Dot(dot) => number && !dot.wide,
             Self::Iota(_) | Self::Dim { .. } => dtype == DType::I64,
             Self::Random { .. } => matches!(dtype, DType::F32 | DType::F64),
             Self::Unary(Unary::Neg | Unary::Abs | Unary::Sign) | Self::Bitcast(_) => number,
@@ -109,7 +111,7 @@ impl Prim {
             Self::Unary(_) | Self::Binary(Binary::Atan2) | Self::Mean { .. } | Self::Conv(_) => dtype.is_float(),
             Self::Scan { op: Scan::LogSumExp | Scan::Linear, .. } => dtype.is_float(),
             Self::Reduce { op: Reduce::Sum | Reduce::Prod, .. } | Self::Scatter { combine: Some(_), .. } => number,
-            Self::Binary(_) | Self::Scan { .. } | Self::Dot(_) | Self::ArgMax { .. } | Self::ArgSort { .. } => number,
+            Self::Binary(_) | Self::Scan { .. } | Self::ArgMax { .. } | Self::ArgSort { .. } => number,
             Self::Const(_) | Self::Cast(_) | Self::Compare(_) | Self::Select | Self::Reduce { .. } => true,
             Self::Reshape(_) | Self::Transpose(_) | Self::Broadcast { .. } | Self::Slice { .. } | Self::Pad { .. } => {
                 true
@@ -120,6 +122,9 @@ impl Prim {
 }
 
 fn result_dtype(prim: &Prim, args: &[Type]) -> Result<DType> {
+    if args.len() == 2 && args.iter().all(|ty| prim.multiplies_bytes(ty.dtype)) {
+        return Ok(DType::I32);
+    }
     let control = match prim {
         Prim::Select => Some((0, DType::Bool, "the condition")),
         Prim::Gather { .. } | Prim::Scatter { .. } => Some((1, DType::I64, "the indices")),

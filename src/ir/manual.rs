@@ -82,12 +82,13 @@ pub const PRIMITIVES: [Entry; 50] = entries! {
         "The running `sum`, `prod`, `max` or `logsumexp`, each element included. `linear` takes a and b: `y[0] = b[0]`, \
          `y[i] = a[i] y[i - 1] + b[i]`. It is the gradient of the last three.",
     "argsort" "x; axis": "The i64 positions of a stable upward sort, with NaN last.",
-    "dot" "a, b; batch=[[], []], contract":
+    "dot" "a, b; batch=[[], []], contract, wide=false":
         "Sums products over the `contract` axes. Both attributes list a's axes, then b's. The result has the `batch` axes as \
-         listed, then a's other axes, then b's.",
+         listed, then a's other axes, then b's. With `wide`, each operand is i8 or u8 and the result is i32.",
     "conv" "a, b; role=output, size, strides=1, dilations=1, pads=0, groups=1":
         "Relates `x[N, C, i]`, `w[M, C / groups, k]` and `y[N, M, o]` at `i = o * strides + k * dilations - pads`, and sums \
          the products of two of them into the third, whose spatial sizes are `size`. `pads` is the padding before each \
          axis, and may be negative; that after it follows from the sizes. Positions outside a tensor add nothing, even beside \
-         an infinity. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y.",
+         an infinity. Role `output` makes y from x and w, `input` x from y and w, and `filter` w from x and y. In the \
+         role `output`, operands that are each i8 or u8 give i32.",
 };

@@ -186,10 +186,13 @@ pub struct Dot {
     pub batch: [Axes; 2],
     /// The pairs of axes that are summed over.
     pub contract: [Axes; 2],
+    /// Whether it gives i32 from operands that are each i8 or u8.
+    pub wide: bool,
 }
 
 /// Relates `x[N, C, i..]`, `w[M, C / groups, k..]` and `y[N, M, o..]` at `i = o * strides + k * dilations - pads`.
 /// The result sums the products of the other two tensors over every such triple that lies within all three.
+/// In the role `output`, operands that are each i8 or u8 give i32.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Conv {
     /// Which tensor is the result.
@@ -273,6 +276,15 @@ impl Prim {
     pub fn is_elementwise(&self) -> bool {
         use Prim::*;
         matches!(self, Unary(_) | Cast(_) | Bitcast(_) | Binary(_) | Compare(_) | Bitwise(_) | Select)
+    }
+
+    /// Whether it is a `dot` or a `conv` that gives i32 from bytes, when an operand has this dtype.
+    pub fn multiplies_bytes(&self, operand: DType) -> bool {
+        match self {
+            Self::Dot(dot) => dot.wide && operand.is_byte(),
+            Self::Conv(conv) => conv.role == ConvRole::Output && operand.is_byte(),
+            _ => false,
+        }
     }
 
     /// Whether its two operands may change places.

@@ -49,9 +49,11 @@ impl Prim {
             }
             Self::Reduce { op, axes } => list!("op" = op; "axes" = axes),
             Self::Scan { op, axis } => list!("op" = op; "axis" = axis),
-            Self::Dot(dot) => {
-                list!("batch" = dot.batch.to_vec(), if !dot.batch[0].is_empty(); "contract" = dot.contract.to_vec())
-            }
+            Self::Dot(dot) => list!(
+                "batch" = dot.batch.to_vec(), if !dot.batch[0].is_empty();
+                "contract" = dot.contract.to_vec();
+                "wide" = dot.wide, if dot.wide
+            ),
             Self::Conv(conv) => list!(
                 "role" = conv.role, if conv.role != ConvRole::Output;
                 "size" = conv.size;
@@ -145,7 +147,11 @@ impl Reader<'_> {
             "argmax" => Prim::ArgMax { axis: self.get("axis")? },
             "scan" => Prim::Scan { op: self.get("op")?, axis: self.get("axis")? },
             "argsort" => Prim::ArgSort { axis: self.get("axis")? },
-            "dot" => Prim::Dot(Arc::new(Dot { batch: self.pair("batch")?, contract: self.pair("contract")? })),
+            "dot" => Prim::Dot(Arc::new(Dot {
+                batch: self.pair("batch")?,
+                contract: self.pair("contract")?,
+                wide: self.optional("wide")?.unwrap_or(false),
+            })),
             "conv" => {
                 let size = self.get("size")?;
                 Prim::Conv(Arc::new(Conv {

@@ -6,7 +6,7 @@ use super::random;
 use super::ranges::{AllRanges, indexing};
 use super::rule::{Rule, rules};
 pub use super::rules::contraction::fixed_pads;
-use super::rules::{contraction, dtypes, elementary, empty, integers, nan, scans, sums};
+use super::rules::{bytes, contraction, dtypes, elementary, empty, integers, nan, scans, sums};
 use super::squares::with_squares_apart;
 use super::{Target, changed, fit_to};
 use crate::error::{Error, Result};
@@ -43,6 +43,7 @@ pub(super) const RULES: &[Rule] = &rules![
     elementary::log1p,
     elementary::atan2,
     // Where ONNX Runtime gives other values.
+    bytes::unsigned,
     sums::mean_of_nothing,
     nan::argmax,
     nan::extreme_over_axes,
@@ -88,6 +89,9 @@ fn worked_around(graph: &Graph, target: &Target) -> Result<Graph> {
     let mut rules = [RULES, if draws_afresh { BESIDE_FRESH_DRAWS } else { &[] }].concat();
     if !target.has_dtype(DType::F64) {
         rules.retain(|rule| IN_F64.iter().all(|needs_f64| needs_f64.name != rule.name));
+    }
+    if !target.has_dtype(DType::U8) {
+        rules.retain(|rule| rule.name != "bytes::unsigned");
     }
     let ranges = AllRanges::new(graph);
     // A constant in place of an empty result would take the check of its indices with it.

@@ -2,14 +2,18 @@
 //!
 //! A narrow integer wraps as it would have. A narrow float is rounded only where the graph casts to it.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::misfits::Misfits;
 use super::ranges::AllRanges;
+use super::rule::Operation;
+use super::rules::bytes;
 use super::{Target, narrow};
 use crate::error::{Result, error};
 use crate::ir::{
-    Binary, Bitwise, Builder, Expr, Graph, Node, Op, Origin, Prim, Reduce, Scan, Site, Unary, Value, Values, select,
+    Binary, Bitwise, Builder, Expr, Graph, Node, Op, Origin, Prim, Reduce, Scan, Site, Type, Unary, Value, Values,
+    select,
 };
 use crate::tensor::{DType, Scalar, Tensor};
 use crate::values;
@@ -134,7 +138,16 @@ impl<'g> Retyper<'_, 'g> {
         Ok(Some(values![held]))
     }
 
-    fn primitive(&mut self, Site { graph, node, .. }: Site, prim: &Prim, args: &[Expr<'g>]) -> Expr<'g> {
+    /// A product of bytes of these kinds, on the bytes that the target has.
+    fn of_bytes(&self, product: &Operation<'_, 'g>, kinds: [DType; 2]) -> Expr<'g> {
+        match [DType::I8, DType::U8].into_iter().filter(|&kind| self.target.has_dtype(kind)).collect_vec()[..] {
+            [_, _] => product.on(product.args),
+            [only] => bytes::in_bytes(product, kinds, only),
+            _ => bytes::in_wider_dtypes(product),
+        }
+    }
+
+    fn primitive(&mut self, site @ Site { graph, node, .. }: Site, prim: &Prim, args: &[Expr<'g>]) -> Expr<'g> {
         let builder = self.builder;
         let dtype = node.ty.dtype;
         let holder = self.holder(dtype);
@@ -156,6 +169,12 @@ impl<'g> Retyper<'_, 'g> {
                     self.lacks(lacking, format!("the bits of {lacking}"), node.origin);
                 }
                 operands[0].cast(from).bitcast(to)
+            }
+            Prim::Dot(_) | Prim::Conv(_) if prim.multiplies_bytes(graph[node.args[0]].ty.dtype) => {
+                let kinds = [0, 1].map(|side| graph[node.args[side]].ty.dtype);
+                let ty = Type::new(dtype, node.ty.shape.map(|size| site.size(size)));
+                let limits = Default::default();
+                self.of_bytes(&Operation { builder, prim, args: &operands, ty, max_rank: usize::MAX, limits }, kinds)
             }
             _ => builder.apply(prim.clone(), &operands),
         };

@@ -2,8 +2,8 @@
 
 use super::rule::{Rule, rules};
 use super::rules::{
-    arithmetic, bits, contraction, dtypes, elementary, empty, indexing, integers, logic, movement, nan, products,
-    ranks, reductions, scans, series, sums,
+    arithmetic, bits, bytes, contraction, dtypes, elementary, empty, indexing, integers, logic, movement, nan,
+    products, ranks, reductions, scans, series, sums,
 };
 
 /// For a primitive with too many axes.
@@ -111,6 +111,7 @@ pub const ROUTES: &[Rule] = &rules![
     contraction::dot_as_matmul,
     contraction::filter_as_convolution,
     contraction::explicit_padding,
+    bytes::widened,
     products::dot_by_sum,
     products::dot_by_conv,
     products::conv_by_dot,

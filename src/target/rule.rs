@@ -44,6 +44,11 @@ impl<'g> Operation<'_, 'g> {
         self.builder.apply(self.prim.clone(), args)
     }
 
+    /// A `dot` toward its result: a wide one, if that is how the operands give its dtype.
+    pub fn dot(&self, [a, b]: [Expr<'g>; 2], batch: [&[usize]; 2], contract: [&[usize]; 2]) -> Expr<'g> {
+        if a.dtype() == self.ty.dtype { a.dot(b, batch, contract) } else { a.wide_dot(b, batch, contract) }
+    }
+
     /// Its operand, if it is this function.
     pub fn unary(&self, unary: Unary) -> Option<Expr<'g>> {
         (*self.prim == Prim::Unary(unary)).then(|| self.args[0])

@@ -160,18 +160,23 @@ fn onnx_ops(Situation { prim, operands, ty }: &Situation) -> Option<(&'static [&
         Prim::Scan { op: Scan::Sum, .. } => &["CumSum"],
         Prim::Scan { op: Scan::Prod, .. } => return Some((&["CumProd"], 26)),
         Prim::Scan { op: Scan::Max | Scan::LogSumExp | Scan::Linear, .. } => return None,
-        Prim::Dot(dot) if is_matmul(dot, operands[0].ty.shape.rank(), operands[1].ty.shape.rank()) => &["MatMul"],
-        Prim::Dot(_) => return None,
+        Prim::Dot(dot) if !is_matmul(dot, operands[0].ty.shape.rank(), operands[1].ty.shape.rank()) => return None,
+        Prim::Dot(dot) if dot.wide => &["MatMulInteger"],
+        Prim::Dot(_) => &["MatMul"],
         Prim::Conv(conv) => {
             fixed_pads(conv, operands[0].ty.shape, operands[1].ty.shape)?;
-            if conv.role == ConvRole::Output { &["Conv"] } else { &["ConvTranspose"] }
+            match conv.role {
+                ConvRole::Output if dtype.is_byte() => &["ConvInteger"],
+                ConvRole::Output => &["Conv"],
+                ConvRole::Input | ConvRole::Filter => &["ConvTranspose"],
+            }
         }
     };
     Some((ops, 11))
 }
 
 /// `[batch.., rows, k]` by `[batch.., k, columns]`, or `[rows.., k]` by `[k, columns]`.
-fn is_matmul(Dot { batch, contract }: &Dot, left: usize, right: usize) -> bool {
+fn is_matmul(Dot { batch, contract, .. }: &Dot, left: usize, right: usize) -> bool {
     let shared = batch[0].len();
     let leads = batch.iter().all(|axes| axes.iter().copied().eq(0..shared));
     let has_matrices = left >= 2 && right == shared + 2 && (shared == 0 || left == right);

@@ -21,6 +21,11 @@ const ALL: &[DType] = &DType::ALL;
 const FLOATS: &[DType] = &[DType::F16, DType::F32, DType::F64];
 const INTEGERS: &[DType] = &[DType::I8, DType::I64, DType::U8, DType::U16, DType::U32, DType::U64];
 const SINGLE: &[DType] = &[DType::F32];
+const BYTES: &[DType] = &[DType::I8, DType::U8];
+
+const BYTE_DOT: &str =
+    "p = cast(x, to=i8) q = reverse(p, axes=[2]) y = dot(x, q, batch=[[1], [1]], contract=[[2], [2]], wide=true)";
+const BYTE_CONV: &str = "p = cast(w, to=i8) y = conv(x, p, size=[5], strides=[2], dilations=[2], pads=[1], groups=2)";
 
 /// Statements that end in `y`, over the inputs of [`program`], and the dtypes to try them in.
 #[rustfmt::skip]
@@ -88,6 +93,11 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("nan::argmax", FLOATS, "p = max(a, b) y = argmax(p, axis=1)"),
     ("nan::argmax_by_comparing", FLOATS, "p = max(a, b) y = argmax(p, axis=1)"),
     ("contraction::dot_as_matmul", SINGLE, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
+    ("bytes::unsigned", BYTES, BYTE_DOT),
+    ("bytes::unsigned", BYTES, BYTE_CONV),
+    ("bytes::alike", BYTES, BYTE_DOT),
+    ("bytes::alike", BYTES, BYTE_CONV),
+    ("contraction::dot_as_matmul", BYTES, BYTE_DOT),
     ("contraction::dot_as_matmul", SINGLE, "y = dot(x, w, contract=[[0], [1]])"),
     ("contraction::filter_as_convolution", SINGLE, "y = conv(x, x, role=filter, size=[3], strides=[2], pads=[1], groups=2)"),
     ("contraction::explicit_padding", SINGLE, "y = conv(x, w, size=[4], strides=[2], pads=[-1], groups=2)"),
@@ -179,6 +189,12 @@ const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("reductions::sum_by_mean", REALS, "y = reduce(a, op=sum, axes=[1])"),
     ("reductions::argsort", NUMBERS, "p = mul(a, t) y = argsort(p, axis=0)"),
     ("products::dot_by_sum", NUMBERS, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
+    ("products::dot_by_sum", BYTES, BYTE_DOT),
+    ("products::conv_by_dot", BYTES, BYTE_CONV),
+    ("bytes::widened", BYTES, BYTE_DOT),
+    ("bytes::widened", BYTES, BYTE_CONV),
+    ("bytes::widened", BYTES, "p = broadcast(a, shape=[1, 40, n, n], axes=[2, 3]) y = conv(p, p, size=[2, 2], pads=[1, 0])"),
+    ("ranks::dot", BYTES, BYTE_DOT),
     ("products::dot_by_conv", SINGLE, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
     ("products::conv_by_dot", SINGLE, "y = conv(x, w, size=[5], strides=[2], dilations=[2], pads=[1], groups=2)"),
     ("products::conv_by_dot", SINGLE, "y = conv(x, w, role=input, size=[29], strides=[2], dilations=[3], pads=[2], groups=2)"),

@@ -26,7 +26,8 @@ const WRITTEN_AS: &[(&str, &[&str])] = &[
     ("reduce:sum", &["ReduceSum"]), ("reduce:prod", &["ReduceProd"]), ("reduce:max", &["ReduceMax"]),
     ("reduce:min", &["ReduceMin"]), ("mean", &["ReduceMean"]), ("argmax", &["ArgMax"]), ("argsort", &["TopK"]),
     ("scan:sum", &["CumSum"]), ("scan:prod", &["CumProd"]), ("scan:max", &[]), ("scan:logsumexp", &[]), ("scan:linear", &[]),
-    ("dot", &["MatMul"]), ("conv:output", &["Conv"]), ("conv:input", &["ConvTranspose"]), ("conv:filter", &["Conv"]),
+    ("dot", &["MatMul", "MatMulInteger"]), ("conv:output", &["Conv", "ConvInteger"]),
+    ("conv:input", &["ConvTranspose"]), ("conv:filter", &["Conv"]),
     ("if", &["If"]), ("loop", &["Loop"]),
 ];
 
@@ -43,7 +44,8 @@ pub fn written_as(name: &str) -> impl Iterator<Item = &'static str> {
 
 /// Whether an ONNX op is that of a primitive. A target that lists it has that primitive, and no composite.
 pub fn is_primitive_op(op: &str) -> bool {
-    op != "Dropout" && WRITTEN_AS.iter().any(|(_, ops)| ops.contains(&op))
+    // These do more than the primitive that they are written for.
+    !matches!(op, "Dropout" | "MatMulInteger" | "ConvInteger") && WRITTEN_AS.iter().any(|(_, ops)| ops.contains(&op))
 }
 
 /// A primitive's name, with its variant if it has any.

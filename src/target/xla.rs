@@ -9,7 +9,7 @@ use super::fit::fit;
 use super::poison::poison_refused_runs;
 use super::random;
 use super::rule::{Rule, rules};
-use super::rules::{dtypes, empty, indexing, integers, nan, scans, sums};
+use super::rules::{bytes, dtypes, empty, indexing, integers, nan, scans, sums};
 use super::sizes::SizeArithmetic;
 use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, error};
@@ -34,6 +34,7 @@ pub(super) const RULES: &[Rule] = &rules![
     integers::unsigned_abs,
     integers::unsigned_sign,
     sums::mean_as_sum,
+    bytes::alike,
     indexing::scatter_in_any_order,
     // The precision of floats. XLA's own reductions add in a tree.
     dtypes::cast_through_f32,

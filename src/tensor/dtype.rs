@@ -100,6 +100,11 @@ impl DType {
         self.class() == Class::Half
     }
 
+    /// Whether it is i8 or u8.
+    pub fn is_byte(self) -> bool {
+        matches!(self, Self::I8 | Self::U8)
+    }
+
     /// Whether it is a signed or an unsigned integer. bool is neither.
     pub fn is_integer(self) -> bool {
         matches!(self.class(), Class::Signed | Class::Unsigned)

@@ -54,7 +54,8 @@ pub fn pull_back<'g>(prim: &Prim, i: usize, x: &[Expr<'g>], y: Expr<'g>, dy: Exp
 
 /// Whether a primitive does to integers what it does to the same numbers as floats, so that its rule holds for them.
 pub fn holds_for_integers(prim: &Prim) -> bool {
-    prim.accepts(DType::F64) && !matches!(prim, Prim::Bitcast(_) | Prim::Binary(Binary::Div | Binary::Pow))
+    let takes_reals = prim.accepts(DType::F64) || prim.multiplies_bytes(DType::U8);
+    takes_reals && !matches!(prim, Prim::Bitcast(_) | Prim::Binary(Binary::Div | Binary::Pow))
 }
 
 /// The sum of two cotangents. Those of neighbouring slices are joined, since a gradient's zero has no promised sign.

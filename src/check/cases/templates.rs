@@ -205,6 +205,10 @@ impl Templates {
         ] {
             self.add("dot", form, &format!("a: T[{a}], b: T[{b}]"), &format!("dot(a, b, {axes})"), fill);
         }
+        for (form, b) in [("wide_signed", "i8"), ("wide_unsigned", "u8")] {
+            let inputs = format!("a: T[17, 65], b: {b}[65, 17]");
+            self.add("dot", form, &inputs, "dot(a, b, contract=[[1], [0]], wide=true)", Special);
+        }
     }
 
     /// Operands are finite: padding that a back end stores would meet an infinity as `0 * inf`.

@@ -42,16 +42,19 @@ composite! {
 fn convolve<'g>(args: Args<'_, 'g>, x: Expr<'g>, role: ConvRole, slides: &[Slide], groups: usize) -> Result<Expr<'g>> {
     let w = args.get("w");
     ensure!(x.dtype() == w.dtype(), "x and w must have one dtype, but they are {} and {}", x.ty(), w.ty());
-    let conv = Conv {
+    let y = x.widened().conv(w.widened(), primitive(role, slides, groups));
+    Ok(add_per_channel(y, args.optional("bias")))
+}
+
+pub fn primitive(role: ConvRole, slides: &[Slide], groups: usize) -> Conv {
+    Conv {
         role,
         size: outputs(slides),
         strides: slides.iter().map(|slide| slide.stride).collect(),
         dilations: slides.iter().map(|slide| slide.dilation).collect(),
         pads: slides.iter().map(|slide| slide.low).collect(),
         groups,
-    };
-    let y = x.widened().conv(w.widened(), conv);
-    Ok(add_per_channel(y, args.optional("bias")))
+    }
 }
 
 pub fn add_per_channel<'g>(y: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
@@ -59,7 +62,7 @@ pub fn add_per_channel<'g>(y: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
 }
 
 impl Convolution {
-    fn slides(&self, x: Shape, w: Shape) -> Result<Vec<Slide>> {
+    pub(crate) fn slides(&self, x: Shape, w: Shape) -> Result<Vec<Slide>> {
         let Self { ref strides, ref dilations, ref pads, padding, .. } = *self;
         Window { strides, dilations, pads, padding, ceil: false }.slides(spatial(x)?, spatial(w)?)
     }

@@ -1,5 +1,6 @@
 //! Floats that are stored as small integers.
 
+pub mod centred;
 pub mod packed;
 pub mod products;
 pub mod quantize;

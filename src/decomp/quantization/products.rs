@@ -1,14 +1,14 @@
 //! Products and convolutions of bytes. A zero point is taken off each, and the sums are i32.
 
-use super::round::{as_integers, saturated};
-use crate::decomp::image::conv::{Convolution, add_per_channel};
+use super::centred::{centred_product, is_all_zeros};
+use super::round::saturated;
+use crate::decomp::image::conv::{Convolution, add_per_channel, primitive};
 use crate::decomp::image::window::Padding;
-use crate::decomp::linalg::matmul::matmul;
 use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::products as kernel;
 use crate::fused::window::Sliding;
-use crate::ir::{Args, Composite, Expr, Values};
+use crate::ir::{Args, Composite, ConvRole, Dot, Expr, Prim, Values};
 use crate::shape::{Axes, Dim, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
@@ -68,27 +68,45 @@ fn along(parameter: Expr, after: usize) -> Expr {
     }
 }
 
-/// An operand less its zero point, which lies as [`along`] has it.
-fn centred<'g>(args: Args<'_, 'g>, [name, zero]: [&str; 2], after: usize) -> Result<Expr<'g>> {
+/// An operand, and its zero point as i32, which lies as [`along`] has it.
+fn with_zero<'g>(args: Args<'_, 'g>, [name, zero]: [&str; 2], after: usize) -> Result<(Expr<'g>, Option<Expr<'g>>)> {
     let x = args.get(name);
-    ensure!(matches!(x.dtype(), DType::I8 | DType::U8), "{name} must be i8 or u8, but it is {}", x.ty());
-    let x = x.cast(DType::I32);
-    Ok(args.optional(zero).map_or(x, |zero| x - along(zero.cast(DType::I32), after).broadcast_to(x.shape())))
+    ensure!(x.dtype().is_byte(), "{name} must be i8 or u8, but it is {}", x.ty());
+    Ok((x, args.optional(zero).map(|zero| along(zero.cast(DType::I32), after))))
 }
 
 fn integer_matmul<'g>(args: Args<'_, 'g>) -> Result<Expr<'g>> {
-    matmul(centred(args, ["a", "a_zero"], 1)?, centred(args, ["b", "b_zero"], 0)?)
+    let (a, a_zero) = with_zero(args, ["a", "a_zero"], 1)?;
+    let (b, b_zero) = with_zero(args, ["b", "b_zero"], 0)?;
+    ensure!(a.rank() > 0 && b.rank() > 0, "{} and {} must each have an axis to multiply", a.ty(), b.ty());
+    // A vector is a matrix of one row or column, which the result lacks.
+    let vectors = [a.rank() == 1, b.rank() == 1];
+    let [mut a, mut b] = [(0, a), (1, b)].map(|(side, x)| if vectors[side] { x.unsqueeze(&[side]) } else { x });
+    if b.rank() > 2 {
+        let batch = Shape::from(&a.shape()[..a.rank() - 2]).broadcast(b.shape()[..b.rank() - 2].into())?;
+        [a, b] = [a, b].map(|x| x.broadcast_to(x.shape().splice(0..x.rank() - 2, &batch)));
+    }
+    let batch: Axes = (0..b.rank() - 2).collect();
+    let contract = [a.rank() - 1, batch.len()].map(|axis| Axes::from_elem(axis, 1));
+    let dot = Dot { batch: [batch.clone(), batch], contract, wide: true };
+    let y = centred_product(&Prim::Dot(dot.into()), [a, b], [a_zero, b_zero]);
+    Ok(y.squeeze(&(0..2).filter(|&side| vectors[side]).map(|side| a.rank() - 2 + side).collect::<Axes>()))
 }
 
-/// The `conv` primitive takes floats, so this picks one in which the sums are exact.
-fn integer_conv<'g>(args: Args<'_, 'g>, conv: &Convolution) -> Result<Expr<'g>> {
-    let x = centred(args, ["x", "x_zero"], 0)?;
-    let w = centred(args, ["w", "w_zero"], args.get("w").rank().saturating_sub(1))?;
-    let terms: Dim = w.shape().iter().skip(1).copied().product();
-    let largest_sum = terms * i64::from(u8::MAX).pow(2);
-    let exact = if largest_sum.surely_at_most(1 << f32::MANTISSA_DIGITS) { DType::F32 } else { DType::F64 };
-    let sums = conv.decompose(Args::of(conv, args.builder(), &[Some(x.cast(exact)), Some(w.cast(exact))]))?[0];
-    Ok(as_integers(sums, DType::I32))
+fn integer_conv<'g>(args: Args<'_, 'g>, of_floats: &Convolution) -> Result<Expr<'g>> {
+    let (mut x, x_zero) = with_zero(args, ["x", "x_zero"], 0)?;
+    let (w, w_zero) = with_zero(args, ["w", "w_zero"], args.get("w").rank().saturating_sub(2))?;
+    let slides = of_floats.slides(x.shape(), w.shape())?;
+    let mut conv = primitive(ConvRole::Output, &slides, of_floats.groups);
+    // The padding stands for 0, so it holds the zero point.
+    if let Some(zero) = x_zero.filter(|&zero| !is_all_zeros(zero)) {
+        ensure!(zero.rank() == 0, "x_zero must have one element, but it is {}", args.get("x_zero").ty());
+        let high: Shape = slides.iter().map(|slide| slide.high).collect();
+        let [low, high] = [conv.pads, high].map(|pads| pads.splice(0..0, &[Dim::ZERO; 2]));
+        x = x.pad(low, high, zero.cast_like(x));
+        conv.pads = conv.pads.map(|_| Dim::ZERO);
+    }
+    Ok(centred_product(&Prim::Conv(conv.into()), [x, w], [x_zero, w_zero]))
 }
 
 /// Turns integer sums into the quantised result, given the two operands' scales.

@@ -4,6 +4,7 @@ mod along;
 mod gather;
 mod generate;
 mod indices;
+mod lanes;
 mod multiply;
 mod pack;
 mod scatter;
@@ -82,12 +83,17 @@ impl Context<'_> {
 
 /// Elements in a buffer. They need no alignment, since files place tensors anywhere.
 #[derive(Clone, Copy)]
-struct Elements<T>(*mut T);
+pub struct Elements<T>(*mut T);
 
 impl<T: Copy> Elements<T> {
     #[inline(always)]
     fn offset(self, count: isize) -> Self {
         Self(self.0.wrapping_offset(count))
+    }
+
+    #[inline(always)]
+    fn cast<U>(self) -> Elements<U> {
+        Elements(self.0.cast())
     }
 
     #[inline(always)]

@@ -6,18 +6,18 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
+use bytemuck::Zeroable;
 use itertools::{Itertools, iproduct};
 use pulp::{Arch, Simd, WithSimd};
 use smallvec::SmallVec;
 
+use super::lanes::Lane;
 use super::{Context, Elements, Panels, Routine};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Run};
 use crate::exec::memory;
-use crate::exec::row::Kind;
-use crate::tensor::Element;
+use crate::tensor::{DType, Element};
 
 const TILE_ROWS: usize = 6;
 /// A task's rows of `a`, to this depth, stay in the second cache beside a panel.
@@ -59,11 +59,14 @@ impl Routine for Multiply {
     fn reads(&self) -> Vec<View> {
         let Self { buffers: [a, b, _], batches, rows, depths, panels, .. } = self;
         let (&first, &last) = depths.iter().minmax().into_option().expect("a product has a depth");
-        let depth_ends =
-            Layout::new(first, [Run { size: 2, stride: last - first }, Run { size: panels.run, stride: 1 }]);
-        let a =
-            View { buffer: *a, dtype: panels.dtype(), layout: Layout::nested([&batches[0], &rows[0], &depth_ends]) };
-        vec![a, View::dense(*b, panels.dtype(), batches[0].count() * panels.count() * depths.len() * panels.width)]
+        let read_at_once = Run { size: panels.run * panels.lane_depths(), stride: 1 };
+        let depth_ends = Layout::new(first, [Run { size: 2, stride: last - first }, read_at_once]);
+        let layout = Layout::nested([&batches[0], &rows[0], &depth_ends]);
+        let lanes = batches[0].count() * panels.count() * depths.len() * panels.width;
+        vec![
+            View { buffer: *a, dtype: panels.left_dtype(), layout },
+            View::dense(*b, panels.dtype(), lanes * panels.lane_depths()),
+        ]
     }
 
     fn writes(&self) -> View {
@@ -71,7 +74,7 @@ impl Routine for Multiply {
         assert_eq!(counts(0), counts(1), "`a` and `c` have the same batches and rows");
         let columns = Layout::dense(self.panels.columns() / self.panels.run);
         let layout = Layout::nested([&self.batches[1], &self.rows[1], &columns]);
-        View { buffer: self.buffers[2], dtype: self.panels.dtype(), layout }
+        View { buffer: self.buffers[2], dtype: self.panels.sum_dtype(), layout }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
@@ -114,12 +117,14 @@ impl WithSimd for MultiplyTask<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        // SAFETY: `T` is the dtype of all three buffers.
+        // SAFETY: each is the lane of the panels.
         unsafe {
-            match Kind::stored_as(self.multiply.panels.dtype()) {
-                Kind::F32 => self.run::<S, f32>(simd),
-                Kind::F64 => self.run::<S, f64>(simd),
-                Kind::Int => unreachable!("only floats are multiplied as matrices"),
+            match self.multiply.panels.dtype() {
+                DType::F32 => self.run::<S, f32>(simd),
+                DType::F64 => self.run::<S, f64>(simd),
+                DType::I8 => self.run::<S, [i8; 2]>(simd),
+                DType::U8 => self.run::<S, [u8; 2]>(simd),
+                dtype => unreachable!("no panel is of {dtype}"),
             }
         }
     }
@@ -127,13 +132,13 @@ impl WithSimd for MultiplyTask<'_> {
 
 impl MultiplyTask<'_> {
     /// # Safety
-    /// `T` is the dtype of the panels.
+    /// `T` is the lane of the panels.
     #[inline(always)]
     unsafe fn run<S: Simd, T: Lane<S>>(&self, simd: S) {
         let Multiply { buffers, batches, rows, depths, panels, .. } = self.multiply;
-        let [a, b, c] = buffers.map(|buffer| self.context.elements::<T>(buffer));
-        let a = a.offset(batches[0].at(self.batch));
-        let c = c.offset(batches[1].at(self.batch));
+        let a = self.context.elements::<T::Left>(buffers[0]).offset(batches[0].at(self.batch));
+        let b = self.context.elements::<T>(buffers[1]);
+        let c = self.context.elements::<T::Sum>(buffers[2]).offset(batches[1].at(self.batch));
         let (height, span) = tile_shape(self.rows.len(), panels.run > 1);
         // A short last tile repeats the last row.
         let mut a_rows = SmallVec::<[_; 256]>::new();
@@ -167,7 +172,7 @@ impl MultiplyTask<'_> {
                     } else {
                         panel_at(panel, k)
                     };
-                    let tile = RegisterTile {
+                    let tile = RegisterTile::<S, T> {
                         a,
                         depths,
                         b: panel_at(panel, k),
@@ -177,22 +182,22 @@ impl MultiplyTask<'_> {
                         first_column: panel * width / panels.run,
                         rows: height.min(self.rows.len() - position * height),
                         columns: (span * width).min(panels.columns() - panel * width),
-                        adds: number % MAX_BLOCKS > 0,
+                        adds: if T::ROUNDS { number % MAX_BLOCKS > 0 } else { number > 0 },
                     };
                     // SAFETY: the offsets are those of views of `a` and `c`, and these panels have these rows.
                     unsafe {
                         match (height, span) {
-                            _ if panels.run > 1 => tile.run::<S, true, TILE_ROWS, 1>(simd, panels.vectors),
-                            (1, 4) => tile.run::<S, false, 1, 4>(simd, panels.vectors),
-                            (2, 2) => tile.run::<S, false, 2, 2>(simd, panels.vectors),
-                            (..=4, _) => tile.run::<S, false, 4, 1>(simd, panels.vectors),
-                            _ => tile.run::<S, false, TILE_ROWS, 1>(simd, panels.vectors),
+                            _ if T::ROUNDS && panels.run > 1 => tile.run::<true, TILE_ROWS, 1>(simd, panels.vectors),
+                            (1, 4) => tile.run::<false, 1, 4>(simd, panels.vectors),
+                            (2, 2) => tile.run::<false, 2, 2>(simd, panels.vectors),
+                            (..=4, _) => tile.run::<false, 4, 1>(simd, panels.vectors),
+                            _ => tile.run::<false, TILE_ROWS, 1>(simd, panels.vectors),
                         }
                     }
                 }
                 panel += span;
             }
-            if blocks > MAX_BLOCKS && (number + 1 == blocks || (number + 1) % MAX_BLOCKS == 0) {
+            if T::ROUNDS && blocks > MAX_BLOCKS && (number + 1 == blocks || (number + 1) % MAX_BLOCKS == 0) {
                 // SAFETY: these are the task's rows.
                 unsafe { self.carry(&c_rows[..self.rows.len()], &mut wide_totals) };
             }
@@ -230,16 +235,16 @@ fn tile_shape(rows: usize, is_deep: bool) -> (usize, usize) {
     }
 }
 
-struct RegisterTile<'a, T> {
+struct RegisterTile<'a, S: Simd, T: Lane<S>> {
     /// A tile with more rows than these repeats the last.
-    a: &'a [Elements<T>],
+    a: &'a [Elements<T::Left>],
     depths: &'a [isize],
     b: Elements<T>,
     /// The elements from one panel to the next.
     panel_len: usize,
     /// What to prefetch, a vector for each step.
     ahead: Elements<T>,
-    c: &'a [Elements<T>],
+    c: &'a [Elements<T::Sum>],
     first_column: usize,
     rows: usize,
     columns: usize,
@@ -247,21 +252,18 @@ struct RegisterTile<'a, T> {
     adds: bool,
 }
 
-impl<T: Copy> RegisterTile<'_, T> {
+impl<S: Simd, T: Lane<S>> RegisterTile<'_, S, T> {
     /// # Safety
     /// As for `sum`, with so many vectors.
     #[inline(always)]
-    unsafe fn run<S: Simd, const DEEP: bool, const ROWS: usize, const PANELS: usize>(self, simd: S, vectors: usize)
-    where
-        T: Lane<S>,
-    {
+    unsafe fn run<const DEEP: bool, const ROWS: usize, const PANELS: usize>(self, simd: S, vectors: usize) {
         // SAFETY: the caller's.
         unsafe {
             match vectors {
-                1 => self.sum::<S, DEEP, ROWS, PANELS, 1>(simd),
-                2 => self.sum::<S, DEEP, ROWS, PANELS, 2>(simd),
-                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, ROWS, PANELS, 3>(simd),
-                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<S, DEEP, ROWS, PANELS, 4>(simd),
+                1 => self.sum::<DEEP, ROWS, PANELS, 1>(simd),
+                2 => self.sum::<DEEP, ROWS, PANELS, 2>(simd),
+                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 3>(simd),
+                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 4>(simd),
                 _ => unreachable!("the panels were made for this instruction set"),
             }
         }
@@ -274,41 +276,34 @@ impl<T: Copy> RegisterTile<'_, T> {
     /// of `b` has `VECTORS` vectors for each depth. The first `rows` rows of `c` are this task's to write, from
     /// `first_column` on, over what `columns` lanes give.
     #[inline(always)]
-    unsafe fn sum<S: Simd, const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(
-        self,
-        simd: S,
-    ) where
-        T: Lane<S>,
-    {
-        let a: [Elements<T>; ROWS] = std::array::from_fn(|row| self.a[row.min(self.a.len() - 1)]);
-        let b: [_; PANELS] =
-            std::array::from_fn(|panel| Elements(self.b.skip(panel * self.panel_len).0.cast::<[T::Vector; VECTORS]>()));
+    unsafe fn sum<const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(self, simd: S) {
+        let a: [_; ROWS] = std::array::from_fn(|row| self.a[row.min(self.a.len() - 1)]);
+        let b: [_; PANELS] = std::array::from_fn(|panel| self.b.skip(panel * self.panel_len));
         let c = self.c.iter().map(|row| row.skip(self.first_column));
-        let ahead = self.ahead.0.cast::<T::Vector>();
-        let mut sums = [[[T::zeroed().splat(simd); VECTORS]; PANELS]; ROWS];
+        let mut sums = [[[T::Vector::zeroed(); VECTORS]; PANELS]; ROWS];
         // SAFETY: the caller's.
         unsafe {
             for (k, &offset) in self.depths.iter().enumerate() {
                 if PANELS == 1 {
-                    memory::prefetch(ahead.wrapping_add(k).cast());
+                    memory::prefetch(self.ahead.skip(k * T::LANES).0.cast());
                 }
                 for (panel, b) in b.iter().enumerate() {
-                    let b = b.get(k);
+                    let mut row = [T::Vector::zeroed(); VECTORS];
+                    for (vector, lanes) in row.iter_mut().enumerate() {
+                        *lanes = T::load(simd, b.skip((k * VECTORS + vector) * T::LANES));
+                    }
                     for (sums, a) in sums.iter_mut().zip(a) {
                         let a = a.offset(offset);
-                        let a = if DEEP { Elements(a.0.cast()).get(0) } else { a.get(0).splat(simd) };
-                        for (sum, b) in sums[panel].iter_mut().zip(b) {
+                        let a = if DEEP { a.cast().get(0) } else { T::splat(simd, a) };
+                        for (sum, b) in sums[panel].iter_mut().zip(row) {
                             *sum = T::mul_add(simd, a, b, *sum);
                         }
                     }
                 }
             }
-            if !DEEP
-                && self.rows == ROWS
-                && self.columns * size_of::<T>() == size_of::<[[T::Vector; VECTORS]; PANELS]>()
-            {
+            if !DEEP && self.rows == ROWS && self.columns == PANELS * VECTORS * T::LANES {
                 for (row, sums) in sums.into_iter().enumerate() {
-                    let c = Elements(self.c[row].skip(self.first_column).0.cast::<T::Vector>());
+                    let c = self.c[row].skip(self.first_column).cast::<T::Vector>();
                     for (panel, sums) in sums.into_iter().enumerate() {
                         for (vector, sum) in (panel * VECTORS..).zip(sums) {
                             c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
@@ -320,14 +315,14 @@ impl<T: Copy> RegisterTile<'_, T> {
             let spilt = sums;
             for (sums, c) in spilt.iter().zip(c).take(self.rows) {
                 let sums = sums.as_flattened();
-                let write = |column, sum| c.set(column, if self.adds { c.get(column) + sum } else { sum });
+                let write = |column, sum| c.set(column, if self.adds { T::add(c.get(column), sum) } else { sum });
                 if DEEP {
-                    let used = &sums[..self.columns * size_of::<T>() / size_of::<T::Vector>()];
+                    let used = &sums[..self.columns / T::LANES];
                     for (column, &lanes) in used.iter().enumerate() {
                         write(column, T::total(simd, lanes));
                     }
                 } else {
-                    for (column, &sum) in bytemuck::cast_slice::<_, T>(sums)[..self.columns].iter().enumerate() {
+                    for (column, &sum) in bytemuck::cast_slice::<_, T::Sum>(sums)[..self.columns].iter().enumerate() {
                         write(column, sum);
                     }
                 }
@@ -335,44 +330,3 @@ impl<T: Copy> RegisterTile<'_, T> {
         }
     }
 }
-
-/// A float, with its vector in an instruction set.
-trait Lane<S: Simd>: Element + Pod + std::ops::Add<Output = Self> {
-    type Vector: Pod;
-
-    fn splat(self, simd: S) -> Self::Vector;
-    fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    fn total(simd: S, lanes: Self::Vector) -> Self;
-}
-
-macro_rules! lane {
-    ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident, $total:ident) => {
-        impl<S: Simd> Lane<S> for $T {
-            type Vector = S::$Vector;
-
-            #[inline(always)]
-            fn splat(self, simd: S) -> Self::Vector {
-                simd.$splat(self)
-            }
-
-            #[inline(always)]
-            fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-                simd.$add(a, b)
-            }
-
-            #[inline(always)]
-            fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-                simd.$mul_add(a, b, c)
-            }
-
-            #[inline(always)]
-            fn total(simd: S, lanes: Self::Vector) -> Self {
-                simd.$total(lanes)
-            }
-        }
-    };
-}
-
-lane!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s, reduce_sum_f32s);
-lane!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s, reduce_sum_f64s);

@@ -1,4 +1,8 @@
 //! Copies the right operand of a product into panels: `[batch, panel, depth, width]`, with zeros past the last column.
+//!
+//! A lane of bytes holds two depths, which one instruction multiplies and adds.
+
+use std::ops::Range;
 
 use half::{bf16, f16};
 use pulp::Arch;
@@ -30,17 +34,21 @@ pub struct Panels {
     pub(super) width: usize,
     /// The depths in each vector. Above 1, a vector is of one column, and the layouts count its lanes as columns.
     pub(super) run: usize,
+    /// For bytes, the depths that lie side by side in the left operand. They pair up, and an odd one pairs with a 0.
+    paired: Option<usize>,
 }
 
 impl Panels {
     /// The left operand has its depths side by side in runs of `dense_depths`.
     pub fn new(mut source: [Layout; 3], source_dtype: DType, dense_depths: usize, arch: Arch) -> Self {
         let (vector_bytes, most) = super::multiply::vector_shape(arch);
-        let lanes = (vector_bytes / source_dtype.widened().size()).max(1);
+        let paired = source_dtype.is_byte().then_some(dense_depths);
+        let lanes = (vector_bytes / source_dtype.widened().size().max(size_of::<i32>())).max(1);
         let [depth, columns] = [1, 2].map(|part| source[part].count());
         let mut run = 1;
         // A few columns would leave most lanes empty.
-        if 2 * columns <= lanes
+        if paired.is_none()
+            && 2 * columns <= lanes
             && depth >= MIN_DEEP_VECTORS * lanes
             && dense_depths.is_multiple_of(lanes)
             && let shape = [depth / lanes, lanes]
@@ -55,11 +63,30 @@ impl Panels {
         // Wide panels are quicker, unless much of the last one is empty.
         let effort = |&vectors: &usize| needed.div_ceil(vectors) * STEP_TIMES[vectors - 1];
         let vectors = (1..=most).rev().min_by_key(effort).unwrap_or(1);
-        Self { source, source_dtype, vectors, width: vectors * lanes, run }
+        Self { source, source_dtype, vectors, width: vectors * lanes, run, paired }
     }
 
     pub fn dtype(&self) -> DType {
         self.source_dtype.widened()
+    }
+
+    /// The dtype that the left operand must have.
+    pub fn left_dtype(&self) -> DType {
+        if self.paired.is_some() { DType::I16 } else { self.dtype() }
+    }
+
+    pub fn sum_dtype(&self) -> DType {
+        if self.paired.is_some() { DType::I32 } else { self.dtype() }
+    }
+
+    /// The depths in one lane.
+    pub(super) fn lane_depths(&self) -> usize {
+        if self.paired.is_some() { 2 } else { 1 }
+    }
+
+    /// Whether a lane may hold a 0 for a depth that there is not. The left operand is then read one element further.
+    pub fn has_spare_depths(&self) -> bool {
+        self.paired.is_some_and(|dense| dense % 2 == 1)
     }
 
     /// For each row of a panel, the offset in a left operand whose depths have this layout.
@@ -67,15 +94,24 @@ impl Panels {
         memory::check_room(depths.count() * size_of::<isize>())?;
         let mut positions = memory::reserve(depths.count())?;
         depths.list_positions(&mut positions);
-        let rows = positions.len() / self.run;
-        (0..rows).for_each(|row| positions[row] = positions[row * self.run]);
-        positions.truncate(rows);
+        (0..self.depth()).for_each(|row| positions[row] = positions[self.depths_of(row).start * self.run]);
+        positions.truncate(self.depth());
         positions.shrink_to_fit();
         Ok(positions)
     }
 
+    /// The rows of a panel.
     pub fn depth(&self) -> usize {
-        self.source[1].count()
+        let count = self.source[1].count();
+        self.paired.map_or(count, |dense| count / dense * dense.div_ceil(2))
+    }
+
+    /// The source's depths that a row holds.
+    fn depths_of(&self, row: usize) -> Range<usize> {
+        let Some(dense) = self.paired else { return row..row + 1 };
+        let start = row / dense.div_ceil(2) * dense;
+        let within = row % dense.div_ceil(2) * 2;
+        start + within..start + dense.min(within + 2)
     }
 
     pub(super) fn columns(&self) -> usize {
@@ -89,7 +125,7 @@ impl Panels {
 
     /// The elements in all.
     pub fn len(&self) -> usize {
-        (self.source[0].count() * self.depth()).saturating_mul(self.count() * self.width)
+        (self.source[0].count() * self.depth()).saturating_mul(self.count() * self.width * self.lane_depths())
     }
 }
 
@@ -103,8 +139,8 @@ pub struct Pack {
 
 impl Pack {
     /// # Safety
-    /// As for `Routine::run`. `S` is the source's dtype, and `T` that of the panels.
-    unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, widen: impl Fn(S) -> T + Sync) {
+    /// As for `Routine::run`. `S` is the source's dtype, and `T` a lane, which is made of a row's first depth and its last.
+    unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, lane: impl Fn([S; 2], usize) -> T + Sync) {
         let [batches, depths, columns] = &self.panels.source;
         let depth = self.panels.depth();
         let count = self.panels.count();
@@ -119,13 +155,15 @@ impl Pack {
                 offsets[..used].iter_mut().zip(first..).for_each(|(offset, column)| *offset = columns.at(column));
                 let is_dense = offsets[..used].windows(2).all(|pair| pair[1] == pair[0] + 1);
                 for row in blocks.start * ROWS..depth.min(blocks.end * ROWS) {
-                    let from = source.offset(depths.at(row));
+                    let held = self.panels.depths_of(row);
+                    let from = [held.start, held.end - 1].map(|depth| source.offset(depths.at(depth)));
                     let to = context.elements::<T>(self.result).skip((panel * depth + row) * width);
                     // SAFETY: the layouts are those of a view of the source, and each row of a panel is written once.
                     unsafe {
+                        let at = |offset: isize| lane(from.map(|from| from.offset(offset).get(0)), held.len());
                         match is_dense {
-                            true => (0..used).for_each(|i| to.set(i, widen(from.offset(offsets[0]).get(i)))),
-                            false => (0..used).for_each(|i| to.set(i, widen(from.offset(offsets[i]).get(0)))),
+                            true => (0..used).for_each(|i| to.set(i, at(offsets[0] + i as isize))),
+                            false => (0..used).for_each(|i| to.set(i, at(offsets[i]))),
                         }
                         (used..width).for_each(|i| to.set(i, T::default()));
                     }
@@ -148,20 +186,13 @@ impl Routine for Pack {
         // SAFETY: the caller's, and each arm has the types of the source and the panels.
         unsafe {
             match self.panels.source_dtype {
-                DType::F16 => self.copy(context, f16::to_f32),
-                DType::BF16 => self.copy(context, bf16::to_f32),
-                DType::F32 => self.copy(context, |x: f32| x),
-                DType::F64 => self.copy(context, |x: f64| x),
-                DType::Bool
-                | DType::I8
-                | DType::I16
-                | DType::I32
-                | DType::I64
-                | DType::U8
-                | DType::U16
-                | DType::U32
-                | DType::U64 => {
-                    unreachable!("only floats are multiplied as matrices")
+                DType::F16 => self.copy(context, |[x, _], _| f16::to_f32(x)),
+                DType::BF16 => self.copy(context, |[x, _], _| bf16::to_f32(x)),
+                DType::F32 => self.copy(context, |[x, _]: [f32; 2], _| x),
+                DType::F64 => self.copy(context, |[x, _]: [f64; 2], _| x),
+                DType::I8 | DType::U8 => self.copy(context, |[x, y]: [u8; 2], held| [x, if held == 2 { y } else { 0 }]),
+                DType::Bool | DType::I16 | DType::I32 | DType::I64 | DType::U16 | DType::U32 | DType::U64 => {
+                    unreachable!("only floats and bytes are multiplied as matrices")
                 }
             }
         }

@@ -8,6 +8,8 @@ use crate::ir::{Builder, Conv, ConvRole, Expr, Prim, Reduce, Scan, Type, concat,
 use crate::shape::{Axes, Shape, other_axes};
 use crate::tensor::{DType, Tensor};
 
+const BYTES: [DType; 2] = [DType::I8, DType::U8];
+
 struct Generator<'g> {
     builder: &'g Builder,
     rng: Rng,
@@ -69,7 +71,7 @@ impl<'g> Generator<'g> {
         let elements = (0..shape.iter().product()).map(|_: usize| self.rng.i64(range.clone()));
         let tensor = Tensor::from_scalars(dtype, &stored, elements);
         let name = format!("x{}", self.builder.graph().nodes().len());
-        if dtype.is_float() && self.rng.usize(..4) == 0 {
+        if (dtype.is_float() || dtype.is_byte()) && self.rng.usize(..4) == 0 {
             return self.builder.weight(name, tensor).untranspose(&order);
         }
         self.inputs.push(tensor.clone());
@@ -239,6 +241,21 @@ impl<'g> Generator<'g> {
         })
     }
 
+    /// A matrix product of bytes, of any kinds and with an odd depth as often as an even one.
+    fn wide_dot(&mut self) -> Expr<'g> {
+        let [batch, rows, columns] = [2, 20, 70].map(|most| self.size(most));
+        let most_depth = self.pick(&[9, 40, 1300]);
+        let depth = self.size(most_depth);
+        let [(a, a_axis), (b, b_axis)] = [rows, columns].map(|free| {
+            let dtype = self.pick(&BYTES);
+            match self.rng.bool() {
+                true => (self.source(dtype, &[batch, free, depth], 0..256), 2),
+                false => (self.source(dtype, &[batch, depth, free], 0..256), 1),
+            }
+        });
+        a.wide_dot(b, [&[0], &[0]], [&[a_axis], &[b_axis]])
+    }
+
     fn conv(&mut self) -> Expr<'g> {
         let rank = self.rng.usize(1..4);
         let groups = self.pick(&[1, 1, 2, 5]);
@@ -256,8 +273,16 @@ impl<'g> Generator<'g> {
             1 => (ConvRole::Input, [y, w], image),
             _ => (ConvRole::Filter, [x, y], taps),
         };
+        let conv = Conv { role, size: size.into(), strides, dilations, pads, groups };
+        if role == ConvRole::Output && self.rng.bool() {
+            let [a, b] = operands.map(|shape| {
+                let dtype = self.pick(&BYTES);
+                self.source(dtype, &shape, 0..256)
+            });
+            return a.conv(b, conv);
+        }
         let [a, b] = operands.map(|shape| self.operand(dtype, &shape));
-        bounded(a.conv(b, Conv { role, size: size.into(), strides, dilations, pads, groups }))
+        bounded(a.conv(b, conv))
     }
 }
 
@@ -302,6 +327,11 @@ fn graphs_of_many_blocks_and_tasks_match() {
 }
 
 #[test]
+fn products_of_bytes_match() {
+    check(0..60, 3000, 1, |generator| generator.wide_dot());
+}
+
+#[test]
 fn convolutions_match() {
-    check(0..200, 3000, 1, |generator| generator.conv());
+    check(0..240, 3000, 1, |generator| generator.conv());
 }

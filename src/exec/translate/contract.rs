@@ -27,6 +27,9 @@ const MANY_USES: usize = 8;
 /// A sum of more terms than this hides the cost of packing.
 const DEEP: usize = 64;
 
+/// So many products of bytes add up exactly in f32, which fills twice the lanes that integers do.
+const EXACT_BYTE_PRODUCTS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
+
 /// An operand, and its reindexing to the common index space.
 pub type Factor<'a> = (&'a mut Lazy, Reindexing);
 
@@ -48,7 +51,7 @@ impl Translator<'_> {
         self.contract([(left, to_left), (right, to_right)], dot.contract[0].len())
     }
 
-    /// Multiplies two operands that are not empty, and sums over the last `summed` axes.
+    /// Multiplies two operands that are not empty, and sums over the last `summed` axes. Bytes give i32.
     pub(super) fn contract(&mut self, mut factors: [Factor; 2], summed: usize) -> Result<Formula> {
         let shape = index_space(&factors[0].1)?;
         let products: usize = shape.iter().product();
@@ -58,12 +61,14 @@ impl Translator<'_> {
         let [left_uses, right_uses] = factors.each_ref().map(|(_, reindexing)| {
             reindexing.axes[..kept].iter().filter(|map| map.along.is_none()).map(|map| map.size).product::<usize>()
         });
-        let dtype = factors[0].0.formula.dtype();
+        let of_bytes = factors[0].0.formula.dtype().is_byte();
+        let dtype = if of_bytes { DType::I32 } else { factors[0].0.formula.dtype() };
         let [left_is_weight, right_is_weight] = factors.each_ref().map(|(x, _)| self.is_weight(&x.formula));
         let is_reused = left_uses.min(right_uses) > FEW && left_uses.max(right_uses) >= MANY_USES;
         let is_wide_weight = right_is_weight && left_uses >= LANES || left_is_weight && right_uses >= LANES;
         let is_deep_window = summed > 1 && depth > DEEP && shape[kept].is_multiple_of(LANES) && right_uses >= LANES;
-        let is_matrix = dtype.is_float() && depth > FEW && (is_reused || is_wide_weight || is_deep_window);
+        let pays = depth > FEW && (is_reused || is_wide_weight || is_deep_window);
+        let is_matrix = pays && (dtype.is_float() || of_bytes);
 
         for (x, reindexing) in &mut factors {
             if is_matrix {
@@ -81,7 +86,8 @@ impl Translator<'_> {
             });
         }
         if !is_matrix {
-            let [a, b] = reindexed.map(|x| x.cast(dtype.widened()));
+            let computed = if of_bytes && depth <= EXACT_BYTE_PRODUCTS { DType::F32 } else { dtype.widened() };
+            let [a, b] = reindexed.map(|x| x.cast(computed));
             return Ok(self
                 .reduce(Reduce::Sum, a.binary(Binary::Mul, b), &[products / depth, depth], &[1])
                 .cast(dtype));
@@ -119,7 +125,6 @@ impl Translator<'_> {
 
     /// `results` has a stride on the axes that are not summed.
     fn multiply(&mut self, a: &View, b: &View, results: &Layout) -> Result<View> {
-        let dtype = a.dtype.widened();
         let shape =
             Formula::load(a.clone()).shape_with([&b.layout, results]).expect("the operands have a common shape");
         let [a_runs, b_runs, result_runs] = [&a.layout, &b.layout, results].map(|layout| runs_on(layout, &shape));
@@ -144,13 +149,13 @@ impl Translator<'_> {
         let dense_depths = depths.runs().last().filter(|run| run.stride == 1).map_or(1, |run| run.size);
         let panels = Panels::new(source, b.dtype, dense_depths, self.arch);
         let packed = self.pack(b.buffer, &panels, on(&a_runs, &rows).count())?;
-        let left = self.widened(a, dtype);
+        let left = self.widened(a, &panels);
 
         // Groups of a convolution are a batch here, and belong between the pixels and the channels.
         let interleaves = a.layout.overlaps() || batch.first() > rows.first() && !rows.is_empty();
         let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
-        let result = self.temporary(dtype, results.distinct());
+        let result = self.temporary(panels.sum_dtype(), results.distinct());
         let stored_runs = runs_on(&stored, &shape);
         let multiply = Multiply {
             buffers: [left, packed, result.buffer],
@@ -165,10 +170,16 @@ impl Translator<'_> {
         Ok(result.with(Layout::new(0, kept.map(|axis| stored_runs[axis]))))
     }
 
-    /// The whole buffer of a view, as f32 if it is of a half type.
-    fn widened(&mut self, view: &View, dtype: DType) -> BufferId {
-        let whole = view.with(Layout::dense(self.buffers[view.buffer].len));
-        self.store_row_major(&mut Formula::load(whole).cast(dtype)).buffer
+    /// The whole buffer of a view, in the dtype that meets these panels.
+    fn widened(&mut self, view: &View, panels: &Panels) -> BufferId {
+        let len = self.buffers[view.buffer].len;
+        let formula = Formula::load(view.with(Layout::dense(len))).cast(panels.left_dtype());
+        if !panels.has_spare_depths() {
+            return self.store_row_major(&mut formula.clone()).buffer;
+        }
+        let filling = Formula::constant(Scalar::Int(0), panels.left_dtype(), 1);
+        let parts = [(formula, len), (filling, 1)].map(|(formula, len)| Lazy { formula, shape: [len][..].into() });
+        self.concat(&parts, 0, &[len + 1]).as_view().expect("a concatenation is stored").buffer
     }
 
     /// Packs an operand that so many rows are multiplied with.

@@ -231,8 +231,8 @@ impl Translator<'_> {
             Prim::ArgMax { axis } => self.along(AlongOp::ArgMax, args, axis),
             Prim::Scan { op, axis } => self.along(AlongOp::Scan(op), args, axis),
             Prim::ArgSort { axis } => self.along(AlongOp::ArgSort(self.ranks.unwrap_or([0, shape[axis]])), args, axis),
-            Prim::Dot(ref dot) => self.dot(dot, args, count)?,
-            Prim::Conv(ref conv) => self.conv(conv, args, shape)?,
+            Prim::Dot(ref dot) => self.dot(dot, args, count)?.cast(dtype),
+            Prim::Conv(ref conv) => self.conv(conv, args, shape)?.cast(dtype),
         })
     }
 

@@ -79,6 +79,7 @@ impl Translator<'_> {
     /// Whether a constant or a weight holds only finite numbers. Of anything else that is unknown.
     fn is_finite(&mut self, x: &Formula) -> Option<bool> {
         match x.terms[x.root] {
+            _ if !x.dtype().is_float() => Some(true),
             Subterm::Constant(bits, dtype) => Kind::of(dtype).float(bits).map(f64::is_finite),
             Subterm::Load(ref view) => match &self.buffers[view.buffer].home {
                 Home::Constant(weight) if weight.dtype() == view.dtype => Some(self.weights.is_finite(weight)),

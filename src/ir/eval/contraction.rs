@@ -7,7 +7,7 @@ use ndarray::{ArrayView2, Dimension, LinalgScalar, indices};
 
 use super::movement::transpose;
 use crate::ir::{Conv, ConvRole, Dot};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub fn dot(dot: &Dot, args: &[Tensor], shape: &[usize]) -> Tensor {
     let left = &args[0];
@@ -22,7 +22,8 @@ pub fn dot(dot: &Dot, args: &[Tensor], shape: &[usize]) -> Tensor {
         return Tensor::from_scalars(a.dtype(), shape, products::<f64>(&a.to_vec(), &b.to_vec(), sizes));
     }
     let [a, b] = [a, b].map(|x| x.to_vec::<i64>().into_iter().map(Wrapping).collect::<Vec<_>>());
-    Tensor::from_scalars(left.dtype(), shape, products(&a, &b, sizes).into_iter().map(|sum| sum.0))
+    let dtype = if dot.wide { DType::I32 } else { left.dtype() };
+    Tensor::from_scalars(dtype, shape, products(&a, &b, sizes).into_iter().map(|sum| sum.0))
 }
 
 fn products<T: LinalgScalar>(a: &[T], b: &[T], [batches, m, k, n]: [usize; 4]) -> Vec<T> {
@@ -56,7 +57,11 @@ pub fn conv(conv: &Conv, pads: &[i64], args: &[Tensor], shape: &[usize]) -> Tens
             }
         }
     }
-    Tensor::from_scalars(args[0].dtype(), shape, sums)
+    match args[0].dtype() {
+        // Sums of products of bytes are exact in f64, and wrap from an integer.
+        dtype if dtype.is_byte() => Tensor::from_scalars(DType::I32, shape, sums.into_iter().map(|sum| sum as i64)),
+        dtype => Tensor::from_scalars(dtype, shape, sums),
+    }
 }
 
 /// The flat positions `(i, o)` of image and output that one tap of the kernel joins.

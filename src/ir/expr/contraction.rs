@@ -49,7 +49,13 @@ impl Expr<'_> {
 
     /// The `dot` primitive. Each pair lists this operand's axes, then the other's.
     pub fn dot(self, other: Self, batch: [&[usize]; 2], contract: [&[usize]; 2]) -> Self {
-        let dot = Dot { batch: batch.map(Axes::from), contract: contract.map(Axes::from) };
+        let dot = Dot { batch: batch.map(Axes::from), contract: contract.map(Axes::from), wide: false };
+        self.builder.apply(Prim::Dot(Arc::new(dot)), &[self, other])
+    }
+
+    /// The same for bytes, with sums in i32.
+    pub fn wide_dot(self, other: Self, batch: [&[usize]; 2], contract: [&[usize]; 2]) -> Self {
+        let dot = Dot { batch: batch.map(Axes::from), contract: contract.map(Axes::from), wide: true };
         self.builder.apply(Prim::Dot(Arc::new(dot)), &[self, other])
     }
 

@@ -53,7 +53,7 @@ pub fn transpose_of_dot(e: &mut Rewriter, m: &Match) -> Option<Id> {
     };
     let batch = sides.map(|side| order.iter().map(|&position| dot.batch[side][position]).collect());
     let contract = sides.map(|side| dot.contract[side].clone());
-    e.make(Prim::Dot(Arc::new(Dot { batch, contract })), &sides.map(|side| args[side]))
+    e.make(Prim::Dot(Arc::new(Dot { batch, contract, ..**dot })), &sides.map(|side| args[side]))
 }
 
 /// `dot(reshape(a), b)` → `reshape(dot(a, b))`, where the reshape touches only free axes

@@ -18,7 +18,7 @@ pub fn grouped<'g>(x: Expr<'g>, groups: &[&[usize]]) -> Expr<'g> {
 /// Leaves only `[batch.., rows, k]` by `[batch.., k, columns]`, and `[rows.., k]` by `[k, columns]`.
 pub fn dot_as_matmul<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
-    let Dot { batch, contract } = &**dot;
+    let Dot { batch, contract, .. } = &**dot;
     let rows = dot.free(0, a.rank());
     let columns = dot.free(1, b.rank());
     // Without a batch, the rows need no merging.
@@ -29,7 +29,7 @@ pub fn dot_as_matmul<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let left = grouped(a, &leading.chunks(1).chain([rows, &contract[0]]).collect_vec());
     let right = grouped(b, &batch[1].chunks(1).chain([&contract[1][..], &columns]).collect_vec());
     let shared: Axes = (0..batch[0].len()).collect();
-    Some(left.dot(right, [&shared, &shared], [&[left.rank() - 1], &[shared.len()]]).reshape(op.ty.shape))
+    Some(op.dot([left, right], [&shared, &shared], [&[left.rank() - 1], &[shared.len()]]).reshape(op.ty.shape))
 }
 
 /// A filter's gradient is the convolution of x by y, in which the batch plays the channels, and strides and dilations

@@ -2,6 +2,7 @@
 
 pub mod arithmetic;
 pub mod bits;
+pub mod bytes;
 pub mod contraction;
 pub mod dtypes;
 pub mod elementary;

@@ -10,7 +10,7 @@ use crate::target::rule::Operation;
 /// A dot's operands as `[batch, rows, terms]` and `[batch, terms, columns]`.
 pub fn matrices<'g>(op: &Operation<'_, 'g>) -> Option<[Expr<'g>; 2]> {
     let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
-    let Dot { batch, contract } = &**dot;
+    let Dot { batch, contract, .. } = &**dot;
     Some([
         grouped(a, &[&batch[0], &dot.free(0, a.rank()), &contract[0]]),
         grouped(b, &[&batch[1], &contract[1], &dot.free(1, b.rank())]),
@@ -19,7 +19,7 @@ pub fn matrices<'g>(op: &Operation<'_, 'g>) -> Option<[Expr<'g>; 2]> {
 
 /// Every product, and their sum.
 pub fn dot_by_sum<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
-    let [a, b] = matrices(op)?;
+    let [a, b] = matrices(op)?.map(|x| x.cast(op.ty.dtype));
     let shape = a.shape().splice(3..3, &[b.dim(2)]);
     Some((a.spread(shape, &[3]) * b.spread(shape, &[1])).sum(&[2]).reshape(op.ty.shape))
 }
@@ -52,7 +52,7 @@ pub fn conv_by_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(match conv.role {
         ConvRole::Output => {
             let x = by_group(windows(conv, a, &conv.size, b.shape())?);
-            filters().dot(x, [&[0], &[1]], [&[2], &[2]]).move_axis(2, 0).reshape(result)
+            op.dot([filters(), x], [&[0], &[1]], [&[2], &[2]]).move_axis(2, 0).reshape(result)
         }
         ConvRole::Filter => {
             let x = by_group(windows(conv, a, &b.shape()[2..], result)?);

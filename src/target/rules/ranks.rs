@@ -150,8 +150,8 @@ pub fn indexed<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
 pub fn dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let [a, b] = matrices(op)?;
     let y = match a.dim(0) == 1 {
-        true => a.squeeze(&[0]).dot(b.squeeze(&[0]), [&[], &[]], [&[1], &[0]]),
-        false => a.dot(b, [&[0], &[0]], [&[2], &[1]]),
+        true => op.dot([a.squeeze(&[0]), b.squeeze(&[0])], [&[], &[]], [&[1], &[0]]),
+        false => op.dot([a, b], [&[0], &[0]], [&[2], &[1]]),
     };
     Some(y.reshape(op.ty.shape))
 }

@@ -131,6 +131,7 @@ impl Speller<'_> {
             Prim::Scan { op: Scan::Prod, axis } => net.op("CumProd", &[whole(0), sizes.scalar(axis.into())], &[], ty),
             Prim::Scan { op: Scan::Max | Scan::LogSumExp | Scan::Linear, .. } => replaced(prim.name()),
 
+            Prim::Dot(ref dot) if dot.wide => net.op("MatMulInteger", &[whole(0), whole(1)], &[], ty),
             Prim::Dot(_) => net.op("MatMul", &[whole(0), whole(1)], &[], ty),
             Prim::Conv(ref conv) => self.conv(conv, whole(0), whole(1), ty),
         }
@@ -194,6 +195,7 @@ impl Speller<'_> {
 
     fn conv(&self, conv: &Conv, operand: Handle, filter: Handle, ty: Type) -> Handle {
         let op = match conv.role {
+            ConvRole::Output if operand.ty.dtype.is_byte() => "ConvInteger",
             ConvRole::Output => "Conv",
             ConvRole::Input => "ConvTranspose",
             ConvRole::Filter => replaced("a filter's gradient"),
