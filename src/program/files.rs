@@ -98,7 +98,7 @@ impl Program {
                 file::write(path, |out| Ok(write!(out, "{}", picture::html(&title, &self.source, graph))?))
             }
             "onnx" => format::onnx::write(graph, &self.target, path),
-            "mlir" => file::write(path, |out| format::stablehlo::write(graph, out)),
+            "mlir" => file::write(path, |out| format::stablehlo::write(graph, &self.target, out)),
             _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
         }
         .map_err(|error| error.in_file(path))
@@ -108,7 +108,7 @@ impl Program {
     pub fn to_stablehlo(&self) -> Result<String> {
         let _mode = StandardFloatMode::enter();
         let mut text = Vec::new();
-        format::stablehlo::write(&self.graph, &mut text).map_err(|error| self.blame(error))?;
+        format::stablehlo::write(&self.graph, &self.target, &mut text).map_err(|error| self.blame(error))?;
         Ok(String::from_utf8(text).expect("the module is ASCII"))
     }
 }

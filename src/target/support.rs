@@ -3,7 +3,7 @@
 use super::Target;
 use super::replacement::Situation;
 use super::rules::contraction::fixed_pads;
-use super::vocabulary::{own_names, variant_name, written_as};
+use super::vocabulary::{own_names, variant_name, variant_names, written_as};
 use crate::ir::{Binary, Bitwise, Compare, ConvRole, Dot, Graph, Prim, Reduce, Scan, Unary};
 use crate::tensor::{DType, Scalar};
 
@@ -59,6 +59,16 @@ impl Target {
             true => onnx_ops(situation).filter(|&(_, opset)| self.has_opset(opset)).map(|(ops, _)| ops[0]),
             false => Some(variant_name(&situation.prim)),
         }
+    }
+
+    /// The same target with its primitives under our names, and without these. One that does not restrict stays as it is.
+    pub(super) fn in_own_ops(&self, left_out: &[&str]) -> Self {
+        let family = |name: &'static str| name.split(':').next().unwrap_or(name);
+        let is_listed =
+            |name| self.lists(name) || self.lists(family(name)) || written_as(name).any(|op| self.lists(op));
+        let has = |&name: &&'static str| !left_out.contains(&family(name)) && (self.ops.is_none() || is_listed(name));
+        let ops = self.restricts().then(|| variant_names().filter(has).map(String::from).collect());
+        Self { ops, opset: None, ..self.clone() }
     }
 
     /// The same target with each of our names of a primitive as the ONNX ops that it is written as.

@@ -36,6 +36,13 @@ pub fn own_names() -> impl Iterator<Item = &'static str> {
     PRIMITIVES.iter().map(|entry| entry.name).chain(WRITTEN_AS.iter().map(|&(name, _)| name))
 }
 
+/// The same, but for the names that stand for several variants.
+pub fn variant_names() -> impl Iterator<Item = &'static str> {
+    let is_family =
+        |name: &str| WRITTEN_AS.iter().any(|(own, _)| own.split_once(':').is_some_and(|(family, _)| family == name));
+    own_names().filter(move |name| !is_family(name))
+}
+
 /// The ONNX ops that one of our names stands for.
 pub fn written_as(name: &str) -> impl Iterator<Item = &'static str> {
     let is_meant = move |own: &str| own == name || own.split(':').next() == Some(name);

@@ -11,6 +11,7 @@ use super::random;
 use super::rule::{Rule, rules};
 use super::rules::{bytes, dtypes, empty, indexing, integers, nan, scans, sums};
 use super::sizes::SizeArithmetic;
+use super::{Target, changed, fit_to};
 use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, error};
 use crate::ir::{Binary, Builder, Expr, Graph, Loop, Node, Op, Prim, Repeat, Site, Type, Values, select, stack};
@@ -49,6 +50,8 @@ pub(super) const RULES: &[Rule] = &rules![
     nan::extreme_of_pair,
 ];
 
+const NOT_IN_STABLEHLO: &[&str] = &["dim", "random", "mean", "argmax", "scan"];
+
 /// A graph in primitives that each are one StableHLO op, with the same values on XLA.
 pub struct Fitted {
     pub graph: Graph,
@@ -57,14 +60,16 @@ pub struct Fitted {
 }
 
 /// Fits a graph, or says which sizes must be fixed first.
-pub fn fit_to_xla(graph: &Graph) -> Result<Fitted> {
+pub fn fit_to_xla(graph: &Graph, target: &Target) -> Result<Fitted> {
     require_fixed_shapes(graph)?;
     let seed = seed_name(graph);
     let checked = poison_refused_runs(graph)?;
     let seed_type = Type::new(DType::U64, Shape::scalar());
     let drawn = random::written_out(&checked, |builder| builder.input(seed.clone().unwrap_or_default(), seed_type))?;
     let graph = fit(&*without_symbols(&drawn)?, RULES)?;
-    Ok(Fitted { graph, seed })
+    // The rules may build what the target lacks. If it has no route for that, the module needs those ops.
+    let refitted = fit_to(&graph, &target.in_own_ops(NOT_IN_STABLEHLO)).ok().and_then(changed);
+    Ok(Fitted { graph: refitted.unwrap_or(graph), seed })
 }
 
 fn require_fixed_shapes(graph: &Graph) -> Result<()> {

@@ -318,3 +318,12 @@ fn the_command_lists_checks_and_tests_a_target() {
     assert!(workspace.stdout("ops softmax --target examples/edge.toml --cases fused").starts_with("wrote "));
     assert!(workspace.stdout("ops erf --target examples/edge.toml --cases none").starts_with("wrote 0 "));
 }
+
+#[test]
+fn a_stablehlo_export_keeps_to_the_target() {
+    let few = target(r#"ops = ["mul", "add", "div", "select", "compare", "broadcast", "reshape", "cast"]"#);
+    // XLA's quotient is undefined where the divisor is 0 or it overflows.
+    let program = parse("fn main(i: i32[4], j: i32[4]) { q = div(i, j) return q }");
+    assert!(program.to_stablehlo().unwrap().contains("stablehlo.or"));
+    assert!(!program.lower_to(&few).unwrap().to_stablehlo().unwrap().contains("stablehlo.or"));
+}

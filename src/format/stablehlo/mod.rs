@@ -15,12 +15,13 @@ use std::io::Write;
 
 use crate::error::Result;
 use crate::ir::Graph;
+use crate::target::Target;
 
 /// Writes the module.
-pub fn write(graph: &Graph, out: &mut dyn Write) -> Result<()> {
+pub fn write(graph: &Graph, target: &Target, out: &mut dyn Write) -> Result<()> {
     writeln!(out, "module @unfuse {{")?;
-    for (number, decomposition) in translate::function("public @main", graph, out)?.iter().enumerate() {
-        translate::function(&format!("private @composite_{number}"), decomposition, out)?;
+    for (number, decomposition) in translate::function("public @main", graph, target, out)?.iter().enumerate() {
+        translate::function(&format!("private @composite_{number}"), decomposition, &Target::default(), out)?;
     }
     Ok(writeln!(out, "}}")?)
 }

@@ -12,11 +12,12 @@ use super::{flow, primitives};
 use crate::error::{Result, error};
 use crate::format::origin::scope;
 use crate::ir::{Builder, Call, Graph, Op, Prim, Type, Value};
+use crate::target::Target;
 use crate::target::xla::{Fitted, fit_to_xla};
 
 /// Writes a graph as a function, and gives the decompositions that it refers to as `@composite_0` and so on.
-pub fn function(declaration: &str, graph: &Graph, out: &mut dyn Write) -> Result<Vec<Graph>> {
-    let Fitted { graph, seed } = fit_to_xla(graph)?;
+pub fn function(declaration: &str, graph: &Graph, target: &Target, out: &mut dyn Write) -> Result<Vec<Graph>> {
+    let Fitted { graph, seed } = fit_to_xla(graph, target)?;
     let inputs = graph.inputs().iter().sorted_by_key(|&(name, _)| Some(name) == seed.as_ref()).collect_vec();
     let parameters = inputs.iter().map(|&(name, &input)| (name.as_str(), graph[input].ty)).collect_vec();
     let results = graph.outputs().iter().map(|(name, &output)| (name.as_str(), graph[output].ty)).collect_vec();
