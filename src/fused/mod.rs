@@ -16,6 +16,7 @@ pub mod indexing;
 pub mod loss;
 pub mod matmul;
 pub mod norm;
+pub mod optimizer;
 pub mod order;
 pub mod pool;
 pub mod products;

@@ -2,6 +2,7 @@
 
 #[cfg(feature = "cli")]
 mod backend;
+mod bytes;
 mod checking;
 #[cfg(feature = "cli")]
 mod command;
@@ -21,6 +22,7 @@ mod onnx_errors;
 mod onnx_flow;
 mod onnx_keeping;
 mod onnx_models;
+mod onnx_preview;
 mod onnx_reading;
 mod onnx_sequences;
 mod onnx_sizes;

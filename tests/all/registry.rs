@@ -52,12 +52,13 @@ fn every_composite_is_documented_and_has_samples() {
 fn every_source_op_has_a_reader() {
     let is_unknown = |source: &str| match source.split_once(':') {
         Some(("onnx", name)) => {
-            let read = |opset| {
-                let model = graph(&["x: f32[2]"], &["y"]).op(&format!("y = {name}(x)")).model(opset);
-                model.read_with(&ReadOptions::default()).err().map(|error| error.to_string())
+            let is_refused = |(domain, opset): (&str, i64)| {
+                let model = graph(&["x: f32[2]"], &["y"]).op(&format!("y = {domain}{name}(x)")).model(opset);
+                let error = model.read_with(&ReadOptions::default()).err().map(|error| error.to_string());
+                error.is_some_and(|error| error.contains("we do not know") || error.contains("an op of the domain"))
             };
             // The experimental ops end with opset 9.
-            [9, 29].map(read).iter().all(|error| error.as_ref().is_some_and(|error| error.contains("we do not know")))
+            [("", 9), ("", 29), ("ai.onnx.preview.training.", 29)].into_iter().all(is_refused)
         }
         Some(("paddle", name)) => {
             let read = paddle::load(vec![paddle::input("x", &[2]), paddle::op(name, &[1], json!({}), &[2])]);

@@ -1,4 +1,6 @@
-//! The composites that only a gradient can see. Both lower to nothing.
+//! The composites that only a gradient can see, which lower to nothing; and the optimisers that a gradient feeds.
+
+pub mod optimizer;
 
 use crate::error::Result;
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};

@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
 pub use crate::fused::attention::Scores;
 use crate::ir::{Args, Composite, Expr, Reduce, Values, concat, einsum, select, stack};
-use crate::shape::{Dim, Guard, MAX_SIZE};
+use crate::shape::{Dim, Guard, MAX_SIZE, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -58,6 +58,37 @@ pub fn scaled(x: Expr, scale: Option<f64>) -> Expr {
     }
 }
 
+/// Attention's two products. The queries of the heads that share a key head form one matrix, so keys and values are never
+/// repeated. In the equations, b is the batch, g a key head, q a query, k a key and d a feature.
+#[derive(Clone, Copy)]
+pub struct SharedHeads {
+    queries: Shape,
+    key_heads: Dim,
+}
+
+impl SharedHeads {
+    pub fn new(queries: Expr, keys: Expr) -> Result<Self> {
+        let [heads, key_heads] = [queries.dim(1), keys.dim(1)];
+        let divides = Guard::Equal(heads / key_heads * key_heads, heads);
+        keys.builder().require(divides, || format!("{heads} query heads cannot share {key_heads} key heads"))?;
+        Ok(Self { queries: queries.shape(), key_heads })
+    }
+
+    pub fn scores<'g>(self, queries: Expr<'g>, keys: Expr<'g>) -> Expr<'g> {
+        self.product("bgqd,bgkd->bgqk", queries, keys)
+    }
+
+    pub fn mix<'g>(self, weights: Expr<'g>, values: Expr<'g>) -> Expr<'g> {
+        self.product("bgqk,bgkd->bgqd", weights, values)
+    }
+
+    fn product<'g>(self, equation: &str, x: Expr<'g>, shared: Expr<'g>) -> Expr<'g> {
+        let grouped = x.reshape([x.dim(0), self.key_heads, x.dim(1) / self.key_heads * x.dim(2), x.dim(3)]);
+        let y = einsum(equation, [grouped, shared.cast_like(x)]);
+        y.reshape(self.queries.with(3, y.dim(3)))
+    }
+}
+
 /// An attention's operands, checked, as `[B, H, S, D]`.
 struct Operands<'g> {
     queries: Expr<'g>,
@@ -92,10 +123,6 @@ impl Attention {
         let queries = heads_first(q, self.heads)?.widened();
         let keys = after(past_k, heads_first(k, self.kv_heads)?);
         let values = after(past_v, heads_first(v, self.kv_heads)?);
-        let heads = queries.dim(1);
-        let key_heads = keys.dim(1);
-        let divides = Guard::Equal(heads / key_heads * key_heads, heads);
-        args.builder().require(divides, || format!("{heads} query heads cannot share {key_heads} key heads"))?;
         Ok(Operands { queries, keys, values, past: past_k.map_or(Dim::ZERO, |past| past.dim(2)), mask, lengths })
     }
 
@@ -144,14 +171,8 @@ impl Composite for Attention {
         let operands = self.checked(args)?;
         let Operands { queries, keys, values, mask, lengths, .. } = operands;
 
-        // The queries of the heads that share a key head form one matrix, so keys and values are never repeated.
-        let key_heads = keys.dim(1);
-        let grouped = |x: Expr<'g>| x.reshape([x.dim(0), key_heads, x.dim(1) / key_heads * x.dim(2), x.dim(3)]);
-        let per_head = |x: Expr<'g>| x.reshape(queries.shape().with(3, x.dim(3)));
-
-        // b is the batch, g a key head, q a query, k a key and d a feature.
-        let product =
-            per_head(einsum("bgqd,bgkd->bgqk", [grouped(scaled(queries, self.scale)), keys.cast_like(queries)]));
+        let heads = SharedHeads::new(queries, keys)?;
+        let product = heads.scores(scaled(queries, self.scale), keys);
         let capped = if self.softcap > 0.0 { self.softcap * (product / self.softcap).tanh() } else { product };
         let plus = |bias: Option<Expr<'g>>| bias.map_or(capped, |bias| capped + bias.broadcast_to(capped.shape()));
 
@@ -161,7 +182,7 @@ impl Composite for Attention {
         let masked_rows = bias.filter(|_| a_row_may_be_fully_masked).map(fully_masked);
         let cleared = |x: Expr<'g>| masked_rows.map_or(x, |masked| select(masked, 0.0, x));
         let weights = plus(bias.map(cleared)).call(Softmax { axis: 3 });
-        let y = cleared(per_head(einsum("bgqk,bgkd->bgqd", [grouped(weights), values.cast_like(queries)])));
+        let y = cleared(heads.mix(weights, values));
 
         let q = args.get("q");
         let y = if q.rank() == 3 { y.move_axis(1, 2).merge_axes(2..4) } else { y };

@@ -27,6 +27,7 @@ mod sequence;
 mod shape;
 mod signal;
 mod source;
+pub mod training;
 mod window;
 
 use std::sync::OnceLock;

@@ -30,7 +30,7 @@ pub const RULES: [(&str, ControlRule); 4] =
     [("If", read_if), ("Loop", read_loop), ("Scan", read_scan), ("SequenceMap", read_sequence_map)];
 
 impl<'m, 'g> Holder<'_, 'm, 'g> {
-    fn read(&mut self, graph: &'m GraphProto, inputs: Slots<'g>) -> Result<Slots<'g>> {
+    pub fn read(&mut self, graph: &'m GraphProto, inputs: Slots<'g>) -> Result<Slots<'g>> {
         let declared = graph.given_inputs();
         ensure!(declared.len() == inputs.len(), "its subgraph takes {} inputs for {}", declared.len(), inputs.len());
         let mut scope = Scope::within(self.scope);

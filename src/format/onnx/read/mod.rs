@@ -4,6 +4,7 @@
 //! output is refused in the end, one error lists every cause.
 
 mod control;
+mod flex;
 mod functions;
 mod opsets;
 mod order;

@@ -14,12 +14,12 @@ use super::refusal::{CONVERT, why_not};
 use super::scope::{Frame, Scope};
 use super::types::StatedTypes;
 use super::weights::InnerWeights;
-use super::{order, unknown};
+use super::{flex, order, unknown};
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::ReadOptions;
 use crate::format::flow::{MAX_INNER_NODES, Slot, Slots};
 use crate::format::onnx::is_standard;
-use crate::format::onnx::ops::{self, Attributes, Node};
+use crate::format::onnx::ops::{self, Attributes, Node, training};
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
 use crate::format::onnx::subgraphs::{nested, reads};
 use crate::format::onnx::tensors::{Store, foreign_type};
@@ -237,7 +237,15 @@ impl<'m, 'g> Reader<'m, 'g> {
                 .or_else(|| ops::rule(op, frame.version).map(OpMeaning::Rule))
                 .or_else(|| control().map(|&(_, rule)| OpMeaning::Control(rule)))
         };
-        match is_standard(&node.domain).then(standard).flatten() {
+        let known = match &node.domain[..] {
+            domain if is_standard(domain) => standard(),
+            flex::DOMAIN if op == "FlexAttention" && !is_kept => Some(OpMeaning::Control(flex::read_flex_attention)),
+            training::DOMAIN => {
+                training::RULES.iter().find(|(name, _)| *name == op).map(|&(_, rule)| OpMeaning::Rule(rule))
+            }
+            _ => None,
+        };
+        match known {
             None if !is_kept => self.functions.find(node).map(Meaning::Function),
             meaning => Some(Meaning::Op(meaning.unwrap_or(OpMeaning::Kept))),
         }
