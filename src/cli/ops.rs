@@ -71,6 +71,7 @@ pub fn markdown() -> String {
     format!(
         include_str!("operators.md"),
         onnx = onnx::supported().chunks(8).map(|line| line.join(" ")).format("\n"),
+        runtime = onnx::supported_of_runtime().chunks(6).map(|line| line.join(" ")).format("\n"),
         primitives = primitives.format(""),
         composites = composites().iter().map(row).format("")
     )

@@ -118,6 +118,8 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         norm::Lrn,
         norm::MeanVarianceNorm,
         norm::RmsNorm,
+        quantization::narrow::CastNarrow,
+        quantization::narrow::Decode,
         quantization::products::IntegerConv,
         quantization::products::IntegerMatMul,
         quantization::products::QuantizedConv,

@@ -42,6 +42,7 @@ pub struct Attention<'a> {
     pub mask: Option<&'a Tensor>,
     pub past: Option<[&'a Tensor; 2]>,
     pub lengths: Option<&'a Tensor>,
+    pub sinks: Option<&'a Tensor>,
 }
 
 impl Attention<'_> {
@@ -88,9 +89,10 @@ impl Attention<'_> {
             let masked = &capped + &bias;
             let mut weights = Array1::zeros(keys);
             if bias.iter().any(|&bias| bias != f64::NEG_INFINITY) {
-                let top = masked.fold(f64::NEG_INFINITY, |top, &s| top.max(s));
+                let sink = self.sinks.map_or(f64::NEG_INFINITY, |sinks| sinks.get(h).to_f64());
+                let top = masked.fold(sink, |top, &s| top.max(s));
                 weights = masked.mapv(|s| (s - top).exp());
-                weights /= weights.sum();
+                weights /= weights.sum() + (sink - top).exp();
                 y.slice_mut(s![b, h, i, ..]).assign(&weights.dot(&v.slice(s![b, shared, .., ..])));
             }
             scores.slice_mut(s![b, h, i, ..]).assign(match self.scores {

@@ -15,6 +15,7 @@ pub mod fourier;
 pub mod indexing;
 pub mod loss;
 pub mod matmul;
+pub mod narrow;
 pub mod norm;
 pub mod optimizer;
 pub mod order;

@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayD, Dimension, IxDyn};
 
+use super::narrow::{Codes, Format, Toward, round_float};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// `round(x) + zero`, clamped to a dtype's range. NaN gives the lowest value.
@@ -19,6 +20,24 @@ pub fn round_to_grid(x: &Tensor, zero: Option<&Tensor>, dtype: DType) -> Tensor 
 /// Which side of a half a number falls on depends on the precision that it is computed in.
 pub fn in_precision(x: f64, dtype: DType) -> f64 {
     Scalar::Float(x).cast(dtype).to_f64()
+}
+
+/// The numbers that a quantised element can be.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub dtype: DType,
+    pub format: Option<Format>,
+    pub saturate: bool,
+}
+
+impl Grid {
+    fn nearest(self, x: f64, zero: f64) -> f64 {
+        let Some(format) = self.format else { return on_grid(x, zero, self.dtype) };
+        match format.codes() {
+            Codes::Integers { least, most } => on_grid(x, zero, format.dtype()).clamp(least.into(), most.into()),
+            _ => round_float(x + zero, format, self.saturate, Toward::Up),
+        }
+    }
 }
 
 /// Which elements share a scale and a zero point: those at one position of `axis`, or with `block`, each run there.
@@ -51,10 +70,10 @@ impl Granularity {
         })
     }
 
-    pub fn quantize(self, operands: [&Tensor; 2], zero: Option<&Tensor>, precision: DType, dtype: DType) -> Tensor {
+    pub fn quantize(self, operands: [&Tensor; 2], zero: Option<&Tensor>, precision: DType, grid: Grid) -> Tensor {
         let stored = |x: f64| in_precision(x, precision);
-        let y = self.map(operands, zero, |x, scale, zero| on_grid(stored(stored(x) / stored(scale)), zero, dtype));
-        Tensor::from_array(dtype, &y)
+        let y = self.map(operands, zero, |x, scale, zero| grid.nearest(stored(stored(x) / stored(scale)), zero));
+        Tensor::from_array(grid.format.map_or(grid.dtype, Format::dtype), &y)
     }
 
     pub fn dequantize(self, operands: [&Tensor; 2], zero: Option<&Tensor>, dtype: DType) -> Tensor {
@@ -75,4 +94,10 @@ pub fn quantize_dynamically(x: &Tensor) -> Vec<Tensor> {
         Tensor::from_scalars(x.dtype(), &[], [scale]),
         Tensor::from_scalars(DType::U8, &[], [zero]),
     ]
+}
+
+/// The nearest values that bytes over the tensor's own range can stand for.
+pub fn through_bytes(x: &Tensor) -> Tensor {
+    let parts = quantize_dynamically(x);
+    Granularity { axis: 0, block: 0 }.dequantize([&parts[0], &parts[1]], Some(&parts[2]), x.dtype())
 }

@@ -1,7 +1,8 @@
-//! RNN, GRU and LSTM layers, run one sequence and one step at a time.
+//! RNN, GRU and LSTM layers, run one step of one sequence at a time.
 
 use ndarray::{Array1, Array3, Array4, ArrayD, ArrayView1, Ix3, s};
 
+use super::quantize::through_bytes;
 use crate::error::{Result, ensure};
 use crate::ir::keywords;
 use crate::tensor::Tensor;
@@ -63,7 +64,7 @@ impl Gate {
 pub enum Cell {
     Rnn,
     Gru { linear_before_reset: bool },
-    Lstm { couple_gates: bool },
+    Lstm { couple_gates: bool, quantized: bool },
 }
 
 pub struct Layer {
@@ -85,6 +86,10 @@ pub struct Extras<'a> {
 }
 
 impl Layer {
+    pub fn is_quantized(&self) -> bool {
+        matches!(self.cell, Cell::Lstm { quantized: true, .. })
+    }
+
     /// Every hidden state, the last one, and for an LSTM the last cell state.
     pub fn run(&self, [input, w, r]: [&Tensor; 3], extras: &Extras) -> Result<Vec<Tensor>> {
         let three =
@@ -104,15 +109,26 @@ impl Layer {
         let mut cell = start(extras.cell);
         let mut y = Array4::zeros((steps, directions, batch, size));
 
-        for (d, b) in ndarray::indices((directions, batch)) {
-            let length = extras.lengths.map_or(steps as f64, |lengths| lengths.get(b).to_f64());
-            ensure!((0.0..=steps as f64).contains(&length), "a sequence length of {length} is not in 0 to {steps}");
+        let lengths: Vec<i64> = extras.lengths.map_or(vec![steps as i64; batch], Tensor::to_vec);
+        for &length in &lengths {
+            ensure!((0..=steps as i64).contains(&length), "a sequence length of {length} is not in 0 to {steps}");
+        }
+        let is_past_the_end = |t: usize, b: usize| t as i64 >= lengths[b];
+        let as_multiplied = |x: Array3<f64>| match self.is_quantized() {
+            true => three(&through_bytes(&Tensor::from_array(input.dtype().widened(), &x))),
+            false => x,
+        };
+        let x = Array3::from_shape_fn(x.dim(), |(t, b, i)| if is_past_the_end(t, b) { 0.0 } else { x[(t, b, i)] });
+        let x = as_multiplied(x);
+
+        for (d, step) in ndarray::indices((directions, steps)) {
+            let t = if d == 1 || self.direction == Direction::Reverse { steps - 1 - step } else { step };
             let gates = &self.gates[d * self.gates.len() / directions..];
             let part = |k: usize| k * size..(k + 1) * size;
-            let mut h = hidden.slice(s![d, b, ..]).to_owned();
-            let mut c = cell.slice(s![d, b, ..]).to_owned();
-            for step in 0..length as usize {
-                let t = if d == 1 || self.direction == Direction::Reverse { length as usize - 1 - step } else { step };
+            let previous = as_multiplied(hidden.slice(s![d..=d, .., ..]).to_owned());
+            for b in (0..batch).filter(|&b| !is_past_the_end(t, b)) {
+                let mut h = previous.slice(s![0, b, ..]).to_owned();
+                let mut c = cell.slice(s![d, b, ..]).to_owned();
                 let from_x = |k| w.slice(s![d, part(k), ..]).dot(&x.slice(s![t, b, ..])) + bias.slice(s![d, part(k)]);
                 let from_h = |k, h: ArrayView1<f64>| {
                     r.slice(s![d, part(k), ..]).dot(&h) + bias.slice(s![d, part(k + rows / size)])
@@ -132,7 +148,7 @@ impl Layer {
                         };
                         (1.0 - &update) * gate(1, from_x(2) + recalled) + update * &h
                     }
-                    Cell::Lstm { couple_gates } => {
+                    Cell::Lstm { couple_gates, .. } => {
                         let peek = |k, c: &Array1<f64>| gate(0, sum(k) + c * &peepholes.slice(s![d, part(k)]));
                         let forget = if couple_gates { 1.0 - peek(0, &c) } else { peek(2, &c) };
                         c = forget * &c + peek(0, &c) * gate(1, sum(3));
@@ -140,12 +156,13 @@ impl Layer {
                     }
                 };
                 y.slice_mut(s![t, d, b, ..]).assign(&h);
+                hidden.slice_mut(s![d, b, ..]).assign(&h);
+                cell.slice_mut(s![d, b, ..]).assign(&c);
             }
-            if extras.lengths.is_some() && length == 0.0 {
-                [&mut h, &mut c].into_iter().for_each(|state| state.fill(0.0));
-            }
-            hidden.slice_mut(s![d, b, ..]).assign(&h);
-            cell.slice_mut(s![d, b, ..]).assign(&c);
+        }
+        for b in (0..batch).filter(|&b| lengths[b] == 0 && extras.lengths.is_some()) {
+            hidden.slice_mut(s![.., b, ..]).fill(0.0);
+            cell.slice_mut(s![.., b, ..]).fill(0.0);
         }
 
         let y = if self.batch_first { y.permuted_axes([2, 0, 1, 3]) } else { y };

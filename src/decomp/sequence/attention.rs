@@ -16,8 +16,8 @@ composite! {
     ///
     /// Query `i` stands at `i` plus the length of the past, or with `lengths` at `lengths[b] - S + i`. It sees keys up
     /// to `before` and `after` that place. The results are y, the keys and values joined to their past if there is
-    /// one, and the stage of the scores that `scores` names.
-    pub struct Attention: "attention"("q", "k", "v", "mask?", "past_k?", "past_v?", "lengths?") {
+    /// one, and the stage of the scores that `scores` names. `sinks[H]` is one more score for each head, with no value.
+    pub struct Attention: "attention"("q", "k", "v", "mask?", "past_k?", "past_v?", "lengths?", "sinks?") {
         scale: Option<f64> = None,
         causal: bool = false,
         before: Option<i64> = None,
@@ -87,6 +87,14 @@ impl SharedHeads {
         let y = einsum(equation, [grouped, shared.cast_like(x)]);
         y.reshape(self.queries.with(3, y.dim(3)))
     }
+}
+
+/// The cosines and sines of `position / 10000^(pair / pairs)` in f32, with the pairs as a new last axis (Su et al., 2021).
+pub fn rotary_tables(positions: Expr, pairs: Dim) -> [Expr; 2] {
+    let builder = positions.builder();
+    let periods = builder.scalar(DType::F32, 10000.0).pow(builder.iota(pairs).cast(DType::F32) / pairs);
+    let angles = positions.cast(DType::F32).unsqueeze(&[positions.rank()]) / periods;
+    [angles.cos(), angles.sin()]
 }
 
 /// An attention's operands, checked, as `[B, H, S, D]`.
@@ -166,6 +174,14 @@ fn fully_masked(bias: Expr) -> Expr {
     bias.eq(f64::NEG_INFINITY).reduce(Reduce::Min, &keys).unsqueeze(&keys)
 }
 
+/// The weights of the keys. A head's sink takes a share too, which is dropped.
+fn softmax<'g>(scores: Expr<'g>, sinks: Option<Expr<'g>>) -> Expr<'g> {
+    let Some(sinks) = sinks else { return scores.call(Softmax { axis: 3 }) };
+    let sinks = sinks.assume_shape([scores.dim(1)].into()).cast_like(scores);
+    let all = concat(&[scores, sinks.broadcast_in(scores.shape().with(3, 1), &[1])], 3);
+    all.call(Softmax { axis: 3 }).narrow(3, 0, scores.dim(3))
+}
+
 impl Composite for Attention {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let operands = self.checked(args)?;
@@ -181,7 +197,7 @@ impl Composite for Attention {
         let a_row_may_be_fully_masked = mask.is_some() || lengths.is_some() || self.before.is_some();
         let masked_rows = bias.filter(|_| a_row_may_be_fully_masked).map(fully_masked);
         let cleared = |x: Expr<'g>| masked_rows.map_or(x, |masked| select(masked, 0.0, x));
-        let weights = plus(bias.map(cleared)).call(Softmax { axis: 3 });
+        let weights = softmax(plus(bias.map(cleared)), args.optional("sinks"));
         let y = cleared(heads.mix(weights, values));
 
         let q = args.get("q");
@@ -212,6 +228,7 @@ impl Composite for Attention {
             mask: arg("mask"),
             past: arg("past_k").zip(arg("past_v")).map(<[_; 2]>::from),
             lengths: arg("lengths"),
+            sinks: arg("sinks"),
         };
         Some(Ok(attention.run([arg("q")?, arg("k")?, arg("v")?])))
     }
@@ -223,6 +240,7 @@ impl Composite for Attention {
             "f32[b, s, 8], f32[b, t, 4], f32[b, t, 2], bool[s, t]; heads=4, kv_heads=2, scores=softmax",
             "f32[1, 1, s, 2], f32[1, 1, s, 2], f32[1, 1, s, 2], f32[s, 2], f32[1, 1, 2, 2], f32[1, 1, 2, 2]; softcap=2",
             "f16[2, 2, 2, 2], f16[2, 1, 4, 2], f16[2, 1, 4, 3], _, _, _, i64[2] in 0..5; before=1, after=1, scale=0.5",
+            "f32[b, 2, 2, 2], f32[b, 1, 3, 2], f32[b, 1, 3, 2], _, _, _, i64[b] in 0..4, f32[2]; causal=true",
         ]
     }
 

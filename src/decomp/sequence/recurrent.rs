@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::decomp::activation::{
     Clip, Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, ThresholdedRelu,
 };
+use crate::decomp::quantization::quantize::through_bytes;
 use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
@@ -17,7 +18,7 @@ use crate::{composite, values};
 macro_rules! layers {
     ($(
         $(#[doc = $doc:literal])*
-        $Op:ident $name:literal $source:literal ($($operand:literal),*) { $($flag:ident)? } = $Cell:ident $samples:expr;
+        $Op:ident $name:literal $source:literal ($($operand:literal),*) { $($flag:ident),* } = $Cell:ident $samples:expr;
     )*) => {$(
         composite! {
             $(#[doc = $doc])*
@@ -30,14 +31,14 @@ macro_rules! layers {
                 gates: Vec<GateFunction> = Vec::new(),
                 alphas: Vec<f64> = Vec::new(),
                 betas: Vec<f64> = Vec::new(),
-                $($flag: bool = false,)?
+                $($flag: bool = false,)*
             }
         }
 
         impl $Op {
             fn layer(&self) -> Result<Layer> {
-                let Self { direction, batch_first, clip, $($flag,)? .. } = *self;
-                let cell = Cell::$Cell $({ $flag })?;
+                let Self { direction, batch_first, clip, $($flag,)* .. } = *self;
+                let cell = Cell::$Cell { $($flag),* };
                 let gates = gates(cell, direction, &self.gates, [&self.alphas, &self.betas])?;
                 ensure!(clip.is_none_or(|clip| clip >= 0.0), "clip must not be negative");
                 Ok(Layer { cell, direction, batch_first, clip, gates })
@@ -80,10 +81,12 @@ layers! {
         "f32[2, 1, 3], f32[1, 6, 3], f32[1, 6, 2], f32[1, 12]",
         "f32[t, n, 2], f32[1, 6, 2], f32[1, 6, 2], f32[1, 12], _, f32[1, n, 2]; direction=reverse, linear_before_reset=true",
     ];
-    /// A layer of long short-term memory.
-    Lstm "lstm" "onnx:LSTM" ("cell?", "peepholes?") { couple_gates } = Lstm [
+    /// A layer of long short-term memory. With `quantized`, the products read `x` and each step's hidden states
+    /// through `dynamic_quantize`.
+    Lstm "lstm" "onnx:LSTM" ("cell?", "peepholes?") { couple_gates, quantized } = Lstm [
         "f32[2, 1, 3], f32[1, 8, 3], f32[1, 8, 2], f32[1, 16]",
         "f32[t, n, 2], f32[1, 8, 2], f32[1, 8, 2], _, i32[n] in 0..3, f32[1, n, 2], f32[1, n, 2], f32[1, 6]; clip=3",
+        "f32[2, 2, 3], f32[1, 8, 3], f32[1, 8, 2]; quantized=true",
     ];
 }
 
@@ -195,13 +198,18 @@ fn recalled<'g>(h: Expr<'g>, r: Expr<'g>) -> Expr<'g> {
     einsum("bu,gu->bg", [h, r])
 }
 
+/// What a layer's products read in place of `x`.
+fn as_multiplied<'g>(layer: &Layer, x: Expr<'g>) -> Expr<'g> {
+    if layer.is_quantized() { through_bytes(x) } else { x }
+}
+
 impl<'g> Recurrence<'_, 'g> {
     /// The next hidden and cell states.
     fn step(&self, x: Expr<'g>, [h, c]: [Expr<'g>; 2]) -> [Expr<'g>; 2] {
         match self.layer.cell {
             Cell::Rnn => [self.f(x + recalled(h, self.r)), c],
             Cell::Gru { linear_before_reset } => [self.gru(x, h, linear_before_reset), c],
-            Cell::Lstm { couple_gates } => self.lstm(x, [h, c], couple_gates),
+            Cell::Lstm { couple_gates, .. } => self.lstm(x, [h, c], couple_gates),
         }
     }
 
@@ -220,7 +228,7 @@ impl<'g> Recurrence<'_, 'g> {
 
     /// Hochreiter and Schmidhuber, 1997, with the peepholes of Gers and Schmidhuber, 2000.
     fn lstm(&self, x: Expr<'g>, [h, c]: [Expr<'g>; 2], couple_gates: bool) -> [Expr<'g>; 2] {
-        let [input, output, forget, candidate] = self.split(x + recalled(h, self.r));
+        let [input, output, forget, candidate] = self.split(x + recalled(as_multiplied(self.layer, h), self.r));
         let [p_input, p_output, p_forget] = self.peepholes.map_or([None; 3], |all| self.split(all).map(Some));
         let peeking = |sum: Expr<'g>, peephole: Option<Expr<'g>>, c: Expr<'g>| peephole.map_or(sum, |p| sum + p * c);
 
@@ -269,7 +277,7 @@ fn run_layer<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
         let rows = r.dim(1);
         let apart = layer.cell == Cell::Gru { linear_before_reset: true };
         let [outer, inner] = [Dim::ZERO, rows].map(|start| bias.map(|bias| bias.at(0, d).narrow(0, start, rows)));
-        let projected = einsum("tbi,gi->tbg", [x, w.at(0, d)]);
+        let projected = einsum("tbi,gi->tbg", [as_multiplied(layer, x), w.at(0, d)]);
         let input_bias = outer.zip(inner).map(|(outer, inner)| if apart { outer } else { outer + inner });
         let projected = input_bias.map_or(projected, |bias| projected + bias);
         let peepholes = peepholes.map(|peepholes| peepholes.at(0, d));

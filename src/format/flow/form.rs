@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::packed::{Packed, Packing};
 use super::{Sequence, Slot, Slots};
+use crate::decomp::quantization::narrow::Format;
 use crate::error::Result;
 use crate::ir::{Builder, Expr, Values};
 use crate::shape::Dim;
@@ -13,6 +14,7 @@ use crate::shape::Dim;
 #[derive(Clone, Copy)]
 pub enum Form {
     Tensor,
+    Narrow(Format),
     Absent,
     Refused,
     List(usize),
@@ -23,6 +25,7 @@ impl Form {
     pub fn of(slot: &Slot) -> Self {
         match slot {
             Slot::Value(_) => Self::Tensor,
+            Slot::Narrow(_, format) => Self::Narrow(*format),
             Slot::Absent => Self::Absent,
             Slot::Refused => Self::Refused,
             Slot::Sequence(sequence) => match &**sequence {
@@ -39,6 +42,9 @@ impl Form {
             (Slot::Refused, _) | (_, Slot::Refused) => Some(Self::Refused),
             (Slot::Absent, Slot::Absent) => Some(Self::Absent),
             (Slot::Value(a), Slot::Value(b)) => agree((a, b)).then_some(Self::Tensor),
+            (Slot::Narrow(a, own), Slot::Narrow(b, other)) => {
+                (own == other && agree((a, b))).then_some(Self::Narrow(*own))
+            }
             (Slot::Sequence(a), Slot::Sequence(b)) => match (&**a, &**b) {
                 (Sequence::List(a), Sequence::List(b)) if a.len() == b.len() => {
                     a.iter().zip(b).all(agree).then_some(Self::List(a.len()))
@@ -66,6 +72,7 @@ pub fn flatten<'g>(builder: &'g Builder, slots: &[Slot<'g>], forms: &[Form]) -> 
         match form {
             Form::Absent | Form::Refused => {}
             Form::Tensor => tensors.push(slot.tensor()?),
+            Form::Narrow(_) => tensors.extend(slot.values()),
             Form::List(count) => {
                 let item = |position: usize| slot.sequence()?.at(builder.size(position));
                 tensors.extend((0..count).map(item).collect::<Result<Values>>()?);
@@ -85,6 +92,7 @@ pub fn unflatten<'g>(tensors: &mut impl Iterator<Item = Expr<'g>>, forms: &[Form
     let mut next = || tensors.next().expect("the forms say how many tensors there are");
     let slot = |form: &Form| match *form {
         Form::Tensor => Slot::Value(next()),
+        Form::Narrow(format) => Slot::Narrow(next(), format),
         Form::Absent => Slot::Absent,
         Form::Refused => Slot::Refused,
         Form::List(count) => Sequence::List((0..count).map(|_| next()).collect_vec()).into(),

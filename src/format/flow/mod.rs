@@ -18,6 +18,7 @@ pub use packed::Packed;
 pub use repeat::{Looping, loop_condition, repeat};
 pub use sequence::Sequence;
 
+use crate::decomp::quantization::narrow::Format;
 use crate::error::{Result, error};
 use crate::ir::Expr;
 
@@ -28,6 +29,8 @@ pub const MAX_INNER_NODES: usize = 1 << 20;
 #[derive(Clone)]
 pub enum Slot<'g> {
     Value(Expr<'g>),
+    /// The values of a tensor whose element type is only stored. Few ops can read it.
+    Narrow(Expr<'g>, Format),
     Sequence(Rc<Sequence<'g>>),
     /// An optional that is empty, or an operand that is left out.
     Absent,
@@ -40,6 +43,11 @@ pub type Slots<'g> = SmallVec<[Slot<'g>; 4]>;
 impl<'g> Slot<'g> {
     pub fn value(&self) -> Option<Expr<'g>> {
         if let Self::Value(value) = self { Some(*value) } else { None }
+    }
+
+    /// The same, or the values of a narrow tensor.
+    pub fn values(&self) -> Option<Expr<'g>> {
+        if let Self::Value(values) | Self::Narrow(values, _) = self { Some(*values) } else { None }
     }
 
     pub fn is_refused(&self) -> bool {
@@ -68,6 +76,7 @@ impl std::fmt::Display for Slot<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Value(value) => write!(f, "{}", value.ty()),
+            Self::Narrow(values, format) => write!(f, "{}{}", format.name(), values.shape()),
             Self::Sequence(sequence) => write!(f, "{sequence}"),
             Self::Absent | Self::Refused => f.write_str("nothing"),
         }

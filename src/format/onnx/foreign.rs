@@ -10,7 +10,7 @@ use crate::shape::Shape;
 use crate::tensor::DType;
 
 composite! {
-    /// An ONNX op that was kept and is not known: it can only be written back. `node` is its encoded `NodeProto` in
+    /// An ONNX op that was kept and is no composite: it can only be written back. `node` is its encoded `NodeProto` in
     /// hexadecimal. The operands after that node's own inputs are the values that its subgraphs read, named in `captures`.
     /// `functions` are the encoded `FunctionProto`s of the model's own functions that it calls.
     pub struct Foreign: "onnx_op"("operands?...") {
@@ -41,7 +41,7 @@ impl Composite for Foreign {
     }
 
     fn decompose<'g>(&self, _: Args<'_, 'g>) -> Result<Values<'g>> {
-        Err(error!("{:?} is an op that we do not know, so it cannot be lowered, run or differentiated", self.op)
+        Err(error!("{:?} is kept as the model has it, so it cannot be lowered, run or differentiated", self.op)
             .help("it can only be kept, and written to .onnx")
             .command_help("it can only be kept with --keep, and written to .onnx"))
     }

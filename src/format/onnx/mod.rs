@@ -12,7 +12,7 @@ mod versions;
 mod write;
 
 pub use kept::KeptBy;
-pub use read::{read, supported};
+pub use read::{read, supported, supported_of_runtime};
 pub use versions::op_types;
 pub use write::write;
 

@@ -5,12 +5,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::proto::{GraphProto, NodeProto};
 
-fn subgraphs(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
+pub fn subgraphs(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
     node.attribute.iter().flat_map(|attribute| attribute.g.as_deref().into_iter().chain(&attribute.graphs))
 }
 
 /// The nodes of a node's subgraphs, at every depth.
-pub fn nested(node: &NodeProto) -> Vec<&NodeProto> {
+fn nested(node: &NodeProto) -> Vec<&NodeProto> {
     let mut found = subgraphs(node).flat_map(|graph| &graph.node).collect_vec();
     for next in 0.. {
         let Some(&inner) = found.get(next) else { break };

@@ -8,29 +8,38 @@ use half::{bf16, f16};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use crate::decomp::quantization::narrow::{Decode, Format};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::file;
 use crate::format::onnx::proto::{self, AttributeProto, SparseTensorProto, TensorProto};
+use crate::ir::{Builder, Expr};
 use crate::shape::{MAX_RANK, MAX_SIZE};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The most elements that a sparse tensor may expand to.
 const MAX_DENSE: usize = 1 << 26;
 
-/// The name of an element type, for those that we do not have.
-pub fn foreign_type(code: i64) -> Option<&'static str> {
-    Some(match code {
-        8 => "strings",
-        14 | 15 => "complex numbers",
-        17..=20 | 24 => "8-bit floats",
-        21..=23 | 25..=28 => "numbers of under 8 bits",
-        _ => return None,
-    })
+/// The format of an element type that is only stored.
+pub fn format(code: i64) -> Option<Format> {
+    use Format::*;
+    let from_17 = [E4M3, E4M3Uz, E5M2, E5M2Uz, U4, I4, E2M1, E8M0, U2, I2, E2M3, E3M2];
+    from_17.get(usize::try_from(code).ok()?.checked_sub(17)?).copied()
+}
+
+/// Names an element type that is no dtype of ours.
+pub fn foreign_type(code: i64) -> Option<String> {
+    let name = match code {
+        8 => "string",
+        14 => "complex64",
+        15 => "complex128",
+        _ => format(code)?.name(),
+    };
+    Some(format!("the dtype {name}"))
 }
 
 pub fn dtype(code: i64) -> Result<DType> {
     proto::dtype_of(code).ok_or_else(|| match foreign_type(code) {
-        Some(name) => error!("{name} are not supported"),
+        Some(name) => error!("{name} is not supported here"),
         None => error!("{code} is not an element type of ONNX"),
     })
 }
@@ -70,6 +79,45 @@ impl<'m> Store<'m> {
         };
         ensure!(values.len() == numel, "{dtype}{shape:?} takes {numel} elements, but the data has {}", values.len());
         Ok(Tensor::from_scalars(dtype, &shape, values))
+    }
+
+    /// The values of a narrow tensor. Its bytes keep its rows, if each row fills whole bytes.
+    pub fn decoded<'g>(&self, builder: &'g Builder, proto: &TensorProto, format: Format) -> Result<Expr<'g>> {
+        let shape = shape(&proto.dims)?;
+        let numel: usize = shape.iter().product();
+        let bytes = self.packed(proto, numel, format)?;
+        let stored = match shape.split_last() {
+            Some((row, rows)) if row % format.per_byte() == 0 => [rows, &[row / format.per_byte()]].concat(),
+            _ => vec![numel.div_ceil(format.per_byte())],
+        };
+        let values = builder.constant(Tensor::from_bytes(DType::U8, &stored, bytes)?).call(Decode { format });
+        let is_whole = values.shape().numel() == numel as i64;
+        Ok(if is_whole { values } else { values.narrow(0, 0, numel) }.reshape(&shape[..]))
+    }
+
+    /// The bytes of a narrow tensor, as `decode` takes them.
+    fn packed(&self, proto: &TensorProto, numel: usize, format: Format) -> Result<Bytes> {
+        let needed = (numel * format.bits() as usize).div_ceil(8);
+        let raw = match proto.data_location {
+            proto::EXTERNAL => self.external(proto, needed)?,
+            _ if proto.raw_data.is_empty() => return Ok(proto.int32_data.iter().map(|&byte| byte as u8).collect()),
+            _ => proto.raw_data.clone(),
+        };
+        ensure!(
+            raw.len() == needed,
+            "{numel} of {} take {needed} bytes, but the data has {}",
+            format.name(),
+            raw.len()
+        );
+        if format.bits() != 6 {
+            return Ok(raw);
+        }
+        // Four codes share three bytes.
+        let spread = |bytes: &[u8]| {
+            let word = bytes.iter().rfold(0, |word, &byte| word << 8 | u32::from(byte));
+            [0, 6, 12, 18].map(|shift| (word >> shift) as u8 & 63)
+        };
+        Ok(raw.chunks(3).flat_map(spread).take(numel).collect())
     }
 
     pub fn sparse(&self, proto: &SparseTensorProto) -> Result<Tensor> {

@@ -63,7 +63,7 @@ impl<'g> Scope<'g> {
         match slot {
             Slot::Value(tensor) => _ = self.values.insert(id, values![tensor]),
             Slot::Sequence(array) => _ = self.arrays.insert(id, array),
-            Slot::Absent | Slot::Refused => {}
+            Slot::Narrow(..) | Slot::Absent | Slot::Refused => {}
         }
     }
 

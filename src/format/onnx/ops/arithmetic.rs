@@ -1,5 +1,6 @@
 //! Elementwise arithmetic, comparisons, logic and casts.
 
+use super::narrow::cast_narrow;
 use super::node::{Node, one};
 use super::table::Table;
 use crate::decomp::math::elementary::{Acos, Acosh, Asin, Asinh, Atan, Atanh, Cosh, Sinh, Tan, ceil, floor_mod, power};
@@ -28,8 +29,11 @@ pub fn declare(ops: &mut Table) {
     ops.op("BitwiseNot", |n| one(!n.x()?));
     ops.op("BitwiseOr", |n| one(n.x()? | n.input(1)?));
     ops.op("BitwiseXor", |n| one(n.x()? ^ n.input(1)?));
-    ops.op("Cast", |n| cast(n, target(n)?));
-    ops.op("CastLike", |n| cast(n, n.input(1)?.dtype()));
+    ops.op("Cast", |n| n.named_format("to")?.map_or_else(|| cast(n, target(n)?), |format| cast_narrow(n, format)));
+    ops.op("CastLike", |n| {
+        let like = n.input(1)?;
+        n.format(1).map_or_else(|| cast(n, like.dtype()), |format| cast_narrow(n, format))
+    });
     ops.op("Ceil", |n| one(ceil(n.x()?)));
     ops.op("Cos", |n| one(n.x()?.cos()));
     ops.alike::<Cosh>("Cosh");

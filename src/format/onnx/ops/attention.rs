@@ -76,6 +76,9 @@ fn attention<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
 }
 
 fn write_attention<'g>(attention: &Attention, call: KeptCall<'_, 'g>) -> Written<'g> {
+    if call.args.optional("sinks").is_some() {
+        return None;
+    }
     let count = |name| call.args.optional(name).map_or(Dim::ZERO, |keys| keys.dim(keys.rank() - 2));
     let keys = count("k") + count("past_k");
     // ONNX Runtime wants a row for each query.

@@ -16,6 +16,8 @@ mod experimental;
 mod image;
 mod index;
 mod loss;
+mod microsoft;
+mod narrow;
 mod norm;
 mod product;
 mod quantize;
@@ -32,6 +34,7 @@ mod window;
 
 use std::sync::OnceLock;
 
+pub use narrow::admit_narrow;
 pub use node::{Attributes, Node};
 pub use sequence::SlotRule;
 use standard::Written;
@@ -39,6 +42,7 @@ pub use standard::attribute;
 pub use table::Rule;
 use table::Table;
 
+use super::proto::NodeProto;
 use crate::ir::{Args, Composite, Type};
 use crate::process::fork;
 
@@ -71,6 +75,21 @@ fn table() -> &'static Table {
 /// The rule that reads an op of the standard domain in this opset.
 pub fn rule(op: &str, version: i64) -> Option<Rule> {
     table().rule(op, version)
+}
+
+fn runtime_table() -> &'static Table {
+    static TABLE: OnceLock<Table> = OnceLock::new();
+    fork::get_or_init(&TABLE, || Table::of(&microsoft::FAMILIES))
+}
+
+/// The rule that reads a node, if its op is one of ONNX Runtime's own.
+pub fn runtime_rule(node: &NodeProto) -> Option<Rule> {
+    microsoft::is_in_domain(node).then(|| runtime_table().rule(&node.op_type, 1))?
+}
+
+/// ONNX Runtime's own ops that have a rule.
+pub fn runtime_names() -> impl Iterator<Item = &'static str> {
+    runtime_table().names()
 }
 
 /// A call of a composite as a standard op, if there is one.

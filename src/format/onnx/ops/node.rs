@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::decomp::quantization::narrow::Format;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::calls;
+use crate::format::flow::{Slot, Slots};
 use crate::format::onnx::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
 use crate::format::onnx::tensors::{self, Store};
 use crate::format::unread::Tracked;
@@ -35,20 +37,43 @@ pub struct Node<'r, 'm, 'g> {
     /// The names of the ops to leave whole.
     keep: &'r [String],
     refused: Cell<bool>,
+    slots: &'r [Slot<'g>],
+    /// The format of its first result, if that is narrow.
+    result_format: Cell<Option<Format>>,
 }
 
 impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
     pub fn new(
         proto: &'m NodeProto,
         version: i64,
-        inputs: Tracked<Option<Expr<'g>>>,
+        slots: &'r [Slot<'g>],
         attributes: Attributes<'m>,
         builder: &'g Builder,
         store: &'r Store<'m>,
         keep: &'r [String],
     ) -> Self {
         let attributes = attributes.into_iter().collect();
-        Self { proto, version, inputs, attributes, builder, store, keep, refused: Cell::new(false) }
+        let inputs = slots.iter().map(Slot::values).collect();
+        let (refused, result_format) = Default::default();
+        Self { proto, version, inputs, attributes, builder, store, keep, refused, slots, result_format }
+    }
+
+    /// The format of an input that is narrow.
+    pub fn format(&self, position: usize) -> Option<Format> {
+        if let Some(&Slot::Narrow(_, format)) = self.slots.get(position) { Some(format) } else { None }
+    }
+
+    /// Says that the first result holds the values of a narrow format.
+    pub fn gives(&self, format: Option<Format>) {
+        self.result_format.set(format);
+    }
+
+    pub fn slots_of(&self, results: Values<'g>) -> Slots<'g> {
+        let mut slots: Slots = results.iter().copied().map(Slot::Value).collect();
+        if let Some(format) = self.result_format.get() {
+            slots[0] = Slot::Narrow(results[0], format);
+        }
+        slots
     }
 
     /// An error for what is valid ONNX and beyond us. The walk goes on, and lists it with the others.
@@ -74,7 +99,7 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
             let (position, _) = self.inputs.unread().find(|(_, input)| input.is_some())?;
             Some(format!("input {position}, {:?}", self.proto.input.get(position)?))
         };
-        attribute.or_else(input).map(|what| format!("{what}, which we do not read in opset {}", self.version))
+        attribute.or_else(input)
     }
 
     /// Accepts attributes that have no bearing on the result.
@@ -231,6 +256,19 @@ impl<'r, 'm, 'g> Node<'r, 'm, 'g> {
 
     fn supported(&self, code: i64) -> Result<DType> {
         tensors::foreign_type(code).map_or_else(|| tensors::dtype(code), |what| Err(self.refuse(what)))
+    }
+
+    /// An element type, if it is narrow.
+    pub fn named_format(&self, name: &str) -> Result<Option<Format>> {
+        Ok(self.get(name)?.and_then(tensors::format))
+    }
+
+    /// The values of a tensor, if it is narrow. The first result gets its format.
+    pub fn narrow_tensor(&self, name: &str) -> Result<Option<Expr<'g>>> {
+        let Some(tensor) = self.raw(name).and_then(|attribute| attribute.t.as_deref()) else { return Ok(None) };
+        let format = tensors::format(tensor.data_type.into());
+        self.gives(format);
+        format.map(|format| self.store.decoded(self.builder, tensor, format)).transpose()
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {

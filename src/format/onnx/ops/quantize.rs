@@ -4,12 +4,14 @@ use super::attributes::Spelt;
 use super::node::{Node, one};
 use super::standard::{KeptCall, Written};
 use super::table::Table;
+use crate::decomp::quantization::narrow::Format;
 use crate::decomp::quantization::packed::Packing;
 use crate::decomp::quantization::products::{IntegerMatMul, QuantizedMatMul};
 use crate::decomp::quantization::quantize::{Dequantize, DynamicQuantize, Quantize};
 use crate::error::{Result, ensure};
 use crate::format::gguf;
 use crate::ir::{Expr, Values};
+use crate::shape::Shape;
 use crate::tensor::DType;
 
 attributes! {
@@ -31,28 +33,45 @@ pub fn declare(ops: &mut Table) {
     ops.op("Unpack", unpack);
 }
 
-fn quantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    // It applies to 8-bit floats alone.
-    n.ignore(&["saturate"]);
-    let stated = n.dtype("output_dtype")?;
+pub fn quantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    let stated_format = n.named_format("output_dtype")?;
+    let format = if n.optional(2).is_some() { n.format(2) } else { stated_format };
+    let stated = stated_format.map_or_else(|| n.dtype("output_dtype"), |format| Ok(Some(format.dtype())))?;
     let dtype = n.optional(2).map(Expr::dtype).or(stated).unwrap_or(DType::U8);
-    ensure!(stated.is_none_or(|stated| stated == dtype), "output_dtype is not the zero point's dtype, {dtype}");
-    n.call(Quantize { dtype, precision: n.dtype("precision")?, ..Quantize::read(n)? })
+    let name = format.map_or(dtype.name(), Format::name);
+    let agree = stated.is_none_or(|stated| (stated, stated_format) == (dtype, format));
+    ensure!(agree, "output_dtype is not the zero point's dtype, {name}");
+    // It applies to 8-bit floats alone.
+    let saturate = n.flag("saturate", true)? || format.is_none();
+    n.gives(format);
+    n.call(Quantize { dtype, format, saturate, precision: n.dtype("precision")?, ..Quantize::read(n)? })
 }
 
 fn write_quantize<'g>(quantize: &Quantize, call: KeptCall<'_, 'g>) -> Written<'g> {
+    if quantize.format.is_some() {
+        return None;
+    }
     let is_mixed = quantize.precision.is_some() || call.x().dtype() != call.args.get("scale").dtype();
     let op = call.standard_of(quantize).since_if(is_mixed, 23).with_dtype("output_dtype", quantize.dtype);
     call.finish(quantize.precision.into_iter().fold(op, |op, precision| op.with_dtype("precision", precision)))
 }
 
-fn dequantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+pub fn dequantize<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     n.call(Dequantize { dtype: n.dtype("output_dtype")?.unwrap_or(n.input(1)?.dtype()), ..Dequantize::read(n)? })
 }
 
 fn write_dequantize<'g>(dequantize: &Dequantize, call: KeptCall<'_, 'g>) -> Written<'g> {
+    let has_own_dtype = |zero: Expr| zero.dtype() != call.x().dtype();
+    if call.x().dtype().is_float() || call.args.optional("zero").is_some_and(has_own_dtype) {
+        return None;
+    }
+    let scale = call.args.get("scale");
+    let zero = call.args.optional("zero").map(|zero| match zero.shape().numel() == 1 {
+        true => zero.reshape(Shape::scalar()).broadcast_to(scale.shape()),
+        false => zero,
+    });
     let is_mixed = dequantize.dtype != call.args.get("scale").dtype();
-    let op = call.standard_of(dequantize).since_if(is_mixed, 23);
+    let op = call.standard_of(dequantize).on([Some(call.x()), Some(scale), zero]).since_if(is_mixed, 23);
     call.finish(if is_mixed { op.with_dtype("output_dtype", dequantize.dtype) } else { op })
 }
 

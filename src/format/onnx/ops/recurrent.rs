@@ -6,7 +6,7 @@ use super::standard::{KeptCall, Written};
 use super::table::Table;
 use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
 use crate::error::Result;
-use crate::ir::{Attr, AttrValue, Values};
+use crate::ir::{Attr, AttrValue, Expr, Values};
 use crate::shape::Guard;
 
 /// The gates' functions in either case, of which a direction has this many. Exporters list those of both directions.
@@ -42,12 +42,16 @@ macro_rules! layers {
             }
         )*}
 
+        $(impl $Op {
+            /// The layer of an ONNX node.
+            pub(crate) fn from_node(n: &Node) -> Result<Self> {
+                let layer = Self::read(n)?;
+                Ok(Self { alphas: parameters(n, &layer.gates, 0)?, betas: parameters(n, &layer.gates, 1)?, ..layer })
+            }
+        })*
+
         pub fn declare(ops: &mut Table) {$(
-            ops.op($name, |n| {
-                let mut layer = $Op::read(n)?;
-                [layer.alphas, layer.betas] = [parameters(n, &layer.gates, 0)?, parameters(n, &layer.gates, 1)?];
-                call(n, layer)
-            })
+            ops.op($name, |n| call(n, $Op::from_node(n)?, &n.inputs()))
             .writes(|layer: &$Op, call| write(layer, &layer.gates, [&layer.alphas, &layer.betas], call));
         )*}
     };
@@ -65,16 +69,20 @@ fn parameters(n: &Node, gates: &[GateFunction], which: usize) -> Result<Vec<f64>
 }
 
 /// `hidden_size` only repeats the width of the recurrent weights.
-fn call<'g>(n: &Node<'_, '_, 'g>, layer: impl Spelt) -> Result<Values<'g>> {
-    if let Some(hidden) = n.get::<i64>("hidden_size")? {
-        let r = n.input(2)?;
+pub fn call<'g>(n: &Node<'_, '_, 'g>, layer: impl Spelt, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
+    if let Some(hidden) = n.get::<i64>("hidden_size")?
+        && let Some(&Some(r)) = operands.get(2)
+    {
         let cause = || format!("hidden_size is {hidden}, but the recurrent weights are {}", r.ty());
         n.builder.require(Guard::Equal(hidden.into(), r.dim(2)), cause)?;
     }
-    n.call(layer)
+    n.call_on(layer, operands)
 }
 
 fn write<'g>(layer: &impl Spelt, gates: &[GateFunction], lists: [&[f64]; 2], call: KeptCall<'_, 'g>) -> Written<'g> {
+    if layer.attributes().contains(&("quantized", Attr::Bool(true))) {
+        return None;
+    }
     let mut op = call.standard_of(layer).with("hidden_size", &call.args.get("r").dim(2).known()?);
     for (which, list) in lists.into_iter().enumerate() {
         let taken = (0..gates.len()).filter(|&position| gates[position].defaults()[which].is_some());

@@ -10,6 +10,7 @@ use crate::decomp::indexing::diagonal::Eye;
 use crate::decomp::indexing::range::Range;
 use crate::error::{Result, bail, ensure, error};
 use crate::ir::{Type, Values};
+use crate::shape::Shape;
 use crate::tensor::{DType, Tensor};
 use crate::values;
 
@@ -18,7 +19,9 @@ attributes! {
 }
 
 pub fn declare(ops: &mut Table) {
-    ops.op("Constant", |n| one(n.builder.constant(constant(n)?)));
+    ops.op("Constant", |n| {
+        one(n.narrow_tensor("value")?.map_or_else(|| constant(n).map(|x| n.builder.constant(x)), Ok)?)
+    });
     ops.op("ConstantOfShape", constant_of_shape);
     ops.op("EyeLike", eye_like).writes(write_like::<Eye>);
     ops.op("Range", range).writes(write_range);
@@ -27,7 +30,7 @@ pub fn declare(ops: &mut Table) {
 fn constant(n: &Node) -> Result<Tensor> {
     let forms = ["value", "sparse_value", "value_float", "value_int", "value_floats", "value_ints"];
     if n.raw("value_string").or(n.raw("value_strings")).is_some() {
-        return Err(n.refuse("strings"));
+        return Err(n.refuse("the dtype string"));
     }
     let Some((name, attribute)) = forms.into_iter().find_map(|name| Some((name, n.raw(name)?))) else {
         bail!("it has no value")
@@ -42,6 +45,9 @@ fn constant(n: &Node) -> Result<Tensor> {
 }
 
 fn constant_of_shape<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
+    if let Some(value) = n.narrow_tensor("value")? {
+        return one(value.reshape(Shape::scalar()).broadcast_to(n.shape(0)?));
+    }
     let value = n.tensor("value")?.unwrap_or_else(|| Tensor::scalar(0f32));
     ensure!(value.numel() == 1, "its value must have one element, but it is {}", Type::of(&value));
     one(n.builder.full(Type::new(value.dtype(), n.shape(0)?), value.get(0)))

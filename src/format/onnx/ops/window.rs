@@ -13,7 +13,7 @@ use crate::decomp::indexing::pad::pad_constant;
 use crate::decomp::norm::LpNorm;
 use crate::decomp::quantization::products::{IntegerConv, QuantizedConv};
 use crate::error::{Result, ensure};
-use crate::ir::{Attr, AttrValue, Type, Values};
+use crate::ir::{Attr, AttrValue, Expr, Type, Values};
 use crate::shape::{Dim, Guard, Shape};
 use crate::values;
 
@@ -132,9 +132,14 @@ pub fn declare(ops: &mut Table) {
     ops.op("MaxUnpool", max_unpool).writes(write_max_unpool);
 }
 
-/// The attributes of a convolution whose weights are this input. `kernel_shape` only repeats their sizes.
-fn convolution<Op: Spelt>(n: &Node, weights: usize) -> Result<Op> {
-    let w = n.input(weights)?;
+/// The attributes of a convolution whose weights are this input.
+pub fn convolution<Op: Spelt>(n: &Node, weights: usize) -> Result<Op> {
+    check_kernel(n, n.input(weights)?)?;
+    Op::read(n)
+}
+
+/// `kernel_shape` only repeats the weights' sizes.
+pub fn check_kernel(n: &Node, w: Expr) -> Result<()> {
     let stated: Vec<i64> = n.list("kernel_shape")?;
     let kernel = spatial(w.shape())?;
     let cause = || format!("kernel_shape is {stated:?}, but the weights are {}", w.ty());
@@ -142,7 +147,7 @@ fn convolution<Op: Spelt>(n: &Node, weights: usize) -> Result<Op> {
     for (&stated, &size) in stated.iter().zip(kernel) {
         n.builder.require(Guard::Equal(stated.into(), size), cause)?;
     }
-    Op::read(n)
+    Ok(())
 }
 
 /// An op with either `auto_pad` or the attributes that it excludes.

@@ -1,7 +1,7 @@
 //! The ONNX reader. It walks the nodes once, and each op's rule in [`ops`](super::ops) builds its results.
 //!
 //! What we cannot lower does not stop the walk: its results are marked as refused, and so is whatever reads them. If an
-//! output is refused in the end, one error lists every cause.
+//! output is refused in the end, the model is surveyed, and one error lists every cause.
 
 mod control;
 mod flex;
@@ -28,13 +28,18 @@ use self::walk::Reader;
 use super::proto::{GraphProto, ModelProto};
 use crate::error::{Result, ensure, error};
 use crate::format::flow::Slot;
-use crate::format::unread::Cure;
+use crate::format::unread::{Cure, Refusals};
 use crate::format::{Imported, ReadOptions};
-use crate::ir::{Builder, Graph};
+use crate::ir::{Builder, Expr, Graph};
 
 /// The ops of the standard domain that we read, by name.
 pub fn supported() -> Vec<&'static str> {
     super::ops::names().chain(control::RULES.map(|(name, _)| name)).sorted().dedup().collect()
+}
+
+/// ONNX Runtime's own ops that we read, by name.
+pub fn supported_of_runtime() -> Vec<&'static str> {
+    super::ops::runtime_names().sorted().collect()
 }
 
 /// Reads a model. Its external data is looked for beside its `path`, and nowhere else.
@@ -58,24 +63,47 @@ pub fn read(bytes: Bytes, path: Option<&Path>, options: &ReadOptions) -> Result<
 }
 
 fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> Result<Graph> {
+    let builder = Builder::new();
+    let mut reader = Reader::new(model, &builder, path, options)?;
+    match main_graph(&mut reader, model)? {
+        Some(outputs) => builder.finish(outputs),
+        None => Err(survey(model, path, options, reader.refusals)?.into_error()),
+    }
+}
+
+/// Reads a refused model again, for only what its outputs need. A refused node gives results of the types that the
+/// model states, so that what lies behind it is examined too.
+fn survey(model: &ModelProto, path: Option<&Path>, options: &ReadOptions, mut first: Refusals) -> Result<Refusals> {
+    let model = refusal::without_dead_parts(model);
+    let builder = Builder::new();
+    let mut reader = Reader::new(&model, &builder, path, options)?;
+    reader.is_surveying = true;
+    let Err(error) = main_graph(&mut reader, &model) else {
+        return Ok(if reader.refusals.count() > 0 { reader.refusals } else { first });
+    };
+    if let Some(node) = builder.graph().source(builder.origin()) {
+        first.add(&node.op, &node.name, &error.cause_within(&node.to_string()), Cure::None);
+    }
+    Ok(first)
+}
+
+/// The named outputs, or `None` if one is refused.
+fn main_graph<'m, 'g>(reader: &mut Reader<'m, 'g>, model: &'m ModelProto) -> Result<Option<Vec<(&'m str, Expr<'g>)>>> {
     let graph = model.graph.as_ref().ok_or_else(|| error!("it is not an ONNX model: it holds no graph"))?;
     ensure!(!graph.output.is_empty(), "its graph has no outputs");
-    let builder = Builder::new();
-    super::metadata::read(model).into_iter().for_each(|(key, value)| builder.set_metadata(key, value));
-    let mut reader = Reader::new(model, &builder, path, options)?;
+    super::metadata::read(model).into_iter().for_each(|(key, value)| reader.builder.set_metadata(key, value));
     let mut scope = Scope::with_capacity(graph.input.len() + graph.initializer.len() + graph.node.len());
-    declare_inputs(&mut reader, &mut scope, graph)?;
+    declare_inputs(reader, &mut scope, graph)?;
     let results = reader.graph(graph, scope, &Frame::main(model)?)?;
     for (output, slot) in graph.output.iter().zip(&results) {
-        if let Slot::Sequence(_) | Slot::Absent = slot {
-            reader.refusals.add("output", &output.name, types::NO_TENSOR, Cure::None);
-        }
+        let cause = match slot {
+            Slot::Value(_) | Slot::Refused => continue,
+            Slot::Narrow(_, format) => format!("the dtype {}", format.name()),
+            Slot::Sequence(_) | Slot::Absent => types::NO_TENSOR.into(),
+        };
+        reader.refusals.add("output", &output.name, &cause, Cure::None);
     }
-    let outputs = graph.output.iter().zip(results).map(|(output, slot)| Some((&output.name, slot.value()?)));
-    match outputs.collect::<Option<Vec<_>>>() {
-        Some(outputs) => builder.finish(outputs),
-        None => Err(reader.refusals.into_error()),
-    }
+    Ok(graph.output.iter().zip(results).map(|(output, slot)| Some((&output.name[..], slot.value()?))).collect())
 }
 
 fn declare_inputs<'m, 'g>(
@@ -87,7 +115,7 @@ fn declare_inputs<'m, 'g>(
     for input in graph.given_inputs() {
         let name = &input.name[..];
         if let Some(what) = unsupported_type(input) {
-            reader.refusals.add("input", name, what, Cure::None);
+            reader.refusals.add("input", name, &what, Cure::None);
             scope.define(name, Slot::Refused)?;
             continue;
         }

@@ -9,7 +9,7 @@ use super::types::StatedTypes;
 use crate::error::{Result, ensure, error};
 use crate::format::flow::Slot;
 use crate::format::onnx::ops::Attributes;
-use crate::format::onnx::proto::{ModelProto, NodeProto, OperatorSetIdProto};
+use crate::format::onnx::proto::{GraphProto, ModelProto, NodeProto, OperatorSetIdProto};
 use crate::ir::Source;
 
 /// The names of one graph, and of those around it.
@@ -69,6 +69,11 @@ impl<'m> Frame<'m> {
             types: Rc::default(),
             depth: 0,
         })
+    }
+
+    /// The same with the types that a graph states.
+    pub fn of_graph(&self, graph: &'m GraphProto) -> Self {
+        Self { types: StatedTypes::new([&graph.value_info, &graph.output]), ..self.clone() }
     }
 
     /// That of a subgraph.

@@ -37,10 +37,10 @@ impl<'m> StatedTypes<'m> {
 }
 
 /// What kind of value it is, if it is of a kind that we lack.
-pub fn unsupported_type(info: &ValueInfoProto) -> Option<&'static str> {
+pub fn unsupported_type(info: &ValueInfoProto) -> Option<String> {
     match &info.r#type.as_ref()?.tensor_type {
         Some(tensor) => tensors::foreign_type(tensor.elem_type.into()),
-        None => Some(NO_TENSOR),
+        None => Some(NO_TENSOR.into()),
     }
 }
 

@@ -21,10 +21,10 @@ use crate::format::flow::{MAX_INNER_NODES, Slot, Slots};
 use crate::format::onnx::is_standard;
 use crate::format::onnx::ops::{self, Attributes, Node, training};
 use crate::format::onnx::proto::{FunctionProto, GraphProto, ModelProto, NodeProto};
-use crate::format::onnx::subgraphs::{nested, reads};
-use crate::format::onnx::tensors::{Store, foreign_type};
+use crate::format::onnx::subgraphs::{reads, subgraphs};
+use crate::format::onnx::tensors::{Store, foreign_type, format};
 use crate::format::unread::{Cure, Refusals};
-use crate::ir::{Builder, Values};
+use crate::ir::Builder;
 use crate::shape::Bindings;
 
 /// How deep functions and subgraphs may nest.
@@ -36,12 +36,20 @@ enum Meaning<'m> {
     Function(&'m FunctionProto),
 }
 
+#[derive(Clone, Copy)]
 enum OpMeaning {
     Rule(ops::Rule),
+    /// One of ONNX Runtime's own ops.
+    Runtime(ops::Rule),
     Slots(ops::SlotRule),
     Control(ControlRule),
     /// It passes through whole.
     Kept,
+}
+
+/// Whether it is neither narrow nor a sequence.
+fn is_plain(slot: &Slot) -> bool {
+    !matches!(slot, Slot::Narrow(..) | Slot::Sequence(_))
 }
 
 pub struct Reader<'m, 'g> {
@@ -50,6 +58,8 @@ pub struct Reader<'m, 'g> {
     /// The sizes that the options fix.
     pub bindings: Bindings,
     pub refusals: Refusals,
+    /// Whether refused nodes give results of their stated types.
+    pub is_surveying: bool,
     store: Rc<Store<'m>>,
     functions: Functions<'m>,
     inner_weights: InnerWeights<'m, 'g>,
@@ -68,6 +78,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             options,
             bindings: Bindings::default(),
             refusals: Refusals::default(),
+            is_surveying: false,
             store: Store::new(path).into(),
             functions: Functions::new(model)?,
             inner_weights: InnerWeights::new(model),
@@ -89,15 +100,19 @@ impl<'m, 'g> Reader<'m, 'g> {
         let sparse = graph.sparse_initializer.iter().filter_map(|sparse| Some((sparse.values.as_ref()?, Some(sparse))));
         for (tensor, sparse) in dense.chain(sparse) {
             let name = &tensor.name[..];
+            let blame = |error: Error| error.at(format_args!("initializer {name:?}"));
+            if let Some(format) = format(tensor.data_type.into()).filter(|_| sparse.is_none()) {
+                let values = self.store.decoded(self.builder, tensor, format).map_err(blame)?;
+                scope.define(name, Slot::Narrow(values, format))?;
+                continue;
+            }
             if let Some(what) = foreign_type(tensor.data_type.into()) {
-                self.refusals.add("initializer", name, what, Cure::None);
+                self.refusals.add("initializer", name, &what, Cure::None);
                 scope.define(name, Slot::Refused)?;
                 continue;
             }
-            let data = || {
-                let data = sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse));
-                data.map_err(|error| error.at(format_args!("initializer {name:?}")))
-            };
+            let data =
+                || sparse.map_or_else(|| self.store.dense(tensor), |sparse| self.store.sparse(sparse)).map_err(blame);
             let value = match frame.depth {
                 0 => self.builder.weight(name, data()?),
                 // A function's body is read once for each call.
@@ -106,7 +121,7 @@ impl<'m, 'g> Reader<'m, 'g> {
             };
             scope.define(name, Slot::Value(value))?;
         }
-        let frame = Frame { types: StatedTypes::new([&graph.value_info, &graph.output]), ..frame.clone() };
+        let frame = frame.of_graph(graph);
         self.body(&graph.node, graph.output.iter().map(|output| &output.name[..]), scope, &frame)
     }
 
@@ -174,32 +189,37 @@ impl<'m, 'g> Reader<'m, 'g> {
                 return self.call(function, inputs, attributes, frame.name_of(proto), frame).map(Some);
             }
             Some(Meaning::Op(meaning)) if is_reachable => meaning,
-            _ => {
-                self.list_unknown(proto, frame);
-                return Ok(None);
+            meaning => {
+                self.list_unknown(proto, inputs, frame);
+                return meaning.map_or_else(|| self.stand_ins(proto, frame), |_| Ok(None));
             }
         };
         let has_opset = frame.version > 0 || !is_standard(&proto.domain);
         ensure!(has_opset, "the model imports no opset for the standard domain");
         let store = self.store.clone();
-        let operands = inputs.iter().map(Slot::value).collect();
-        let node = Node::new(proto, frame.version, operands, attributes, self.builder, &store, &self.options.keep);
+        let node = Node::new(proto, frame.version, inputs, attributes, self.builder, &store, &self.options.keep);
+        let can_be_kept = matches!(meaning, OpMeaning::Runtime(_) | OpMeaning::Kept);
         let (cause, cure) = match self.translate(meaning, &node, inputs, scope, frame) {
             Ok(results) => match node.unread() {
                 None => return Ok(Some(results)),
-                Some(what) => (what, CONVERT),
+                Some(what) if can_be_kept => (format!("{what}, which we do not read"), Cure::Keep),
+                Some(what) => (format!("{what}, which we do not read in opset {}", frame.version), CONVERT),
             },
             Err(error) => {
                 let error = self.builder.needing_inputs(error);
                 if error.needs().is_empty() && !node.is_refused() {
                     return Err(error);
                 }
-                (error.cause_within(&frame.place_of(proto)), Cure::fixing(error.needs()))
+                let cure =
+                    if can_be_kept && error.needs().is_empty() { Cure::Keep } else { Cure::fixing(error.needs()) };
+                (error.cause_within(&frame.place_of(proto)), cure)
             }
         };
-        self.refusals.add(&proto.op_type, &frame.name_of(proto), &cause, cure);
-        self.list_unknown(proto, frame);
-        Ok(None)
+        // Once its sizes are fixed, it may give other types than the stated ones.
+        let awaits_sizes = matches!(cure, Cure::Fix(_));
+        self.refuse(proto, inputs, frame, &cause, cure);
+        self.list_unknown(proto, inputs, frame);
+        if awaits_sizes { Ok(None) } else { self.stand_ins(proto, frame) }
     }
 
     fn translate(
@@ -211,20 +231,24 @@ impl<'m, 'g> Reader<'m, 'g> {
         frame: &Frame<'m>,
     ) -> Result<Slots<'g>> {
         let own = &inputs[..node.proto.input.len()];
-        let sequence = inputs.iter().position(|input| matches!(input, Slot::Sequence(_)));
-        let slots = |results: Values<'g>| results.into_iter().map(Slot::Value).collect();
-        match (meaning, sequence) {
-            (OpMeaning::Slots(rule), _) => Ok(smallvec![rule(node, own)?]),
-            (OpMeaning::Control(rule), _) => {
+        let mut unusual = inputs.iter().enumerate().filter(|(_, input)| !is_plain(input));
+        match meaning {
+            OpMeaning::Slots(rule) => Ok(smallvec![rule(node, own)?]),
+            OpMeaning::Control(rule) => {
                 node.inputs();
                 rule(&mut Holder { reader: self, node, inputs: own, scope, frame })
             }
-            (OpMeaning::Rule(rule), None) => rule(node).map(slots),
-            (OpMeaning::Rule(_), Some(at)) => bail!("input {at} must be a tensor, but it is {}", inputs[at]),
-            (OpMeaning::Kept, None) => {
-                unknown::keep(node, frame.opsets, &self.functions, &frame.types, &self.bindings).map(slots)
+            OpMeaning::Rule(rule) | OpMeaning::Runtime(rule) => {
+                unusual.try_for_each(|(at, input)| match *input {
+                    Slot::Narrow(_, format) => ops::admit_narrow(node, at, format),
+                    _ => bail!("input {at} must be a tensor, but it is {input}"),
+                })?;
+                Ok(node.slots_of(rule(node)?))
             }
-            (OpMeaning::Kept, Some(_)) => Err(node.refuse("a kept op that reads a sequence")),
+            OpMeaning::Kept => match unusual.next() {
+                Some((_, input)) => Err(node.refuse(format_args!("a kept op that reads {input}"))),
+                None => Ok(node.slots_of(unknown::keep(node, frame, &self.functions, &self.bindings)?)),
+            },
         }
     }
 
@@ -237,6 +261,7 @@ impl<'m, 'g> Reader<'m, 'g> {
                 .or_else(|| ops::rule(op, frame.version).map(OpMeaning::Rule))
                 .or_else(|| control().map(|&(_, rule)| OpMeaning::Control(rule)))
         };
+        let runtime = || ops::runtime_rule(node).map(|rule| Meaning::Op(OpMeaning::Runtime(rule)));
         let known = match &node.domain[..] {
             domain if is_standard(domain) => standard(),
             flex::DOMAIN if op == "FlexAttention" && !is_kept => Some(OpMeaning::Control(flex::read_flex_attention)),
@@ -246,19 +271,37 @@ impl<'m, 'g> Reader<'m, 'g> {
             _ => None,
         };
         match known {
-            None if !is_kept => self.functions.find(node).map(Meaning::Function),
+            None if !is_kept => self.functions.find(node).map(Meaning::Function).or_else(runtime),
             meaning => Some(Meaning::Op(meaning.unwrap_or(OpMeaning::Kept))),
         }
     }
 
-    /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
-    fn list_unknown(&mut self, proto: &'m NodeProto, frame: &Frame<'m>) {
-        for inner in [proto].into_iter().chain(nested(proto)) {
-            if self.meaning(inner, frame).is_none() {
-                let (what, cure) = why_not(&inner.domain, &inner.op_type);
-                self.refusals.add(&inner.op_type, &frame.name_of(inner), &what, cure);
-            }
+    /// Lists a node. Keeping it is advised only with all else that this takes.
+    fn refuse(&mut self, proto: &'m NodeProto, inputs: &[Slot<'g>], frame: &Frame<'m>, cause: &str, cure: Cure) {
+        let obstacle = match cure {
+            Cure::Keep if !inputs.iter().all(is_plain) => Some(Cure::None),
+            Cure::Keep => unknown::obstacle(proto, frame, &self.functions),
+            _ => None,
+        };
+        for cure in obstacle.into_iter().chain([cure]) {
+            self.refusals.add(&proto.op_type, &frame.name_of(proto), cause, cure);
         }
+    }
+
+    /// Lists a node that is passed over if we do not know its op, and likewise the nodes of its subgraphs.
+    fn list_unknown(&mut self, proto: &'m NodeProto, inputs: &[Slot<'g>], frame: &Frame<'m>) {
+        if self.meaning(proto, frame).is_none() {
+            let (what, cure) = why_not(&proto.domain, &proto.op_type);
+            self.refuse(proto, inputs, frame, &what, cure);
+        }
+        for graph in subgraphs(proto) {
+            let frame = frame.of_graph(graph);
+            graph.node.iter().for_each(|inner| self.list_unknown(inner, &[], &frame));
+        }
+    }
+
+    fn stand_ins(&self, proto: &NodeProto, frame: &Frame<'m>) -> Result<Option<Slots<'g>>> {
+        self.is_surveying.then(|| unknown::stand_ins(self.builder, proto, frame, &self.bindings)).transpose()
     }
 
     fn call(
