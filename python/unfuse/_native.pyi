@@ -248,7 +248,7 @@ class Program:
         """
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write it as it is to `.uf`, `.onnx`, `.mlir`, `.dot`, `.svg` or `.html`, whole or not at all."""
+        """Write it as it is to `.uf`, `.onnx`, `.mlir`, `.json`, `.dot`, `.svg` or `.html`, whole or not at all."""
 
     def to_stablehlo(self) -> str:
         """Its StableHLO module. All sizes must be fixed."""

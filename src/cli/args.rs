@@ -29,7 +29,7 @@ pub struct Cli {
     pub path: Option<PathBuf>,
     #[command(flatten)]
     pub passes: Passes,
-    /// Write .uf, .onnx, .mlir, .dot, .svg or .html, in place of text on stdout
+    /// Write .uf, .onnx, .mlir, .json (Paddle), .dot, .svg or .html, in place of text on stdout
     #[arg(short, long, value_name = "FILE")]
     pub output: Option<PathBuf>,
 }

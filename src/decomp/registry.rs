@@ -65,6 +65,7 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         image::sample::GridSample,
         image::suppression::NonMaxSuppression,
         image::unpool::MaxUnpool,
+        image::yolo::YoloBox,
         indexing::crop::Crop,
         indexing::diagonal::Diag,
         indexing::diagonal::Diagonal,

@@ -19,7 +19,7 @@ pub fn refuse(path: &Path, bytes: &[u8]) -> Result<()> {
         ([b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..], _) | (_, "pt" | "pth" | "pt2" | "ckpt") => PYTORCH,
         (_, "pdmodel") => (
             "a program in the old format of Paddle 2",
-            "save it with paddle.jit.save in Paddle 3, which writes .json, or convert it with paddle2onnx",
+            "save its network with paddle.jit.save in Paddle 3, which writes .json",
         ),
         (_, "pdiparams" | "pdparams" | "safetensors" | "npy") => WEIGHTS,
         ([0xFF, 0xFE, ..] | [0xFE, 0xFF, ..], _) => ("UTF-16 text", "save it as UTF-8"),

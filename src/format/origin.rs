@@ -1,4 +1,4 @@
-//! What the ONNX and StableHLO writers share: how an exported node shows where it came from.
+//! What the writers share: how an exported node shows where it came from.
 
 use crate::ir::{Graph, Origin};
 

@@ -31,3 +31,4 @@ pub mod selection;
 pub mod softmax;
 pub mod suppression;
 pub mod window;
+pub mod yolo;

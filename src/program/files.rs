@@ -82,7 +82,7 @@ impl Program {
         picture::svg(&self.graph)
     }
 
-    /// Writes `.uf`, `.onnx`, `.mlir` (StableHLO), `.dot`, `.svg` or `.html`, whole or not at all.
+    /// Writes `.uf`, `.onnx`, `.mlir` (StableHLO), `.json` (Paddle), `.dot`, `.svg` or `.html`, whole or not at all.
     ///
     /// The program is written as it is: [`lower`](Self::lower) it first to get primitives.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
@@ -98,8 +98,9 @@ impl Program {
                 file::write(path, |out| Ok(write!(out, "{}", picture::html(&title, &self.source, graph))?))
             }
             "onnx" => format::onnx::write(graph, &self.target, path),
+            "json" => format::paddle::write(graph, path),
             "mlir" => file::write(path, |out| format::stablehlo::write(graph, &self.target, out)),
-            _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .dot, .svg or .html")),
+            _ => Err(error!("its suffix names no format").help("use .uf, .onnx, .mlir, .json, .dot, .svg or .html")),
         }
         .map_err(|error| error.in_file(path))
     }

@@ -3,8 +3,8 @@
 //! A [rule](rule::Rule) replaces one primitive by others with the same value. A [`Target`] says what there is, and
 //! [`fit_to`] takes the cheapest route of rules to that.
 //!
-//! ONNX Runtime and XLA each have a list of rules instead, which keep the derivatives too. What a rule builds there is offered
-//! to the rules after it and to none before, so fitting ends, and a rule may build the very primitive that it works around.
+//! ONNX Runtime, XLA and Paddle each have a list of rules instead, which keep the derivatives too. What a rule builds there is
+//! offered to the rules after it and to none before, so fitting ends, and a rule may build the very primitive that it works around.
 
 mod descend;
 mod description;
@@ -15,6 +15,7 @@ mod indices;
 mod misfits;
 mod narrow;
 pub mod onnx;
+pub mod paddle;
 mod poison;
 mod random;
 mod ranges;

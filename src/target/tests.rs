@@ -8,7 +8,7 @@ use super::ranges::{AllRanges, indexing};
 use super::replacement::Situation;
 use super::routes::{FEWER_AXES, ROUTES};
 use super::rule::Rule;
-use super::{onnx, xla};
+use super::{onnx, paddle, xla};
 use crate::check::Reference;
 use crate::format::text::{Listing, parse};
 use crate::ir::{Graph, Prim, Type};
@@ -92,7 +92,24 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("nan::extreme_in_scatter", FLOATS, "y = scatter(a, at, b, axis=1, batch=1, op=max)"),
     ("nan::argmax", FLOATS, "p = max(a, b) y = argmax(p, axis=1)"),
     ("nan::argmax_by_comparing", FLOATS, "p = max(a, b) y = argmax(p, axis=1)"),
+    ("integers::shift_without_sign", INTEGERS, "p = bitwise(a, 1, op=shr) y = bitwise(p, 40, op=shr)"),
+    ("integers::dot_in_digits", INTEGERS, "y = dot(a, b, contract=[[0], [1]])"),
+    ("dtypes::in_32_bits_or_more", &[DType::F16, DType::I8, DType::U8], "p = sub(a, b) q = reverse(p, axes=[0]) y = gather(q, at, axis=1)"),
+    ("arithmetic::neg_by_mul", NUMBERS, "y = neg(a)"),
+    ("arithmetic::remainder_of_magnitudes", REALS, "y = rem(a, b)"),
+    ("elementary::exp_by_squaring", REALS, "y = exp(a)"),
+    ("elementary::root_in_f64", SINGLE, "p = abs(t) q = add(p, 1.0) r = sqrt(q) y = rsqrt(r)"),
+    ("empty::extreme", NUMBERS, "e = slice(a, starts=[0, 0], shape=[n, 0]) p = reduce(e, op=max, axes=[1]) q = reduce(a, op=min, axes=[1]) y = concat(p, q, axis=0)"),
+    ("empty::channels", SINGLE, "p = transpose(x, axes=[0, 2, 1]) y = conv(p, p, size=[2], pads=[1])"),
+    ("empty::channels", SINGLE, "p = transpose(x, axes=[0, 2, 1]) q = transpose(x, axes=[2, 0, 1]) y = conv(p, q, role=input, size=[7])"),
+    ("indexing::gather_without_batch", SINGLE, "p = broadcast(b, shape=[n, 2, n], axes=[0, 2]) q = scan(p, op=sum, axis=1) y = gather(q, at, axis=2, batch=1)"),
+    ("movement::pad_by_concat", NUMBERS, "y = pad(a, 3, low=[1, 0], high=[2, 3])"),
+    ("products::conv_of_many_axes", SINGLE, "p = reshape(w, shape=[1, 2, 2, 1, 2, 3]) y = conv(p, p, size=[2, 1, 1, 2], pads=[1, 0, 0, 1])"),
+    ("contraction::conv_of_one_axis", SINGLE, "y = conv(x, w, size=[4], strides=[2], dilations=[2], pads=[1], groups=2)"),
     ("contraction::dot_as_matmul", SINGLE, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
+    ("bytes::widened", BYTES, BYTE_DOT),
+    ("bytes::widened", BYTES, BYTE_CONV),
+    ("bytes::widened", BYTES, "p = broadcast(a, shape=[1, 40, n, n], axes=[2, 3]) y = conv(p, p, size=[2, 2], pads=[1, 0])"),
     ("bytes::unsigned", BYTES, BYTE_DOT),
     ("bytes::unsigned", BYTES, BYTE_CONV),
     ("bytes::alike", BYTES, BYTE_DOT),
@@ -134,7 +151,6 @@ const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("logic::equal_by_less", NUMBERS, "y = compare(a, a, op=eq)"),
     ("logic::select_of_integers", INTEGERS, "c = compare(t, 1, op=lt) y = select(c, a, b)"),
     ("logic::select_by_gather", NUMBERS, "c = compare(t, 1, op=lt) y = select(c, a, b)"),
-    ("arithmetic::neg_by_mul", NUMBERS, "y = neg(a)"),
     ("arithmetic::neg_by_sub", NUMBERS, "y = neg(a)"),
     ("arithmetic::by_negating", NUMBERS, "y = sub(a, b)"),
     ("arithmetic::by_negating", NUMBERS, "y = add(a, b)"),
@@ -166,14 +182,12 @@ const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("series::atan", REALS, "p = div(a, b) y = atan2(p, 1.0)"),
     ("movement::iota_as_constant", SINGLE, "y = iota(len=40)"),
     ("movement::iota_by_scan", SINGLE, "i = iota(len=n) y = gather(a, i, axis=0)"),
-    ("movement::pad_by_concat", NUMBERS, "y = pad(a, 3, low=[1, 0], high=[2, 3])"),
     ("movement::concat_by_pad", NUMBERS, "y = concat(a, b, t, axis=1)"),
     ("movement::by_gather", SINGLE, "p = slice(x, starts=[1, 1, 2], shape=[1, 2, 3], steps=[1, 2, 3]) q = reverse(p, axes=[1, 2]) y = broadcast(q, shape=[4, 2, 5, 3], axes=[0, 1, 3])"),
     ("movement::reverse_by_slices", SINGLE, "y = reverse(x, axes=[0, 1])"),
     ("movement::broadcast_by_concat", SINGLE, "y = broadcast(w, shape=[4, 5, 2, 3], axes=[0, 2, 3])"),
     ("movement::transpose_by_slices", SINGLE, "y = transpose(x, axes=[2, 1, 0])"),
     ("movement::transpose_by_gather", SINGLE, "y = transpose(x, axes=[2, 0, 1])"),
-    ("indexing::gather_without_batch", SINGLE, "p = broadcast(b, shape=[n, 2, n], axes=[0, 2]) q = scan(p, op=sum, axis=1) y = gather(q, at, axis=2, batch=1)"),
     ("indexing::gather_by_comparing", NUMBERS, "y = gather(b, at, axis=1, batch=1)"),
     ("indexing::gather_by_comparing", NUMBERS, "y = gather(x, at, axis=2)"),
     ("indexing::gather_by_dot", NUMBERS, "y = gather(b, at, axis=1, batch=1)"),
@@ -191,9 +205,6 @@ const ROUTE_EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("products::dot_by_sum", NUMBERS, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
     ("products::dot_by_sum", BYTES, BYTE_DOT),
     ("products::conv_by_dot", BYTES, BYTE_CONV),
-    ("bytes::widened", BYTES, BYTE_DOT),
-    ("bytes::widened", BYTES, BYTE_CONV),
-    ("bytes::widened", BYTES, "p = broadcast(a, shape=[1, 40, n, n], axes=[2, 3]) y = conv(p, p, size=[2, 2], pads=[1, 0])"),
     ("ranks::dot", BYTES, BYTE_DOT),
     ("products::dot_by_conv", SINGLE, "y = dot(x, x, batch=[[1], [1]], contract=[[2], [2]])"),
     ("products::conv_by_dot", SINGLE, "y = conv(x, w, size=[5], strides=[2], dilations=[2], pads=[1], groups=2)"),
@@ -249,7 +260,7 @@ fn inputs(graph: &Graph, special: &[Scalar]) -> Vec<Tensor> {
 }
 
 fn rules() -> impl Iterator<Item = Rule> {
-    onnx::RULES.iter().chain(xla::RULES).copied().unique_by(|rule| rule.name)
+    onnx::RULES.iter().chain(xla::RULES).chain(paddle::RULES).copied().unique_by(|rule| rule.name)
 }
 
 fn gradient(graph: &Graph) -> Graph {

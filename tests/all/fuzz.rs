@@ -46,7 +46,7 @@ fn damage(original: &[u8], random: &mut Rng) -> Vec<u8> {
 fn exercise(model: &Path) -> Result<()> {
     let program = Program::load(model)?;
     let lowered = program.grad(&GradOptions::default()).unwrap_or_else(|_| program.clone()).lower()?;
-    for file in ["out.uf", "out.onnx", "out.mlir", "out.dot"] {
+    for file in ["out.uf", "out.onnx", "out.mlir", "out.json", "out.dot"] {
         lowered.save(model.with_file_name(file)).ok();
     }
     let small = |dim: &unfuse::build::Dim| dim.known().is_none_or(|size| size < 200);

@@ -28,6 +28,7 @@ mod onnx_sequences;
 mod onnx_sizes;
 mod open_graph;
 mod paddle;
+mod paddle_exports;
 mod pictures;
 mod random_graphs;
 mod random_regions;

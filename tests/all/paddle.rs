@@ -7,7 +7,7 @@ use unfuse::{
     DType, GradOptions, Program, ReadOptions, Result, RunOptions, Sizes, Tensor, Tensors, Type, load_tensors,
 };
 
-use crate::common::{assert_close, floats, snapshot, tensors};
+use crate::common::{assert_close, floats, integers, snapshot, tensors};
 
 fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/paddle").join(name)
@@ -76,6 +76,27 @@ fn a_dynamic_model_has_the_outputs_and_gradients_of_paddle() {
 fn branches_loops_arrays_and_masks_have_the_results_of_paddle() {
     for name in ["appending", "assigning", "lists", "masks", "nms", "no_grad", "placeholders", "returns", "unique"] {
         assert_like_paddle(&data("flow").join(name));
+    }
+}
+
+#[test]
+fn recurrent_layers_detectors_and_windows_have_the_results_of_paddle() {
+    for name in ["recurrent", "sampling", "boxes", "windows", "indexed"] {
+        assert_like_paddle(&data(name));
+    }
+}
+
+#[test]
+fn increment_adds_its_value_in_the_dtype_of_the_counter() {
+    for (tag, x, y) in [
+        ("0.t_f32", floats(&[-7.0]), floats(&[-4.5])),
+        ("0.t_i64", integers(&[-7]), integers(&[-5])),
+        ("0.t_i64", integers(&[1 << 60]), integers(&[(1 << 60) + 2])),
+    ] {
+        let mut counter = input("x", &[1]);
+        counter["O"][0]["TT"]["D"][0]["#"] = tag.into();
+        let program = load(vec![counter, op("increment_", &[1], json!({"value": 2.5}), &[1])]).unwrap();
+        assert_eq!(program.run(&tensors([("x", x)])).unwrap()["y"], y);
     }
 }
 
@@ -171,7 +192,13 @@ fn bad_programs_are_refused() {
     let prelu = |mode, format| op("prelu", &[1, 2], json!({"mode": mode, "data_format": format}), &[]);
     let unknown = |name| op(name, &[1], json!({}), &[]);
     let last_ops = [
-        vec![unknown("eig"), unknown("relu"), unknown("rnn"), unknown("eig")],
+        vec![unknown("eig"), unknown("relu"), unknown("svd"), unknown("eig")],
+        vec![
+            op("eig", &[1], json!({}), &[2, 3]),
+            op("relu", &[3], json!({"leak": 1}), &[-1, 3]),
+            op("rrelu", &[4], json!({"is_test": false}), &[-1, 3]),
+            prelu("channel", "NCHW"),
+        ],
         vec![prelu("channel", "NCHW")],
         vec![prelu("channel", "CHWN")],
         vec![prelu("each", "NCHW")],

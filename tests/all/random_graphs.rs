@@ -161,6 +161,11 @@ fn text_round_trip_keeps_results() {
 }
 
 #[test]
+fn paddle_round_trip_keeps_results() {
+    keeps_results(30, |program, _| reloaded(&program.lower().unwrap(), "saved.json"));
+}
+
+#[test]
 fn onnx_round_trip_keeps_results() {
     keeps_results(30, |program, _| reloaded(&program.lower().unwrap(), "saved.onnx"));
 }
@@ -186,7 +191,7 @@ fn simplifying_removes_a_tenth_of_the_nodes() {
 #[test]
 fn one_input_gives_the_same_bytes() {
     let folder = tempfile::tempdir().unwrap();
-    for (seed, file) in seeds(20).flat_map(|seed| [(seed, "saved.uf"), (seed, "saved.onnx")]) {
+    for (seed, file) in seeds(20).flat_map(|seed| [(seed, "saved.uf"), (seed, "saved.onnx"), (seed, "saved.json")]) {
         let bytes = || {
             program(seed)
                 .grad(&GradOptions::default())

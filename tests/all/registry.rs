@@ -62,7 +62,7 @@ fn every_source_op_has_a_reader() {
         }
         Some(("paddle", name)) => {
             let read = paddle::load(vec![paddle::input("x", &[2]), paddle::op(name, &[1], json!({}), &[2])]);
-            read.is_err_and(|error| error.to_string().contains("ops that are not supported"))
+            read.is_err_and(|error| error.to_string().contains("we do not know"))
         }
         _ => true,
     };

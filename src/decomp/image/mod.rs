@@ -9,3 +9,4 @@ pub mod shuffle;
 pub mod suppression;
 pub mod unpool;
 pub mod window;
+pub mod yolo;

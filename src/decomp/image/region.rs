@@ -137,7 +137,7 @@ impl Composite for RoiAlign {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:RoiAlign"]
+        &["onnx:RoiAlign", "paddle:roi_align"]
     }
 }
 
@@ -193,6 +193,6 @@ impl Composite for RoiPool {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:MaxRoiPool"]
+        &["onnx:MaxRoiPool", "paddle:roi_pool"]
     }
 }

@@ -170,7 +170,7 @@ impl Composite for GridSample {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:GridSample"]
+        &["onnx:GridSample", "paddle:grid_sample"]
     }
 }
 
@@ -205,7 +205,7 @@ impl Composite for AffineGrid {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:AffineGrid"]
+        &["onnx:AffineGrid", "paddle:affine_grid"]
     }
 }
 
@@ -276,6 +276,6 @@ impl Composite for DeformConv {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:DeformConv"]
+        &["onnx:DeformConv", "paddle:deformable_conv"]
     }
 }

@@ -136,6 +136,6 @@ impl Composite for Det {
     }
 
     fn sources(&self) -> &[&str] {
-        &["onnx:Det"]
+        &["onnx:Det", "paddle:det"]
     }
 }

@@ -1,70 +1,64 @@
-//! Reads the programs that `paddle.jit.save` writes in Paddle 3: `model.json`, and `model.pdiparams` beside it.
+//! Reads and writes the programs that `paddle.jit.save` writes in Paddle 3: `model.json`, and `model.pdiparams` beside it.
 //!
 //! A dynamic size is named after its input and its axis, as `x_0`. A complex tensor is a real one with a last axis of 2.
 
+mod dtypes;
 mod liveness;
 mod ops;
 mod program;
+mod refusal;
+mod saved;
 mod scope;
 mod site;
 mod walk;
 mod weights;
+mod write;
 mod writes;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
-use indexmap::IndexMap;
 use itertools::Itertools;
 
 use self::liveness::Liveness;
 use self::program::{Operation, with_nested};
 use self::scope::Scope;
-use self::walk::{Reader, STRUCTURE};
+use self::walk::{Reader, is_structure};
+pub use self::write::write;
 use super::{Imported, ReadOptions};
-use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Builder, Graph, Type};
+use crate::error::{Result, bail, ensure};
+use crate::ir::{Builder, Graph, Metadata, Type};
 use crate::shape::Dim;
 
 /// Reads the bytes of the program at `path`, and the weights beside it.
 pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();
-    let mut ops = program::decode(bytes)?;
+    let (mut ops, metadata) = program::decode(bytes)?;
     let decoding = start.elapsed();
     writes::renumber(&mut ops);
-    let graph = import(&ops, path, options)?;
+    let graph = import(&ops, metadata, path, options).map_err(|error| match refusal::refusals(&ops) {
+        refusals if refusals.count() > 0 => refusals.into_error(),
+        _ => error,
+    })?;
     // Freeing what was decoded is the other half of decoding.
     let start = Instant::now();
     drop(ops);
     Ok(Imported { graph, decoding: decoding + start.elapsed() })
 }
 
-/// The rule of each op, or `None` for one on arrays or of the program's own structure. One error lists all that are unknown.
+/// The rule of each op, or `None` for one that needs none.
 fn rules(ops: &[Operation], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
-    let mut unknown: IndexMap<String, usize> = IndexMap::new();
-    let rule = |op: &Operation| {
-        let is_complex = scope.involves_complex(op);
-        let rule = ops::find(&op.name, is_complex);
-        if rule.is_none() && !STRUCTURE.contains(&op.name.as_str()) && ops::array_rule(&op.name).is_none() {
-            let operands = if is_complex { " on complex numbers" } else { "" };
-            *unknown.entry(format!("{}{operands}", op.name.escape_debug())).or_default() += 1;
-        }
-        rule
+    let rule = |op: &Operation| match ops::find(&op.name, scope.involves_complex(op)) {
+        None if !is_structure(op) => bail!("it has an op that we do not know"),
+        rule => Ok(rule),
     };
-    let rules = with_nested(ops).map(rule).collect();
-    if unknown.is_empty() {
-        return Ok(rules);
-    }
-    let listed = unknown.iter().map(|(name, count)| format!("{name} ({count})")).join(", ");
-    let other_way = "paddle2onnx may turn them into ONNX ops that unfuse reads";
-    Err(error!("it has ops that are not supported: {listed}")
-        .help(other_way)
-        .command_help(format_args!("neither --keep nor --dim helps with these; {other_way}")))
+    with_nested(ops).map(rule).collect()
 }
 
-fn import(ops: &[Operation], path: &Path, options: &ReadOptions) -> Result<Graph> {
+fn import(ops: &[Operation], metadata: Metadata, path: &Path, options: &ReadOptions) -> Result<Graph> {
     let builder = Builder::new();
+    metadata.into_iter().for_each(|(key, value)| builder.set_metadata(key, value));
     let scope = Scope::new(ops);
     let rules = rules(ops, &scope)?;
     let weights = weights::read(path, ops)?;

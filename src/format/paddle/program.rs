@@ -1,17 +1,17 @@
 //! Decodes `model.json` into a list of ops with plain attributes. It gives them no meaning.
 
 use serde::Deserialize;
-use serde_json::Value;
 
+use super::saved::{self, Attribute, File, Region};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::Attr;
+use crate::ir::{Attr, Metadata};
 use crate::tensor::{DType, Scalar};
 
 /// The number of a value. 0 is an operand that is left out.
 pub type Id = i64;
 
 pub struct Operation {
-    /// Without its dialect, and without the `_` of an op that works in place. A weight is `parameter`.
+    /// Without its dialect, and without the `_` of an op that works in place. A weight is `parameter`, or `scratch` if it is not saved.
     pub name: String,
     pub attributes: Vec<(String, Attr)>,
     pub inputs: Vec<Id>,
@@ -42,65 +42,17 @@ pub struct Output {
     pub stops_gradient: bool,
 }
 
-#[derive(Deserialize)]
-struct File {
-    base_code: Header,
-    program: SavedProgram,
-}
-
-#[derive(Deserialize)]
-struct Header {
-    magic: String,
-}
-
-#[derive(Deserialize)]
-struct SavedProgram {
-    regions: [Region; 1],
-}
-
-#[derive(Deserialize)]
-struct Region {
-    blocks: Vec<SavedBlock>,
-}
-
-#[derive(Deserialize)]
-struct SavedBlock {
-    #[serde(default)]
-    args: Vec<Value>,
-    ops: Vec<Operation>,
-}
-
-#[derive(Deserialize)]
-struct SavedOperation {
-    #[serde(rename = "#")]
-    name: String,
-    #[serde(rename = "A", default)]
-    attributes: Vec<Value>,
-    #[serde(rename = "I", default)]
-    inputs: Vec<SavedInput>,
-    #[serde(rename = "O", default)]
-    outputs: Value,
-    #[serde(rename = "OA", default)]
-    flags: Vec<Value>,
-    #[serde(default)]
-    regions: Vec<Region>,
-}
-
-#[derive(Deserialize)]
-struct SavedInput {
-    #[serde(rename = "%")]
-    id: Id,
-}
-
-pub fn decode(bytes: &[u8]) -> Result<Vec<Operation>> {
-    let File { base_code, program } = serde_json::from_slice(bytes).map_err(|cause| {
+pub fn decode(bytes: &[u8]) -> Result<(Vec<Operation>, Metadata)> {
+    let not_one = |cause: &dyn std::fmt::Display| {
         error!("it is not a Paddle program: {cause}").help("give the .json file that paddle.jit.save wrote")
-    })?;
+    };
+    let text = str::from_utf8(bytes).map_err(|cause| not_one(&cause))?;
+    let File { base_code, program } = serde_json::from_str(text).map_err(|cause| not_one(&cause))?;
     ensure!(base_code.magic == "pir", "it is not a Paddle program: its magic is {:?}", base_code.magic);
     let [Region { blocks }] = program.regions;
-    let Ok([SavedBlock { mut ops, .. }]) = <[_; 1]>::try_from(blocks) else { bail!("it must have one block") };
+    let Ok([saved::Block { mut ops, .. }]) = <[_; 1]>::try_from(blocks) else { bail!("it must have one block") };
     number(&mut ops, &mut 0);
-    Ok(ops)
+    Ok((ops, base_code.metadata.into_iter().collect()))
 }
 
 fn number(ops: &mut [Operation], count: &mut usize) {
@@ -127,103 +79,74 @@ pub fn with_nested(ops: &[Operation]) -> impl Iterator<Item = &Operation> + Clon
 
 impl<'de> Deserialize<'de> for Operation {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::new(SavedOperation::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-    }
-}
-
-impl SavedOperation {
-    fn stops_gradient(&self, position: usize) -> bool {
-        // A weight's flags are numbers: persistable, stop_gradient and trainable.
-        if self.name == "p" {
-            return self.flags.get(1).is_some_and(|flag| flag == 1);
-        }
-        let flags = self.flags.iter().find(|entry| entry["N"] == "stop_gradient");
-        flags.is_some_and(|flags| flags["AT"]["D"][position]["D"] == true)
+        saved::Op::deserialize(deserializer).map(Self::new)
     }
 }
 
 impl Operation {
-    fn new(saved: SavedOperation) -> Result<Self> {
-        let inputs = saved.inputs.iter().map(|input| input.id).collect();
-        let outputs = saved.outputs.as_array().map_or(std::slice::from_ref(&saved.outputs), Vec::as_slice);
-        let outputs = outputs.iter().filter(|output| !output.is_null()).enumerate();
-        let outputs = outputs.map(|(position, output)| Output::new(output, "%", saved.stops_gradient(position)));
-        let outputs = outputs.collect::<Result<_>>()?;
-        let (name, attributes) = match saved.name.as_str() {
-            "p" => ("parameter", vec![("name".to_owned(), saved.attributes.get(3).map_or(Attr::None, attribute))]),
-            tagged => {
-                let named = |entry: &Value| Some((entry["N"].as_str()?.to_owned(), attribute(&entry["AT"])));
-                let name = match tagged {
-                    // Paddle's dialect has a `split` of its own.
-                    "0.split" => "unpack",
-                    _ => tagged.split_once('.').map_or(tagged, |(_, name)| name).trim_end_matches('_'),
-                };
-                (name, saved.attributes.iter().filter_map(named).collect())
-            }
+    fn new(saved::Op { name: tagged, attributes, inputs, outputs, flags, regions }: saved::Op) -> Self {
+        // A weight's flags are numbers: persistable, stop_gradient and trainable.
+        let weight_flag = |position: usize| flags.get(position).map(|flag| flag.value != Attr::Number(Scalar::Int(0)));
+        let stops_gradient =
+            |position: usize| match flags.iter().find(|flag| flag.name.as_deref() == Some("stop_gradient")) {
+                Some(Attribute { value: Attr::List(each), .. }) => each.get(position) == Some(&Attr::Bool(true)),
+                _ => tagged == "p" && weight_flag(1) == Some(true),
+            };
+        let name = match &*tagged {
+            "p" if weight_flag(0) == Some(false) => "scratch",
+            "p" => "parameter",
+            // Paddle's dialect has a `split` of its own.
+            "0.split" => "unpack",
+            tagged => tagged.split_once('.').map_or(tagged, |(_, name)| name).trim_end_matches('_'),
         };
-        let block = |SavedBlock { args, ops }| {
-            let arguments = args.iter().map(|argument| Output::new(argument, "#", true)).collect::<Result<_>>()?;
-            Ok(Block { arguments, ops })
+        let attributes = match &*tagged {
+            "p" => vec![("name".to_owned(), attributes.into_iter().nth(3).map_or(Attr::None, |name| name.value))],
+            _ => attributes.into_iter().filter_map(|Attribute { name, value }| Some((name?, value))).collect(),
         };
-        let blocks = saved.regions.into_iter().flat_map(|region| region.blocks).map(block).collect::<Result<_>>()?;
-        let is_in_place = saved.name.ends_with('_');
-        Ok(Self {
+        let block = |saved::Block { args, ops }| Block {
+            arguments: args.into_iter().map(|argument| Output::new(argument, true)).collect(),
+            ops,
+        };
+        let outputs = outputs.0.into_iter().enumerate();
+        Self {
             name: name.to_owned(),
             attributes,
-            inputs,
-            outputs,
-            blocks,
-            is_in_place,
+            inputs: inputs.iter().map(|input| input.id).collect(),
+            outputs: outputs.map(|(position, output)| Output::new(output, stops_gradient(position))).collect(),
+            blocks: regions.into_iter().flat_map(|region| region.blocks).map(block).collect(),
+            is_in_place: tagged.ends_with('_'),
             overwritten: None,
             position: 0,
-        })
+        }
     }
 
     /// The text of an attribute of the program's own structure.
     pub fn text(&self, name: &str) -> Result<&str> {
-        match self.attributes.iter().find(|(given, _)| given == name) {
-            Some((_, Attr::Text(text))) => Ok(text),
-            _ => bail!("it lacks the attribute {name}"),
+        self.optional_text(name).ok_or_else(|| error!("it lacks the attribute {name}"))
+    }
+
+    fn optional_text(&self, name: &str) -> Option<&str> {
+        match self.attributes.iter().find(|(given, _)| given == name)? {
+            (_, Attr::Text(text)) => Some(text),
+            _ => None,
         }
+    }
+
+    /// The name of its node: its layer's path, its op and its position.
+    pub fn label(&self) -> String {
+        let layer = self.optional_text("struct_name").unwrap_or_default().trim_start_matches('/');
+        [layer, &self.name, "_", &self.position.to_string()].concat()
+    }
+
+    /// Its results, and the arguments of its blocks.
+    pub fn values(&self) -> impl Iterator<Item = &Output> {
+        self.outputs.iter().chain(self.blocks.iter().flat_map(|block| &block.arguments))
     }
 }
 
 impl Output {
-    fn new(saved: &Value, id_key: &str, stops_gradient: bool) -> Result<Self> {
-        let Some(id) = saved[id_key].as_i64() else { bail!("a result has no number") };
-        let mut ty = &saved["TT"];
-        let length = ty["D"].as_array().filter(|_| ty["#"] == "0.t_vec").map(Vec::len);
-        if length.is_some() {
-            ty = &ty["D"][0];
-        }
-        let (dtype, is_complex) = match ty["D"][0]["#"].as_str().and_then(|tag| tag.strip_prefix("0.t_")) {
-            Some("c64") => (Some(DType::F32), true),
-            Some("c128") => (Some(DType::F64), true),
-            Some("ui8") => (Some(DType::U8), false),
-            name => (name.and_then(DType::from_name), false),
-        };
-        let sizes = ty["D"][1].as_array().into_iter().flatten();
-        let shape = sizes
-            .map(|size| size.as_i64().ok_or_else(|| error!("the size {size} is no integer")))
-            .collect::<Result<_>>()?;
-        Ok(Self { id, dtype, is_complex, shape, length, stops_gradient })
-    }
-}
-
-/// An attribute without its tags.
-fn attribute(saved: &Value) -> Attr {
-    match saved {
-        Value::Null => Attr::None,
-        Value::Bool(value) => Attr::Bool(*value),
-        Value::Number(number) => Attr::Number(
-            number.as_i128().map_or_else(|| Scalar::Float(number.as_f64().unwrap_or(f64::NAN)), Scalar::Int),
-        ),
-        Value::String(text) => Attr::Text(text.clone()),
-        Value::Array(items) => Attr::List(items.iter().map(attribute).collect()),
-        // JSON has no "INF" and no "NaN", so they are saved as text under another key.
-        Value::Object(_) => match saved["VD"].as_str().and_then(|text| text.parse::<f64>().ok()) {
-            Some(special) => Attr::Number(special.into()),
-            None => attribute(&saved["D"]),
-        },
+    fn new(saved::Value { id, ty }: saved::Value, stops_gradient: bool) -> Self {
+        let saved::Type { dtype, is_complex, shape, length } = ty;
+        Self { id, dtype, is_complex, shape, length, stops_gradient }
     }
 }

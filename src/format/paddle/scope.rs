@@ -11,6 +11,7 @@ use crate::ir::{Expr, Values};
 use crate::values;
 
 /// The values so far. A tensor is a list of one.
+#[derive(Default)]
 pub struct Scope<'g> {
     values: FxHashMap<Id, Values<'g>>,
     arrays: FxHashMap<Id, Rc<Sequence<'g>>>,
@@ -33,16 +34,17 @@ fn has_gradient_flags(ops: &[Operation]) -> bool {
 
 impl<'g> Scope<'g> {
     pub fn new(ops: &[Operation]) -> Self {
-        let outputs = with_nested(ops)
-            .flat_map(|op| op.outputs.iter().chain(op.blocks.iter().flat_map(|block| &block.arguments)));
+        let values = with_nested(ops).flat_map(Operation::values);
         Self {
-            values: FxHashMap::default(),
-            arrays: FxHashMap::default(),
-            used: with_nested(ops).flat_map(|op| &op.inputs).copied().collect(),
-            complex: outputs.filter(|output| output.is_complex).map(|output| output.id).collect(),
-            differentiable: FxHashSet::default(),
+            complex: values.filter(|value| value.is_complex).map(|value| value.id).collect(),
             has_gradient_flags: has_gradient_flags(ops),
+            ..Self::using(with_nested(ops).flat_map(|op| &op.inputs).copied())
         }
+    }
+
+    /// One for ops on real numbers, of whose results these are read.
+    pub fn using(used: impl IntoIterator<Item = Id>) -> Self {
+        Self { used: used.into_iter().collect(), ..Self::default() }
     }
 
     pub fn get(&self, id: Id) -> Option<&[Expr<'g>]> {
@@ -65,6 +67,10 @@ impl<'g> Scope<'g> {
             Slot::Sequence(array) => _ = self.arrays.insert(id, array),
             Slot::Narrow(..) | Slot::Absent | Slot::Refused => {}
         }
+    }
+
+    pub fn set_list(&mut self, id: Id, tensors: Values<'g>) {
+        self.values.insert(id, tensors);
     }
 
     /// A result that only passes on what was computed in a block or put into an array. Its flag cuts nothing.
@@ -93,7 +99,7 @@ impl<'g> Scope<'g> {
         op.inputs.iter().any(|&id| self.is_complex(id)) || op.outputs.iter().any(|output| output.is_complex)
     }
 
-    /// A list takes all the results. Outputs that a rule does not give stay undefined.
+    /// A first output that is a list takes all the results. Outputs that a rule does not give stay undefined.
     pub fn define(&mut self, op: &Operation, results: Values<'g>) {
         // Later ops may read what it wrote by the number of the tensor that it wrote into.
         if op.name == "assign_out"
@@ -103,7 +109,15 @@ impl<'g> Scope<'g> {
         }
         match op.outputs.first() {
             Some(list) if list.length.is_some() => self.insert(op, list, results),
-            _ => op.outputs.iter().zip(results).for_each(|(output, result)| self.insert(op, output, values![result])),
+            _ => {
+                let mut results = results.into_iter();
+                for output in &op.outputs {
+                    let tensors: Values = results.by_ref().take(output.length.unwrap_or(1)).collect();
+                    if !tensors.is_empty() {
+                        self.insert(op, output, tensors);
+                    }
+                }
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! One op where it is applied: its operands as expressions, sizes or numbers, and its attributes.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use super::program::{Id, Operation, Output};
@@ -13,11 +14,12 @@ use crate::shape::{Axes, Dim, Shape, resolve_axes, resolve_axis};
 use crate::tensor::{DType, Scalar, Tensor};
 
 /// The attributes that any op may have, and that have no bearing on its results.
-const BOOKKEEPING: [&str; 8] = [
+const BOOKKEEPING: [&str; 9] = [
     // The device that it runs on.
     "place",
-    // Where it came from: its layer, its name scope, and the op that Paddle decomposed into it.
+    // Where it came from: its layer, its lines of source, its name scope, and the op that Paddle decomposed into it.
     "struct_name",
+    "op_callstack",
     "op_namescope",
     "comp_op_name",
     // How distributed training spreads it over devices, and its stage and its chunk in a pipeline.
@@ -37,6 +39,7 @@ pub struct Site<'a, 'g> {
     scope: &'a Scope<'g>,
     /// The names of the ops to leave whole.
     keep: &'a [String],
+    has_refused: Cell<bool>,
 }
 
 impl<'a, 'g> Site<'a, 'g> {
@@ -49,6 +52,7 @@ impl<'a, 'g> Site<'a, 'g> {
             attributes: op.attributes.iter().map(|(name, value)| (name.as_str(), value)).collect(),
             scope,
             keep,
+            has_refused: Cell::new(false),
         }
     }
 
@@ -57,10 +61,18 @@ impl<'a, 'g> Site<'a, 'g> {
         let attribute = self.attributes.unread().find(|(_, (name, _))| !BOOKKEEPING.contains(name));
         let attribute = attribute.map(|(_, (name, _))| format!("the attribute {name:?}"));
         let operand = self.inputs.unread().find(|&(_, id)| id != 0).map(|(position, _)| format!("operand {position}"));
-        attribute.or(operand).map_or(Ok(()), |what| {
-            Err(error!("it has {what}, which unfuse does not read")
-                .help("save the model with Paddle 3.3, or convert it with paddle2onnx"))
-        })
+        attribute.or(operand).map_or(Ok(()), |what| bail!("it has {what}, which unfuse does not read"))
+    }
+
+    /// Refuses a variant of the op, which Paddle has, unless it is supported.
+    pub fn supports(&self, is_supported: bool, variant: &str) -> Result<()> {
+        self.has_refused.set(!is_supported);
+        ensure!(is_supported, "{variant} is not supported");
+        Ok(())
+    }
+
+    pub fn has_refused(&self) -> bool {
+        self.has_refused.get()
     }
 
     /// Accepts attributes that have no bearing on the result.

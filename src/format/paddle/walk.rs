@@ -16,8 +16,11 @@ use crate::ir::{Builder, Expr, Values};
 use crate::tensor::Tensor;
 use crate::values;
 
-/// The ops that make up a program's structure, and have no rule.
-pub const STRUCTURE: [&str; 6] = ["data", "parameter", "fetch", "if", "while", "yield"];
+/// Whether an op makes up the program's structure or works on arrays, and so has no [`Rule`].
+pub fn is_structure(op: &Operation) -> bool {
+    let names = ["data", "parameter", "scratch", "fetch", "if", "while", "yield"];
+    names.contains(&op.name.as_str()) || ops::array_rule(&op.name).is_some()
+}
 
 pub struct Reader<'a, 'g> {
     pub builder: &'g Builder,
@@ -38,8 +41,7 @@ impl<'g> Reader<'_, 'g> {
     pub fn read(&mut self, ops: &[Operation]) -> Result<()> {
         let builder = self.builder;
         for op in ops {
-            let layer = op.text("struct_name").unwrap_or_default();
-            builder.begin(format!("{}{}_{}", layer.trim_start_matches('/'), op.name, op.position), &op.name);
+            builder.begin(op.label(), &op.name);
             let read = self.op(op);
             builder.status().and(read).map_err(|error| builder.blame(error))?;
         }
@@ -50,6 +52,8 @@ impl<'g> Reader<'_, 'g> {
         match op.name.as_str() {
             "if" => return self.branch(op),
             "while" => return self.repeat(op),
+            // It has no value, and only the op that works in it may name it.
+            "scratch" => return Ok(()),
             _ => {}
         }
         let site = Site::new(op, self.builder, &self.scope, self.keep);

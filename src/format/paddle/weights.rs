@@ -1,19 +1,31 @@
-//! Reads `model.pdiparams`: one record for each weight, sorted by names that the file does not hold.
+//! `model.pdiparams`: one record for each weight, sorted by names that the file does not hold.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::Path;
 
 use bytes::{Buf, Bytes};
 use prost::Message;
 
 use super::program::Operation;
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::format::file;
 use crate::tensor::{DType, Tensor};
 
+/// The number of each dtype.
+const CODES: [(DType, i32); 10] = {
+    use DType::*;
+    [(Bool, 0), (I16, 1), (I32, 2), (I64, 3), (F16, 4), (F32, 5), (F64, 6), (U8, 20), (I8, 21), (BF16, 22)]
+};
+const COMPLEX_64: i32 = 23;
+const COMPLEX_128: i32 = 24;
+
+/// The zeros that start a record: a version, the number of levels of detail, and another version.
+const PLAIN: [u8; 16] = [0; 16];
+
 #[derive(Message)]
 struct TensorDescription {
-    #[prost(int32, tag = 1)]
+    #[prost(int32, required, tag = 1)]
     code: i32,
     #[prost(int64, repeated, packed = "false", tag = 2)]
     sizes: Vec<i64>,
@@ -45,23 +57,15 @@ fn take(rest: &mut Bytes, count: usize) -> Result<Bytes> {
 }
 
 fn record(rest: &mut Bytes, op: &Operation) -> Result<Tensor> {
-    // A version, the number of levels of detail, and another version.
-    ensure!(take(rest, 16)?.iter().all(|&byte| byte == 0), "its record is not a plain tensor");
+    ensure!(take(rest, PLAIN.len())? == PLAIN[..], "its record is not a plain tensor");
     let length = take(rest, 4)?.get_u32_le() as usize;
     let TensorDescription { code, sizes } =
         TensorDescription::decode(take(rest, length)?).map_err(|cause| error!("{cause}"))?;
+    let real = CODES.iter().find(|&&(_, own)| own == code).map(|&(dtype, _)| (dtype, false));
     let (dtype, is_complex) = match code {
-        0 => (DType::Bool, false),
-        1 => (DType::I16, false),
-        2 => (DType::I32, false),
-        3 => (DType::I64, false),
-        4 => (DType::F16, false),
-        5 | 23 => (DType::F32, code == 23),
-        6 | 24 => (DType::F64, code == 24),
-        20 => (DType::U8, false),
-        21 => (DType::I8, false),
-        22 => (DType::BF16, false),
-        _ => bail!("its dtype, number {code}, is not supported"),
+        COMPLEX_64 => (DType::F32, true),
+        COMPLEX_128 => (DType::F64, true),
+        _ => real.ok_or_else(|| error!("its dtype, number {code}, is not supported"))?,
     };
     let agrees = op
         .outputs
@@ -72,4 +76,16 @@ fn record(rest: &mut Bytes, op: &Operation) -> Result<Tensor> {
     let shape: Vec<_> = shape.chain(is_complex.then_some(Ok(2))).collect::<Result<_>>()?;
     let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
     Tensor::from_bytes(dtype, &shape, take(rest, bytes)?)
+}
+
+pub fn write(weights: &BTreeMap<String, Tensor>, out: &mut dyn Write) -> Result<()> {
+    for tensor in weights.values() {
+        let &(_, code) = CODES.iter().find(|(dtype, _)| *dtype == tensor.dtype()).expect("the target has the dtype");
+        let sizes = tensor.shape().iter().map(|&size| size as i64).collect();
+        let description = TensorDescription { code, sizes }.encode_to_vec();
+        for part in [&PLAIN[..], &(description.len() as u32).to_le_bytes(), &description, tensor.bytes()] {
+            out.write_all(part)?;
+        }
+    }
+    Ok(())
 }

@@ -121,6 +121,14 @@ pub fn remainder<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(select(a.abs().lt(divisor), a, select(a.lt(0), -rest, rest)))
 }
 
+/// For a runtime whose remainder has the divisor's sign. Of magnitudes, the two agree.
+pub fn remainder_of_magnitudes<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (a, b) = floats(op, Binary::Rem)?;
+    // Unlike `abs`, a product with the sign has a slope at 0.
+    let sign = select(a.lt(0), -1, a.full_like(1));
+    Some((a * sign) % b.abs() * sign)
+}
+
 /// A small whole power, by squaring.
 pub fn whole_power<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (x, exponent) = floats(op, Binary::Pow)?;

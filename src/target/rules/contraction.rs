@@ -73,6 +73,20 @@ pub fn explicit_padding<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     }
 }
 
+/// For a runtime with no convolution of lines. Each becomes an image of one row.
+pub fn conv_of_one_axis<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (Prim::Conv(conv), &[a, b]) = (op.prim, op.args) else { return None };
+    let [size] = conv.size[..] else { return None };
+    let of_rows = Conv {
+        size: [Dim::ONE, size].into(),
+        strides: [1, conv.strides[0]][..].into(),
+        dilations: [1, conv.dilations[0]][..].into(),
+        pads: [Dim::ZERO, conv.pads[0]].into(),
+        ..**conv
+    };
+    Some(a.unsqueeze(&[2]).conv(b.unsqueeze(&[2]), of_rows).squeeze(&[2]))
+}
+
 /// The padding before each spatial axis and then after each, if one list gives the result's size at every dynamic size.
 pub fn fixed_pads(conv: &Conv, operand: Shape, filter: Shape) -> Option<Vec<usize>> {
     let mut pads = conv.pads.known()?;

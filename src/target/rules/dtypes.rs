@@ -94,6 +94,19 @@ pub fn integers_in_i32_or_i64<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(y.cast(op.ty.dtype))
 }
 
+/// For a runtime that moves every dtype and has logic on bools, but computes on nothing else below 32 bits.
+pub fn in_32_bits_or_more<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let dtype = op.dtype();
+    let has_kernel = match op.prim {
+        Prim::Const(_) | Prim::Cast(_) | Prim::Bitcast(_) | Prim::Reshape(_) | Prim::Broadcast { .. } => true,
+        Prim::Slice { .. } | Prim::Concat { .. } | Prim::Transpose(_) => true,
+        Prim::Unary(_) | Prim::Bitwise(_) | Prim::Select | Prim::Reduce { .. } => dtype == DType::Bool,
+        _ => false,
+    };
+    let wide = if dtype.is_float() { DType::F32 } else { DType::I32 };
+    (!has_kernel && dtype.size() < wide.size()).then(|| op.computed_in(wide))
+}
+
 /// For a runtime that only combines bools by logic. f32 is the dtype that every kernel has.
 pub fn bools_as_numbers<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let as_numbers = || op.map_data(|x| x.cast(DType::F32));

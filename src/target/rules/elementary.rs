@@ -4,6 +4,7 @@ use std::f64::consts::{FRAC_PI_2, PI};
 
 use crate::ir::{Binary, Expr, Prim, Unary, select};
 use crate::target::rule::Operation;
+use crate::tensor::DType;
 
 /// From this magnitude on, `exp(x) - 1` keeps its digits.
 const FAR_FROM_ZERO: f64 = 0.5;
@@ -11,6 +12,17 @@ const FAR_FROM_ZERO: f64 = 0.5;
 /// `1 / sqrt(x)`.
 pub fn rsqrt<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     op.unary(Unary::Rsqrt).map(|x| 1.0 / x.sqrt())
+}
+
+/// For a runtime whose roots in f32 are estimates, and wrong at infinity and for denormals.
+pub fn root_in_f64<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let is_root = matches!(op.prim, Prim::Unary(Unary::Sqrt | Unary::Rsqrt));
+    (is_root && op.dtype() == DType::F32).then(|| op.computed_in(DType::F64))
+}
+
+/// `exp(x / 2)^2`, for a runtime that clamps x to where the result is a normal number, and so never gives 0.
+pub fn exp_by_squaring<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    op.unary(Unary::Exp).map(|x| (x * 0.5).exp().square())
 }
 
 /// `tanh(x / 2) (exp(x) + 1)` near 0. Further out, the slope of that product cancels or is `0 * inf`.

@@ -1,8 +1,9 @@
 //! Integer and bool operations that a runtime lacks, traps on, or computes through floats.
 
 use super::contraction::grouped;
+use super::products::dot_by_sum;
 use crate::ir::{Binary, Bitwise, Compare, Expr, Prim, Reduce, Scan, Type, Unary, select};
-use crate::shape::other_axes;
+use crate::shape::{Guard, other_axes};
 use crate::target::rule::Operation;
 use crate::tensor::{DType, Scalar};
 
@@ -104,6 +105,29 @@ pub fn sum_as_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     })
 }
 
+/// For a runtime whose dots of integers go through floats. Those of 16-bit digits are exact in f64, unless they are
+/// very long.
+pub fn dot_in_digits<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    const BITS: i64 = 16;
+    const EXACT_TERMS: i64 = 1 << (f64::MANTISSA_DIGITS as i64 - 2 * BITS);
+    let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
+    if !a.dtype().is_integer() {
+        return None;
+    }
+    let is_short = Guard::AtMost(a.shape().pick(&dot.contract[0]).numel(), EXACT_TERMS.into());
+    if is_short.holds() == Some(false) {
+        return dot_by_sum(op);
+    }
+    op.limits.borrow_mut().push(is_short);
+    let digit =
+        |x: Expr<'g>, place: i64| ((x.cast(DType::I64) >> (place * BITS)) & ((1i64 << BITS) - 1)).cast(DType::F64);
+    let product = |(i, j): (i64, i64)| op.on(&[digit(a, i), digit(b, j)]).cast(DType::I64) << ((i + j) * BITS);
+    // The products at higher places wrap away.
+    let places = op.ty.dtype.size().div_ceil(2) as i64;
+    let pairs = (0..places).flat_map(|i| (0..places - i).map(move |j| (i, j)));
+    Some(pairs.map(product).reduce(|sum, term| sum + term)?.cast(op.ty.dtype))
+}
+
 /// The last of the running products is exact where a runtime's product goes through f64.
 pub fn product_as_scan<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (Prim::Reduce { op: Reduce::Prod, axes }, &[x]) = (op.prim, op.args) else { return None };
@@ -113,4 +137,11 @@ pub fn product_as_scan<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
         let running = rows.pad_axis(1, 1, 0, 1).scan(Scan::Prod, 1);
         running.gather(op.builder.sizes([rows.dim(1)]), 1, 0).reshape(op.ty.shape)
     })
+}
+
+/// For a runtime that holds u64 as i64: a fixed shift to the right, less the copies of the sign that move in.
+pub fn shift_without_sign<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (Prim::Bitwise(Bitwise::Shr), &[x, amount]) = (op.prim, op.args) else { return None };
+    let Scalar::Int(amount @ 1..64) = amount.splat().filter(|_| x.dtype() == DType::U64)? else { return None };
+    Some(((x.cast(DType::I64) >> Scalar::Int(amount)) & Scalar::from(u64::MAX >> amount)).cast_like(x))
 }

@@ -67,6 +67,11 @@ pub fn conv_by_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     })
 }
 
+/// The same for a runtime whose convolutions are over three axes at most.
+pub fn conv_of_many_axes<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    if op.ty.shape.rank() > 5 { conv_by_dot(op) } else { None }
+}
+
 /// `[N, channel and tap, outputs..]`: what each tap of the filter meets in x.
 fn windows<'g>(conv: &Conv, x: Expr<'g>, outputs: &[Dim], filter: Shape) -> Option<Expr<'g>> {
     (0..outputs.len()).try_fold(placed(x, conv.pads, reach(conv, outputs, filter)), |x, spatial| {

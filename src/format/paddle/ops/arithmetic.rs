@@ -2,6 +2,7 @@
 
 use super::{Rule, Site, binary, one, unary, widened};
 use crate::decomp::linalg::batched::BatchedGemm;
+use crate::decomp::linalg::det::Det;
 use crate::decomp::linalg::einsum::Einsum;
 use crate::decomp::linalg::matmul::{Gemm, matmul};
 use crate::decomp::math::arithmetic::{FloorDivide, Lerp, LogBase, NanExtremum, RoundDecimals, Trunc};
@@ -9,6 +10,7 @@ use crate::decomp::math::elementary::{self, ceil, floor_mod};
 use crate::decomp::{activation, linalg::cross::Cross};
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Values, select};
+use crate::shape::Dim;
 use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
@@ -56,8 +58,12 @@ pub fn rule(name: &str) -> Option<Rule> {
         "subtract" => |op| binary(op, |x, y| x - y),
         "multiply" => |op| binary(op, |x, y| if x.dtype() == DType::Bool { x & y } else { x * y }),
         "divide" => |op| one(op.input(0)?.cast(op.dtype()?) / op.input(1)?.cast(op.dtype()?)),
-        "remainder" => |op| binary(op, floor_mod),
-        "floor_divide" => |op| op.call(FloorDivide {}),
+        "remainder" => |op| of_sizes(op, |a, b| a % b)?.map_or_else(|| binary(op, floor_mod), one),
+        "floor_divide" => |op| of_sizes(op, |a, b| a / b)?.map_or_else(|| op.call(FloorDivide {}), one),
+        "trunc_divide" => |op| match op.input(0)?.dtype().is_float() {
+            true => op.apply(Trunc {}, &[Some(op.input(0)? / op.input(1)?)]),
+            false => binary(op, |x, y| x / y),
+        },
         "elementwise_pow" => |op| binary(op, Expr::pow),
         "maximum" => |op| binary(op, Expr::maximum),
         "minimum" => |op| binary(op, Expr::minimum),
@@ -100,6 +106,7 @@ pub fn rule(name: &str) -> Option<Rule> {
         "bitwise_and" => |op| binary(op, |x, y| x & y),
         "bitwise_or" => |op| binary(op, |x, y| x | y),
         "bitwise_xor" => |op| binary(op, |x, y| x ^ y),
+        "bitwise_left_shift" | "bitwise_right_shift" => shift,
 
         "matmul" => |op| one(matmul(flipped(op, 0, "transpose_x")?, flipped(op, 1, "transpose_y")?)?),
         "bmm" | "mv" => |op| one(matmul(op.input(0)?, op.input(1)?)?),
@@ -117,6 +124,12 @@ pub fn rule(name: &str) -> Option<Rule> {
                 &op.list(0)?.iter().copied().map(Some).collect::<Vec<_>>(),
             )
         },
+        "bilinear" => |op| {
+            let y = op.call_on(Einsum { equation: "bi,oij,bj->bo".into() }, &[0, 2, 1])?[0];
+            one(op.optional(3)?.map_or(y, |bias| y + bias))
+        },
+        "multi_dot" => |op| one(op.list(0)?[1..].iter().try_fold(op.list(0)?[0], |product, &x| matmul(product, x))?),
+        "det" => |op| op.call(Det {}),
         "cross" => |op| op.call(cross(op)?),
         _ => return None,
     })
@@ -133,6 +146,29 @@ pub fn cross(op: &Site) -> Result<Cross> {
 fn real<'g>(op: &Site<'_, 'g>, f: fn(Expr<'g>) -> Expr<'g>) -> Result<Values<'g>> {
     ensure!(op.dtype()?.is_float(), "x must be a float tensor, but it is {}", op.input(0)?.ty());
     one(f(op.input(0)?.cast(op.dtype()?)))
+}
+
+/// One size divided by a positive one, as a size. That keeps its formula short.
+fn of_sizes<'g>(op: &Site<'_, 'g>, divide: fn(Dim, Dim) -> Dim) -> Result<Option<Expr<'g>>> {
+    let [x, y] = [op.input(0)?, op.input(1)?];
+    let size = |x: Expr| {
+        let is_size = x.dtype() == DType::I64 && x.shape().numel() == 1 && x.is_size_arithmetic();
+        Some(is_size.then(|| x.sizes())??[0])
+    };
+    let Some((a, b)) = size(x).zip(size(y)).filter(|&(_, b)| Dim::ONE.surely_at_most(b)) else { return Ok(None) };
+    Ok(Some(op.builder.size(divide(a, b)).reshape(x.shape().broadcast(y.shape())?)))
+}
+
+/// Unless it is arithmetic, a shift to the right moves zeros in.
+fn shift<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let [x, amount] = [op.input(0)?, op.input(1)?];
+    let keeps_sign: bool = op.attr("is_arithmetic")?;
+    if op.name == "bitwise_left_shift" {
+        return one(x << amount);
+    }
+    let unsigned = DType::ALL.into_iter().find(|dtype| dtype.is_unsigned() && dtype.size() == x.dtype().size());
+    let dtype = unsigned.filter(|_| !keeps_sign && x.dtype().is_integer()).unwrap_or(x.dtype());
+    one((x.cast(dtype) >> amount.cast(dtype)).cast_like(x))
 }
 
 fn logarithm<'g>(op: &Site<'_, 'g>, base: f64) -> Result<Values<'g>> {

@@ -6,9 +6,9 @@ use crate::decomp::indexing::bounds::Bounds;
 use crate::decomp::indexing::diagonal::Eye;
 use crate::decomp::indexing::range::{Linspace, Range};
 use crate::decomp::random::{Bernoulli, Dropout, Normal, Uniform};
-use crate::error::{Result, bail, error};
-use crate::ir::{Attr, Expr, Values, select};
-use crate::shape::Shape;
+use crate::error::{Result, bail, ensure, error};
+use crate::ir::{Attr, Compare, Expr, Op, Prim, Type, Values, select};
+use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::values;
 
@@ -18,16 +18,21 @@ pub fn rule(name: &str) -> Option<Rule> {
         "full_int_array" => |op| one(op.builder.sizes(op.attr::<Vec<i64>>("value")?).cast(op.dtype()?)),
         "full_like" => |op| filled(op, 1, op.input(0)?.shape()),
         "full_with_tensor" => |op| filled(op, 0, op.sizes(1)?),
+        "empty" => |op| one(op.full(op.sizes(0)?, 0)?),
+        "empty_like" => |op| one(op.full(op.input(0)?.shape(), 0)?),
         "full_batch_size_like" => batch_size_like,
         "assign_value" => |op| one(literal(op.overwriting(0), op.dtype()?)?),
         "assign" => |op| one(op.input(0)?),
         "assign_out" => |op| one(op.overwriting(1).input(0)?),
         // What `detach` is saved as.
         "share_data" => |op| one(op.input(0)?.call(StopGradient {})),
+        "assert" => assertion,
         "cast" => |op| one(op.input(0)?.cast(op.dtype()?)),
 
         "shape" | "shape64" => |op| one(op.builder.sizes(op.input(0)?.shape()).cast(op.dtype()?)),
         "numel" => |op| unary(op, |x| op.builder.size(x.shape().numel())),
+        "is_empty" => |op| unary(op, |x| op.builder.size(x.shape().numel()).eq(0)),
+        "sequence_mask" => sequence_mask,
         "arange" => arange,
         "linspace" => linspace,
         "eye" => |op| {
@@ -47,6 +52,32 @@ pub fn rule(name: &str) -> Option<Rule> {
 
 fn filled<'g>(op: &Site<'_, 'g>, value: usize, shape: Shape) -> Result<Values<'g>> {
     one(op.input(value)?.reshape(Shape::scalar()).cast(op.dtype()?).broadcast_to(shape))
+}
+
+/// Whether each position of a new last axis is below a length. Without a size, that axis has the largest length.
+fn sequence_mask<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    op.ignore(&["out_dtype"]);
+    let lengths = op.input(0)?;
+    let size = match op.size(1)? {
+        Dim::Known(..0) => lengths.max(&lengths.axes()).cast(DType::I64).maximum(0).to_size("length"),
+        size => size,
+    };
+    one(op.builder.iota(size).cast_like(lengths).lt(lengths.unsqueeze(&[lengths.rank()])).cast(op.dtype()?))
+}
+
+/// A guard. The other operands are only printed.
+fn assertion<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    op.overwriting(1).ignore(&["summarize"]);
+    let condition = op.input(0)?;
+    ensure!(condition.dtype() == DType::Bool, "the condition must be bool, but it is {}", condition.ty());
+    let guard = match (condition.op(), &condition.operands()[..]) {
+        (Op::Prim(Prim::Compare(Compare::Le)), &[low, high]) if low.ty() == Type::new(DType::I64, [1]) => {
+            Guard::AtMost(low.computed_sizes()?[0], high.computed_sizes()?[0])
+        }
+        _ => Guard::AtMost(Dim::ONE, condition.reshape(Shape::scalar()).computed_sizes()?[0]),
+    };
+    op.builder.require(guard, || "its condition does not hold".to_owned())?;
+    Ok(Values::new())
 }
 
 fn batch_size_like<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
@@ -85,7 +116,7 @@ fn linspace<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 }
 
 /// A seed of 0 is none.
-fn seed(op: &Site) -> Result<Option<u64>> {
+pub fn seed(op: &Site) -> Result<Option<u64>> {
     Ok(op.optional_attr::<i64>("seed")?.filter(|&seed| seed != 0).map(i64::cast_unsigned))
 }
 

@@ -10,7 +10,7 @@ use crate::decomp::image::shuffle::{depth_to_space, shuffle_channels};
 use crate::decomp::image::window::{Padding, Slide, Window, spatial};
 use crate::decomp::indexing::pad::{Extend, Extension, pad_constant};
 use crate::error::{Result, bail, ensure};
-use crate::ir::{Composite, Expr, Values};
+use crate::ir::{Composite, Expr, Type, Values, concat};
 use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::DType;
 use crate::values;
@@ -24,6 +24,9 @@ pub fn rule(name: &str) -> Option<Rule> {
         "nearest_interp" | "linear_interp" | "bilinear_interp" | "trilinear_interp" | "bicubic_interp" => {
             |op| channels_first(op, resize)
         }
+        "unpool" | "unpool3d" => |op| channels_first(op, unpool),
+        "unfold" => unfold,
+        "temporal_shift" => |op| channels_first(op, temporal_shift),
         "pad3d" => |op| channels_first(op, pad_volume),
         "pad" => |op| {
             let (low, high): (Vec<_>, Vec<_>) = op.attr::<Vec<i64>>("paddings")?.into_iter().tuples().unzip();
@@ -176,12 +179,46 @@ fn max_pool_with_index<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     if !op.is_used(1) {
         return one(pool(op, x)?);
     }
-    ensure!(
+    op.supports(
         !op.attr::<bool>("adaptive")? && !op.attr::<bool>("global_pooling")?,
-        "an adaptive pool's indices are not supported"
-    );
+        "return_mask of an adaptive pool",
+    )?;
     let results = windows(op, x, op.attr::<Vec<i64>>("kernel_size")?.into(), Some(Indices::RowMajor))?;
     Ok(values![results[0], (results[1] % Shape::from(&x.shape()[2..]).numel()).cast(DType::I32)])
+}
+
+/// The indices count within one channel. The sizes of the result are given, so the windows do not matter.
+fn unpool<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    op.ignore(&["ksize", "strides", "padding", "paddings"]);
+    let sizes = if op.has(2) { op.sizes(2)? } else { op.attr::<Vec<i64>>("output_size")?.into() };
+    let zeros = op.builder.full(Type::new(x.dtype(), [x.dim(0), x.dim(1), sizes.numel()]), 0);
+    Ok(zeros.scatter(op.input(1)?, x, 2, 2, None).split_axis(2, &sizes))
+}
+
+/// The windows of `x[N, C, H, W]` as columns: `[N, C taps, windows]`.
+fn unfold<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    let [strides, dilations, pads]: [Vec<i64>; 3] = [op.attr("strides")?, op.attr("dilations")?, op.attr("paddings")?];
+    let window =
+        Window { strides: &strides, dilations: &dilations, pads: &pads, padding: Padding::Explicit, ceil: false };
+    let slides = window.slides(spatial(x.shape())?, &Shape::from(op.attr::<Vec<i64>>("kernel_sizes")?))?;
+    let [rows, columns] = &slides[..] else { bail!("x must be [N, C, H, W], but it is {}", x.ty()) };
+    let slid = |x: Expr<'g>, slide: &Slide, axis| {
+        x.pad_axis(axis, slide.low, slide.high, 0).gather(slide.taps(op.builder), axis, 0)
+    };
+    one(slid(slid(x, columns, 3), rows, 2).transpose(&[0, 1, 3, 5, 2, 4]).merge_axes(4..6).merge_axes(1..4))
+}
+
+/// The images are clips of `seg_num` frames. One share of the channels comes from the frame before, and one from the next.
+fn temporal_shift<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let frames = Dim::from(op.attr::<usize>("seg_num")?.max(1));
+    let ratio = op.attr::<f64>("shift_ratio")? as f32;
+    let channels = x.dim(1).require_known("the number of channels")?;
+    let [first, second] = [1.0, 2.0].map(|shares| (channels as f32 * shares * ratio) as i64);
+    let clips = x.split_axis(0, &[x.dim(0) / frames, frames]).pad_axis(1, 1, 1, 0);
+    let part =
+        |(from, to, frame): (i64, i64, i64)| clips.narrow(2, from, to.saturating_sub(from)).narrow(1, frame, frames);
+    Ok(concat(&[(0, first, 0), (first, second, 2), (second, channels, 1)].map(part), 2).merge_axes(0..2))
 }
 
 fn resize<'g>(op: &Site<'_, 'g>, x: Expr<'g>) -> Result<Expr<'g>> {

@@ -1,13 +1,15 @@
 //! The ops that read or write at positions that a tensor gives.
 
+use super::layout::broadcast_all;
 use super::{Rule, Site, one};
 use crate::decomp::indexing::index::{
     Combine, gather_elements, gather_nd, one_hot, scatter_elements, scatter_nd, take, wrapped,
 };
+use crate::decomp::indexing::selection::NonZero;
 use crate::decomp::indexing::tables::Embedding;
 use crate::error::{Result, bail, ensure};
-use crate::ir::{Expr, Reduce, Values};
-use crate::shape::Axes;
+use crate::ir::{Expr, Reduce, Values, stack};
+use crate::shape::{Axes, Shape};
 use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
@@ -34,6 +36,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             let axis = op.axis_attr("axis")?;
             one(x.scatter(wrapped(op.input(1)?, x.dim(axis))?, op.input(2)?, axis, 0, Some(Reduce::Sum)))
         },
+        "index_put" => index_put,
         "put_along_axis" => put_along_axis,
         _ => return None,
     })
@@ -65,6 +68,25 @@ fn scatter<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     })
 }
 
+/// `x[indices] = value`, with a tensor of integers for each leading axis, or one mask over several.
+fn index_put<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    let positions = |&index: &Expr<'g>| match index.dtype() {
+        DType::Bool => {
+            let found = index.call(NonZero {});
+            (0..index.rank()).map(|axis| found.at(0, axis)).collect()
+        }
+        _ => vec![index.cast(DType::I64)],
+    };
+    let each_axis = broadcast_all(&op.list(1)?.iter().flat_map(positions).collect::<Vec<_>>())?;
+    let (Some(first), Some(rest)) = (each_axis.first(), x.shape().dims().get(each_axis.len()..)) else {
+        bail!("{} cannot take {} indices", x.ty(), each_axis.len())
+    };
+    let updates = op.input(2)?.cast_like(x).broadcast_to(Shape::from(rest).splice(0..0, &first.shape()));
+    let combine = if op.attr("accumulate")? { Combine::Add } else { Combine::Replace };
+    one(scatter_nd(x, stack(&each_axis, first.rank()), updates, combine)?)
+}
+
 fn put_along_axis<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let combine = match op.attr::<String>("reduce")?.as_str() {
         "assign" => Combine::Replace,
@@ -74,7 +96,7 @@ fn put_along_axis<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
         other => Combine::from_name(other)?,
     };
     let counts_self = op.optional_attr("include_self")? != Some(false) || combine == Combine::Replace;
-    ensure!(counts_self, "include_self=False is not supported");
+    op.supports(counts_self, "include_self=False")?;
     let indices = op.input(1)?;
     let updates = op.input(2)?;
     let updates = updates.slice(vec![0; updates.rank()], indices.shape(), &Axes::from_elem(1, updates.rank()));

@@ -10,7 +10,7 @@ use crate::decomp::indexing::reshape::{axes_of_size_one, reshape_to, tile};
 use crate::decomp::indexing::roll::Roll;
 use crate::decomp::indexing::slice::{slice_clamped, split};
 use crate::error::{Result, ensure, error};
-use crate::ir::{Expr, Values, concat, stack};
+use crate::ir::{Expr, Reduce, Scan, Type, Values, concat, stack};
 use crate::shape::{Axes, Dim, Shape, resolve_axis};
 use crate::tensor::DType;
 
@@ -41,7 +41,12 @@ pub fn rule(name: &str) -> Option<Rule> {
             Ok(op.list(0)?.iter().enumerate().map(|(axis, line)| line.flatten().broadcast_in(shape, &[axis])).collect())
         },
 
-        "reshape" => |op| one(reshape_to(op.input(0)?, &op.sizes(1)?, true)?),
+        "reshape" => |op| {
+            let x = op.input(0)?;
+            let sizes = op.sizes(1)?;
+            // A 0 copies no size of an empty tensor, unless a -1 needs that.
+            one(reshape_to(x, &sizes, !x.shape().contains(&Dim::ZERO) || sizes.contains(&Dim::Known(-1)))?)
+        },
         "flatten" => flatten,
         "squeeze" => squeeze,
         "unsqueeze" => |op| {
@@ -59,6 +64,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             let shape = op.optional(1)?.map(Expr::shape).or(stated);
             expand(op.input(0)?, shape.ok_or_else(|| error!("it lacks the attribute target_shape"))?)
         },
+        "broadcast_tensors" => |op| Ok(broadcast_all(op.list(0)?)?.into()),
         "tile" => |op| {
             let x = op.input(0)?;
             let repeats = op.sizes(1)?;
@@ -73,6 +79,13 @@ pub fn rule(name: &str) -> Option<Rule> {
             let repeated = x.shape().splice(axis + 1..axis + 1, &[op.attr::<i64>("repeats")?.into()]);
             one(x.spread(repeated, &[axis + 1]).reshape(x.shape().with(axis, x.dim(axis) * repeated[axis + 1])))
         },
+        "repeat_interleave_with_tensor_index" => |op| {
+            let x = op.input(0)?;
+            let axis = op.axis_attr("axis")?;
+            op.ignore(&["output_size"]);
+            let repeats = op.joined(1)?.broadcast_to([x.dim(axis)]);
+            one(x.gather(owners(repeats, repeats.sum(&[0]).to_size("count")), axis, 0))
+        },
         "roll" => |op| op.call_on(Roll { shifts: op.sizes(1)?, axes: op.attr("axis")? }, &[0]),
 
         "slice" | "strided_slice" => |op| one(window(op, op.input(0)?, 1)?.squeeze(&decreased(op)?)),
@@ -86,6 +99,19 @@ pub fn rule(name: &str) -> Option<Rule> {
         "trace" => |op| one(op.call(diagonal(op)?)?[0].sum(&[op.input(0)?.rank() - 2])),
         _ => return None,
     })
+}
+
+pub fn broadcast_all<'g>(tensors: &[Expr<'g>]) -> Result<Vec<Expr<'g>>> {
+    let shape = tensors.iter().try_fold(Shape::scalar(), |shape, x| shape.broadcast(x.shape()))?;
+    Ok(tensors.iter().map(|x| x.broadcast_to(shape)).collect())
+}
+
+/// For each of `total` positions, the number of the run that it lies in. The runs have these i64 lengths, and a position
+/// after them all gets their count.
+pub fn owners(lengths: Expr, total: Dim) -> Expr {
+    let ends = lengths.scan(Scan::Sum, 0).minimum(total);
+    let none = lengths.builder().full(Type::new(DType::I64, [total + 1]), 0);
+    none.scatter(ends, ends.full_like(1), 0, 0, Some(Reduce::Sum)).scan(Scan::Sum, 0).narrow(0, 0, total)
 }
 
 /// How many tensors its result is declared to have, which an attribute `num` only repeats.
@@ -169,10 +195,7 @@ fn set_value<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
         _ => (op.input(1)?.cast_like(x), 2),
     };
     let positions = window(op, op.builder.iota(x.shape().numel()).reshape(x.shape()), first)?.squeeze(&decreased(op)?);
-    ensure!(
-        op.attr::<Vec<i64>>("none_axes")?.is_empty() || value.shape().numel() == 1,
-        "None in the index is not supported"
-    );
+    op.supports(op.attr::<Vec<i64>>("none_axes")?.is_empty() || value.shape().numel() == 1, "None in the index")?;
     let extra = value.rank().saturating_sub(positions.rank());
     let value = value.squeeze(&(0..extra).collect::<Axes>()).broadcast_to(positions.shape());
     one(x.flatten().scatter(positions, value, 0, 0, None).reshape(x.shape()))

@@ -8,7 +8,9 @@ mod images;
 mod indexing;
 mod layout;
 mod network;
+mod recurrent;
 mod reduction;
+mod sampling;
 mod selection;
 
 pub use arrays::array_rule;
@@ -31,6 +33,8 @@ pub fn find(name: &str, is_complex: bool) -> Option<Rule> {
         indexing::rule,
         images::rule,
         selection::rule,
+        sampling::rule,
+        recurrent::rule,
     ];
     if is_complex { complex::rule(name) } else { families.iter().find_map(|family| family(name)) }
 }

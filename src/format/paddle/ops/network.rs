@@ -21,6 +21,10 @@ pub fn rule(name: &str) -> Option<Rule> {
         "relu" => |op| op.call(Relu {}),
         "relu6" => |op| op.call(Relu6 {}),
         "leaky_relu" => |op| op.call(LeakyRelu { alpha: op.attr("negative_slope")? }),
+        "rrelu" => |op| {
+            op.supports(op.attr("is_test")?, "training mode")?;
+            op.call(LeakyRelu { alpha: f64::midpoint(op.attr("lower")?, op.attr("upper")?) })
+        },
         "prelu" => prelu,
         "elu" => |op| op.call(Elu { alpha: op.attr("alpha")? }),
         "celu" => |op| op.call(Celu { alpha: op.attr("alpha")? }),
@@ -154,7 +158,7 @@ fn rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 
 /// `x + bias + residual` is normalised, and is the second result.
 fn fused_rms_norm<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
-    ensure!(op.attr::<f64>("quant_scale")? <= 0.0, "a quantised result is not supported");
+    op.supports(op.attr::<f64>("quant_scale")? <= 0.0, "a quantised result")?;
     op.ignore(&["quant_round_type", "quant_max_bound", "quant_min_bound"]);
     let x = op.input(0)?;
     let axis = op.axis_attr("begin_norm_axis")?;

@@ -28,6 +28,13 @@ pub fn rule(name: &str) -> Option<Rule> {
             let axes = if op.attr("asvector")? || x.rank() == 0 { signed(&x.axes()) } else { vec![axis] };
             op.call(LpNorm { p: op.attr("porder")?, axes, keep_dims: op.attr("keepdim")? })
         },
+        "dist" => |op| {
+            let difference = op.input(0)? - op.input(1)?;
+            op.apply(
+                LpNorm { p: op.attr("p")?, axes: signed(&difference.axes()), keep_dims: false },
+                &[Some(difference)],
+            )
+        },
         "squared_l2_norm" => |op| widened(op, |x| Ok(x.square().sum(&x.axes()).reshape([1]))),
 
         "argmax" => |op| position(op, true),

@@ -40,7 +40,7 @@ fn unique<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     // They only spare Paddle the results that are not read.
     op.ignore(&["return_index", "return_inverse", "return_counts"]);
     let axis = op.attr::<Vec<i64>>("axis")?.first().copied();
-    ensure!(op.optional_attr("is_sorted")? != Some(false), "is_sorted=False is not supported");
+    op.supports(op.optional_attr("is_sorted")? != Some(false), "is_sorted=False")?;
     // The types that it declares for its results are not reliable.
     let positions = if op.attr::<String>("dtype")? == "int32" { DType::I32 } else { DType::I64 };
     let mut results = op.builder.call(Unique { axis, sorted: true }, &[op.optional(0)?])?;
