@@ -49,6 +49,7 @@ use crate::error::{Error, Result};
 use crate::ir::Graph;
 use crate::process::fork;
 use crate::tensor::Tensor;
+pub use threads::{Crew, with_crew};
 
 /// A graph of primitives, with the plans and the memory that its runs have needed so far.
 pub struct Executable {

@@ -3,6 +3,7 @@
 //! A step can take a few microseconds, and waking a thread takes longer. So the caller works too and never sleeps, it
 //! does not wait for a helper that has not come, and helpers watch for the next job for a while before they park.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
@@ -23,6 +24,30 @@ pub const CALLER: usize = 0;
 /// Takes the number of a task and that of the worker, which no other running task has. It is below both `cores()`
 /// and the number of tasks.
 pub type Task<'a> = &'a (dyn Fn(usize, usize) + Sync);
+
+/// Runs a function on threads that the caller has, each with a number of its own, and returns once all have. The calling
+/// thread is among them, as number 0.
+pub type Crew = fn(&(dyn Fn(usize) + Sync));
+
+thread_local! {
+    static CREW: Cell<Option<Crew>> = const { Cell::new(None) };
+}
+
+/// Runs `body`, whose programs then work on this crew and leave our own helpers asleep.
+///
+/// Two pools that each spin while they wait take the cores from each other. So a host with a pool, such as OpenMP's, lends it.
+pub fn with_crew<T>(crew: Crew, body: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Crew>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            CREW.set(self.0);
+        }
+    }
+
+    let _restore = Restore(CREW.replace(Some(crew)));
+    body()
+}
 
 /// The most threads that ever work on a job. It never changes, since plans keep room for so many.
 pub fn cores() -> usize {
@@ -62,7 +87,17 @@ struct Share {
     end: usize,
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
+    fn new(task: Task<'a>, tasks: usize, workers: usize) -> Self {
+        let share =
+            |worker: usize| Share { next: (tasks * worker / workers).into(), end: tasks * (worker + 1) / workers };
+        Self { task, shares: (0..workers).map(share).collect(), panicked: false.into() }
+    }
+
+    fn finish(self) {
+        assert!(!self.panicked.load(Relaxed), "a task of the executor panicked");
+    }
+
     fn work(&self, worker: usize) {
         let (before, from_own) = self.shares.split_at(worker);
         let drain = |share: &Share| {
@@ -78,17 +113,27 @@ impl Job<'_> {
 /// Runs each task once, on at most `threads` threads. While another caller has the helpers, this one works alone.
 pub fn for_each(tasks: usize, threads: usize, task: Task) {
     let workers = threads.min(tasks).min(cores());
-    if workers > 1
+    if let Some(crew) = CREW.get().filter(|_| workers > 1) {
+        let job = Job::new(task, tasks, workers);
+        // A number is served once, so a faulty crew cannot make two threads share a worker's memory.
+        let served: SmallVec<[AtomicBool; 16]> = (0..workers).map(|_| false.into()).collect();
+        crew(&|worker| {
+            if served.get(worker).is_some_and(|served| !served.swap(true, Relaxed)) {
+                let _mode = StandardFloatMode::enter();
+                job.work(worker);
+            }
+        });
+        assert!(served[CALLER].load(Relaxed), "a crew must include the calling thread");
+        job.finish();
+    } else if workers > 1
         && let team = Team::current()
         && let Ok(mut helpers) = team.helpers.try_lock()
     {
         team.recruit(&mut helpers, workers);
-        let share =
-            |worker: usize| Share { next: (tasks * worker / workers).into(), end: tasks * (worker + 1) / workers };
-        let job = Job { task, shares: (0..workers).map(share).collect(), panicked: false.into() };
+        let job = Job::new(task, tasks, workers);
         team.work_on(&job, &helpers);
         drop(helpers);
-        assert!(!job.panicked.load(Relaxed), "a task of the executor panicked");
+        job.finish();
     } else {
         (0..tasks).for_each(|number| task(number, CALLER));
     }
