@@ -39,7 +39,9 @@ mod vjp;
 
 pub use check::{AgainstOptions, CheckOptions, CheckReport, Trial};
 pub use error::{Error, Result};
+pub use exec::{Crew, with_crew};
 pub use format::ReadOptions;
+pub use format::aten::reads_aten_op;
 pub use format::tensors::{load_npy, load_tensors, save_tensors};
 pub use ir::{Sizes, Type};
 pub use program::{Pass, Program, RunOptions};

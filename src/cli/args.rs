@@ -24,7 +24,7 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
-    /// A .onnx file, Paddle's .json, or a .uf file
+    /// A .onnx file, PyTorch's .pt2, Paddle's .json, or a .uf file
     #[arg(value_name = "MODEL", required = true)]
     pub path: Option<PathBuf>,
     #[command(flatten)]
@@ -99,7 +99,7 @@ pub enum Command {
 
 #[derive(Args, Clone)]
 pub struct ModelArgs {
-    /// A .onnx file, Paddle's .json, or a .uf file
+    /// A .onnx file, PyTorch's .pt2, Paddle's .json, or a .uf file
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
     #[command(flatten)]

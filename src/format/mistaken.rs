@@ -4,8 +4,10 @@ use std::path::Path;
 
 use crate::error::{Result, error};
 
-const PYTORCH: (&str, &str) = ("a PyTorch checkpoint or another archive", "export the model with torch.onnx.export");
-const WEIGHTS: (&str, &str) = ("a file of tensors, with no program", "give the .onnx, .json or .uf file of the model");
+const PYTORCH: (&str, &str) =
+    ("a PyTorch checkpoint or another archive", "export the model with torch.export, and save it as a .pt2 file");
+const WEIGHTS: (&str, &str) =
+    ("a file of tensors, with no program", "give the .onnx, .pt2, .json or .uf file of the model");
 
 /// Says what a file is, if it is one of the usual mistakes.
 pub fn refuse(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -15,6 +17,7 @@ pub fn refuse(path: &Path, bytes: &[u8]) -> Result<()> {
         _ if bytes.starts_with(b"version https://git-lfs") => {
             ("a Git LFS pointer, not the model", "fetch it with `git lfs pull`")
         }
+        ([b'P', b'K', ..], "pt2") => return Ok(()),
         // A zip file, or a pickle.
         ([b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..], _) | (_, "pt" | "pth" | "pt2" | "ckpt") => PYTORCH,
         (_, "pdmodel") => (

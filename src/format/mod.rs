@@ -1,5 +1,6 @@
 //! Reading and writing programs and tensors. A reader names ops, and their formulas are in `decomp`.
 
+pub mod aten;
 mod calls;
 pub mod file;
 mod flow;

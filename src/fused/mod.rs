@@ -29,6 +29,8 @@ mod rows;
 pub mod sample;
 pub mod selection;
 pub mod softmax;
+pub mod special;
+pub mod statistics;
 pub mod suppression;
 pub mod window;
 pub mod yolo;

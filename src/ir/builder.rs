@@ -108,6 +108,14 @@ impl Builder {
         self.add_weight(Arc::new(Weight { name: name.into(), tensor, role }))
     }
 
+    /// The same for a tensor that is trained even if it is 0-D.
+    pub(crate) fn parameter(&self, name: &str, tensor: Tensor) -> Expr<'_> {
+        match tensor.dtype().is_float() {
+            true => self.add_weight(Arc::new(Weight { name: name.into(), tensor, role: Role::Trainable })),
+            false => self.constant(tensor),
+        }
+    }
+
     pub(crate) fn add_weight(&self, weight: Arc<Weight>) -> Expr<'_> {
         let ty = Type::of(&weight.tensor);
         self.push(Op::Weight(weight), &[], ty)

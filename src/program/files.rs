@@ -9,9 +9,10 @@ use super::Program;
 use crate::error::{Result, error};
 use crate::format::{self, Imported, ReadOptions, file, mistaken, picture, text};
 use crate::process::StandardFloatMode;
+use crate::tensor::Tensors;
 
 impl Program {
-    /// Reads a `.onnx` file, Paddle's `.json` with its `.pdiparams`, or a `.uf` file.
+    /// Reads a `.onnx` file, PyTorch's `.pt2`, Paddle's `.json` with its `.pdiparams`, or a `.uf` file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with(path, &ReadOptions::default())
     }
@@ -27,12 +28,14 @@ impl Program {
             match file::suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(path), options),
                 "json" => format::paddle::read(&bytes, path, options),
+                "pt2" => format::aten::read(bytes, options),
                 "uf" => {
                     let graph = text::read(&bytes, path)?;
                     let graph = if options.sizes.is_empty() { graph } else { graph.fixed(&options.sizes)? };
                     Ok(Imported { graph, decoding: Default::default() })
                 }
-                _ => Err(error!("its suffix names no format").help("a model is .onnx, Paddle's .json, or .uf")),
+                _ => Err(error!("its suffix names no format")
+                    .help("a model is .onnx, PyTorch's .pt2, Paddle's .json, or .uf")),
             }
         };
         Self::imported(read(), Some(path), start).map_err(|error| error.in_file(path))
@@ -43,6 +46,13 @@ impl Program {
         let _mode = StandardFloatMode::enter();
         let start = Instant::now();
         Self::imported(format::onnx::read(bytes.into(), None, options), None, start)
+    }
+
+    /// Reads a graph of PyTorch's, given as the JSON that a `.pt2` file holds, with its weights, buffers and constants by name.
+    pub fn from_aten(json: &[u8], tensors: &Tensors, options: &ReadOptions) -> Result<Self> {
+        let _mode = StandardFloatMode::enter();
+        let start = Instant::now();
+        Self::imported(format::aten::read_json(json, tensors, options), None, start)
     }
 
     /// Reads the text form.

@@ -4,6 +4,7 @@
 
 mod activity;
 mod flow;
+mod inline;
 mod nan_guard;
 mod rules;
 mod selection;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 pub use activity::is_data;
+pub use inline::pull_back;
 pub use selection::{GradOptions, Selection};
 
 use self::activity::Paths;

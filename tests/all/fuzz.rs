@@ -7,6 +7,7 @@ use unfuse::build::{Expr, concat, select};
 use unfuse::{CheckOptions, DType, GradOptions, Program, Result, Tensor, Type};
 
 use crate::common::seeds;
+use crate::pytorch;
 
 const NUMBERS: [&str; 10] = ["0", "1", "-1", "2", "-7", "33", "65536", "2147483648", "9223372036854775807", "1e400"];
 
@@ -99,6 +100,18 @@ fn paddle() {
     let [program, weights] = ["tests/data/fuzz/paddle/model.json", "tests/data/fuzz/paddle/model.pdiparams"];
     fuzz(&[program, weights], 40);
     fuzz(&[weights, program], 15);
+}
+
+/// A checksum stops most damage to the archive, so its program is also damaged by itself.
+#[test]
+fn pytorch() {
+    fuzz(&[pytorch::MODEL], 30);
+    let folder = tempfile::tempdir().unwrap();
+    for seed in seeds(150) {
+        let model = pytorch::edited(folder.path(), |json| damage(json, &mut Rng::with_seed(seed)));
+        let outcome = std::panic::catch_unwind(|| exercise(&model)).unwrap_or_else(|_| panic!("seed {seed}"));
+        assert!(!outcome.as_ref().is_err_and(is_ours), "seed {seed}: {outcome:?}");
+    }
 }
 
 #[test]

@@ -30,6 +30,7 @@ mod open_graph;
 mod paddle;
 mod paddle_exports;
 mod pictures;
+mod pytorch;
 mod random_graphs;
 mod random_regions;
 mod readers;

@@ -1,5 +1,6 @@
 //! Ops that select or rearrange elements.
 
+pub mod advanced;
 pub mod bounds;
 pub mod crop;
 pub mod diagonal;
@@ -12,3 +13,4 @@ pub mod selection;
 pub mod slice;
 pub mod tables;
 pub mod unique;
+pub mod views;

@@ -2,3 +2,4 @@
 
 pub mod arithmetic;
 pub mod elementary;
+pub mod special;

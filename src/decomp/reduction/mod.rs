@@ -2,4 +2,6 @@
 
 pub mod mean;
 pub mod order;
+pub mod ranks;
 pub mod softmax;
+pub mod variance;

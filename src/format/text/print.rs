@@ -167,6 +167,10 @@ impl<'a> Listing<'a> {
             None => self.spelt(arg).to_string(),
         });
         let (op, operands, attributes): (_, Vec<_>, _) = match &node.op {
+            Op::Weight(weight) if weight.role == Role::Trainable && weight.tensor.shape().is_empty() => {
+                let number = spell_number(weight.tensor.get(0), weight.tensor.dtype());
+                return write!(f, "weight(values=[{number}], trained=true)");
+            }
             Op::Weight(weight) if weight.role != Role::Attribute => {
                 return self.data("weight", value, &weight.tensor, f);
             }

@@ -386,6 +386,14 @@ impl<'t, 'g> Reader<'t, 'g> {
             (&[Argument::Literal(value)], []) if op == "const" => {
                 return Ok(self.builder.full(ty, held(value, ty.dtype)?));
             }
+            ([], [("values", Attr::List(items)), ("trained", Attr::Bool(true))])
+                if op == "weight" && ty.shape.is_empty() =>
+            {
+                let [item] = &items[..] else { bail!("{} values do not fill {ty}", items.len()) };
+                return Ok(self
+                    .builder
+                    .parameter(name, Tensor::from_scalars(ty.dtype, &[], [held(number(item)?, ty.dtype)?])));
+            }
             ([], [("values", Attr::List(items))]) => {
                 ensure!(ty.shape.numel() == items.len() as i64, "{} values do not fill {ty}", items.len());
                 let values: Vec<_> = items.iter().map(|item| held(number(item)?, ty.dtype)).try_collect()?;
