@@ -8,6 +8,7 @@ use bytes::Bytes;
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use unfuse::{DType, Tensor};
 
@@ -57,15 +58,15 @@ fn is_dense(array: &Bound<PyUntypedArray>, dtype: DType) -> bool {
 }
 
 /// The memory of a contiguous array, and the reference that keeps it there.
-struct Borrowed {
-    address: usize,
-    len: usize,
-    _array: Py<PyUntypedArray>,
+pub struct Borrowed {
+    pub address: usize,
+    pub len: usize,
+    pub _owner: Py<PyAny>,
 }
 
 impl AsRef<[u8]> for Borrowed {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: NumPy neither frees nor moves the `len` bytes of an array that is referred to. Another thread may
+        // SAFETY: the owner neither frees nor moves the `len` bytes while it is referred to. Another thread may
         // write them, so they go only to the executor, which takes any bytes and reads an index once.
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), self.len) }
     }
@@ -82,6 +83,7 @@ pub fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     let py = value.py();
     let mut array = match value.cast::<PyUntypedArray>() {
         Ok(array) => array.clone(),
+        Err(_) if value.hasattr(intern!(py, "__torch_function__"))? => return crate::torch::borrow(name, value),
         Err(_) => py.import("numpy")?.call_method1("asarray", (value,))?.cast_into()?,
     };
     let given = array.dtype();
@@ -100,7 +102,7 @@ pub fn borrow(name: &str, value: &Bound<PyAny>) -> PyResult<Tensor> {
     let address = unsafe { (*_PyArray_GET_ITEM_DATA(array.as_array_ptr())).data }.expose_provenance();
     let bytes = match array.len() * dtype.size() {
         0 => Bytes::new(),
-        len => Bytes::from_owner(Borrowed { address, len, _array: array.clone().unbind() }),
+        len => Bytes::from_owner(Borrowed { address, len, _owner: array.clone().into_any().unbind() }),
     };
     Tensor::from_bytes(dtype, array.shape(), bytes).map_err(raise)
 }

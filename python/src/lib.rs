@@ -1,11 +1,14 @@
 //! The native half of the Python package: `unfuse::Program`, method for method. All real work runs without the GIL.
 
 mod arrays;
+mod dlpack;
 mod graph;
 mod interpret;
+mod openmp;
 mod program;
 mod signals;
 mod target;
+mod torch;
 
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -36,6 +39,8 @@ mod _native {
     use super::program::{Program, load, load_tensors, parse, save_tensors, unpickle};
     #[pymodule_export]
     use super::target::Target;
+    #[pymodule_export]
+    use super::torch::{TorchCall, from_aten, reads_aten_op, share_threads_with};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -26,14 +26,14 @@ type Values<'a, 'py> = Option<&'a Bound<'py, PyMapping>>;
 /// A tensor program. It never changes: each pass returns a new one.
 #[pyclass(frozen, module = "unfuse")]
 pub struct Program {
-    program: unfuse::Program,
+    pub program: unfuse::Program,
     output_names: Vec<Py<PyString>>,
     /// It is filled without letting go of the GIL, so no fork finds it locked.
     named: OnceLock<Arc<Named>>,
 }
 
 impl Program {
-    fn made(py: Python, make: impl FnOnce() -> unfuse::Result<unfuse::Program> + Send) -> PyResult<Self> {
+    pub fn made(py: Python, make: impl FnOnce() -> unfuse::Result<unfuse::Program> + Send) -> PyResult<Self> {
         let program = released(py, make)?;
         let output_names = program.outputs().iter().map(|(name, _)| PyString::new(py, name).unbind()).collect();
         Ok(Self { program, output_names, named: OnceLock::new() })
@@ -51,7 +51,7 @@ fn sizes(dims: Dims, shapes: Shapes, values: Values) -> PyResult<Sizes> {
     Ok(values.into_iter().flatten().fold(sizes, |sizes, (name, value)| sizes.value(name, value)))
 }
 
-fn tensors(named: &Bound<PyMapping>, read: fn(&str, &Bound<PyAny>) -> PyResult<Tensor>) -> PyResult<Tensors> {
+pub fn tensors(named: &Bound<PyMapping>, read: fn(&str, &Bound<PyAny>) -> PyResult<Tensor>) -> PyResult<Tensors> {
     let tensor = |item: Bound<PyAny>| {
         let (name, value): (String, Bound<PyAny>) = item.extract()?;
         read(&name, &value).map(|tensor| (name, tensor))
@@ -323,7 +323,7 @@ impl Program {
 }
 
 /// Works without the GIL, and runs Python's signal handlers whenever the work asks whether to stop.
-fn interruptible<T: Send>(
+pub fn interruptible<T: Send>(
     py: Python,
     work: impl FnOnce(&(dyn Fn() -> bool + Sync)) -> unfuse::Result<T> + Send,
 ) -> PyResult<T> {

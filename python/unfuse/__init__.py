@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from types import MappingProxyType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -58,7 +58,7 @@ def load(
     shapes: dict[str, Sequence[int]] | None = None,
     values: Mapping[str, ArrayLike] | None = None,
 ) -> Program:
-    """Read a `.onnx`, Paddle `.json` or `.uf` file, or an ONNX model that is in memory with all of its weights.
+    """Read a `.onnx`, `.pt2`, Paddle `.json` or `.uf` file, or an ONNX model that is in memory with all of its weights.
 
     `keep` names ops that unfuse does not know and should pass through. `dims` and `shapes` fix sizes from the start.
     An input in `values` becomes a constant, as one that gives an axis must.
@@ -68,21 +68,16 @@ def load(
     return _native.load(source, keep, dims, shapes, values)
 
 
-def from_torch(module: torch.nn.Module, example_inputs: Any, **export_options: Any) -> Program:
-    """Read a PyTorch module through `torch.onnx.export`, which gets the options, such as `dynamic_shapes`.
+def from_torch(module: torch.nn.Module | Callable[..., Any], example_inputs: Any, **export_options: Any) -> Program:
+    """Read a PyTorch module or a function through `torch.export`.
 
     `example_inputs` is a tensor, a sequence of them, or a dict of keyword arguments. The inputs are named as the
-    parameters of `forward`, and the weights as in `state_dict`.
+    parameters of `forward`, and the weights as in `state_dict`. The options are `dynamic_shapes` or `dynamic_axes`,
+    `input_names` and `output_names`, as `torch.onnx.export` takes them.
     """
-    import torch
+    from ._torch import export
 
-    if isinstance(example_inputs, dict):
-        args, kwargs = (), example_inputs
-    else:
-        args, kwargs = (example_inputs,) if torch.is_tensor(example_inputs) else tuple(example_inputs), {}
-    # The exporter's optimiser would fold weights into constants that have lost their names.
-    options = {"dynamo": True, "optimize": False, "verbose": False} | export_options
-    return load(torch.onnx.export(module, args, kwargs=kwargs, **options).model_proto)
+    return export.read(module, example_inputs, **export_options)
 
 
 def __getattr__(name: str) -> ModuleType:

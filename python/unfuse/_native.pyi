@@ -12,11 +12,15 @@ __all__ = [
     "Region",
     "Size",
     "Target",
+    "TorchCall",
+    "from_aten",
     "load",
     "load_tensors",
     "main",
     "parse",
+    "reads_aten_op",
     "save_tensors",
+    "share_threads_with",
     "unpickle",
 ]
 
@@ -277,5 +281,17 @@ def load_tensors(path: str | PathLike[str]) -> dict[str, NDArray[Any]]:
 def save_tensors(arrays: Mapping[str, ArrayLike], path: str | PathLike[str]) -> None:
     """Write a `.safetensors` file, whole or not at all."""
 
+@final
+class TorchCall:
+    """A program as a function of torch tensors. An order lists a tensor's axes from the outermost in memory."""
+
+    def __new__(
+        cls, program: Program, input_orders: Sequence[Sequence[int]], output_orders: Sequence[Sequence[int]]
+    ) -> TorchCall: ...
+    def run(self, inputs: Sequence[Any], seed: int, threads: int) -> list[Any]: ...
+
+def from_aten(json: str, tensors: Mapping[str, ArrayLike]) -> Program: ...
+def reads_aten_op(target: str) -> bool: ...
+def share_threads_with(library: str | PathLike[str]) -> bool: ...
 def unpickle(state: bytes) -> Program: ...
 def main(args: Sequence[str]) -> int: ...
