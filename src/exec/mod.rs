@@ -41,7 +41,7 @@ use pulp::Arch;
 use self::context::Settings;
 pub use self::context::ShouldStop;
 use self::pool::Pool;
-use self::row::Backend;
+use self::row::{Backend, Kernels};
 use self::segment::Segment;
 use self::sequence::Sequence;
 use self::translate::Situation;
@@ -61,7 +61,7 @@ pub struct Executable {
 enum Code {
     Straight(Segment),
     /// It is cut into segments at its first run.
-    Flow(OnceLock<Result<Sequence>>, Backend),
+    Flow(OnceLock<Result<Sequence>>, Kernels),
 }
 
 impl Executable {
@@ -73,9 +73,10 @@ impl Executable {
     }
 
     fn on(graph: Arc<Graph>, backend: Backend) -> Self {
+        let kernels = Kernels::new(backend);
         let code = match graph.has_flow() {
-            true => Code::Flow(OnceLock::new(), backend),
-            false => Code::Straight(Segment::new(graph.clone(), None, backend)),
+            true => Code::Flow(OnceLock::new(), kernels),
+            false => Code::Straight(Segment::new(graph.clone(), None, &kernels)),
         };
         Self { graph, code, pool: Arc::default() }
     }
@@ -86,7 +87,7 @@ impl Executable {
         let situation = Situation { bindings: self.graph.bind(inputs)?, masks_padding: false };
         match &self.code {
             Code::Straight(segment) => segment.plan(&situation, threads::available(threads)).map(drop),
-            Code::Flow(sequence, backend) => self.sequence(sequence, *backend).map(drop),
+            Code::Flow(sequence, kernels) => self.sequence(sequence, kernels).map(drop),
         }
     }
 
@@ -107,14 +108,14 @@ impl Executable {
         let bindings = self.graph.bind(inputs)?;
         match &self.code {
             Code::Straight(segment) => segment.run(inputs, bindings, settings, &self.pool),
-            Code::Flow(sequence, backend) => {
-                self.sequence(sequence, *backend)?.run(inputs.to_vec(), bindings, settings, &self.pool)
+            Code::Flow(sequence, kernels) => {
+                self.sequence(sequence, kernels)?.run(inputs.to_vec(), bindings, settings, &self.pool)
             }
         }
     }
 
-    fn sequence<'a>(&self, sequence: &'a OnceLock<Result<Sequence>>, backend: Backend) -> Result<&'a Sequence> {
-        let cut = || self.graph.verify().and_then(|()| Sequence::new(self.graph.clone(), backend));
+    fn sequence<'a>(&self, sequence: &'a OnceLock<Result<Sequence>>, kernels: &Kernels) -> Result<&'a Sequence> {
+        let cut = || self.graph.verify().and_then(|()| Sequence::new(self.graph.clone(), kernels));
         fork::get_or_init(sequence, cut).as_ref().map_err(Error::clone)
     }
 }

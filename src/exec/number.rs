@@ -1,4 +1,4 @@
-//! The arithmetic of the three types that the executor computes in: f32, f64 and i64.
+//! The arithmetic of the types that the executor computes in: f32, f64, i32 and i64.
 
 use bytemuck::Pod;
 
@@ -48,13 +48,19 @@ macro_rules! inlined {
     };
 }
 
-impl Number for i64 {
-    inlined! {
-        fn plus(self, other) { self.wrapping_add(other) }
-        fn minus(self, other) { self.wrapping_sub(other) }
-        fn times(self, other) { self.wrapping_mul(other) }
-    }
+macro_rules! integer {
+    ($($T:ty),*) => {$(
+        impl Number for $T {
+            inlined! {
+                fn plus(self, other) { self.wrapping_add(other) }
+                fn minus(self, other) { self.wrapping_sub(other) }
+                fn times(self, other) { self.wrapping_mul(other) }
+            }
+        }
+    )*};
 }
+
+integer!(i32, i64);
 
 macro_rules! float {
     ($T:ty, $Bits:ty) => {

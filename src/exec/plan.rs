@@ -10,7 +10,7 @@ use super::context::{Context, Settings};
 use super::memory;
 use super::placement::{Spot, place};
 use super::pool::{Pool, PooledBlock, PooledBlocks};
-use super::row::Backend;
+use super::row::Kernels;
 use super::schedule::{Stage, schedule};
 use super::translate::{Output, Translation};
 use crate::error::Result;
@@ -41,10 +41,10 @@ pub struct Frame<'p> {
 }
 
 impl Plan {
-    pub fn new(translation: Translation, backend: Backend) -> Result<Self> {
+    pub fn new(translation: Translation, kernels: &Kernels) -> Result<Self> {
         let Translation { mut buffers, steps, outputs } = translation;
         steps.iter().try_for_each(|step| bounds::check_step(step, &buffers))?;
-        let stages = schedule(steps, &mut buffers, backend);
+        let stages = schedule(steps, &mut buffers, kernels);
         let (spots, arena_bytes) = place(&buffers, &stages);
         let returned: Vec<_> = (0..buffers.len()).filter(|&id| matches!(buffers[id].home, Home::Output)).collect();
         let arena = Some(arena_bytes).filter(|&bytes| bytes > 0);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::buffer::{Buffer, Home};
 use super::context::Settings;
 use super::plan::Plan;
-use super::row::Backend;
+use super::row::Kernels;
 use super::step::Step;
 use super::translate::{Output, Translation};
 use crate::error::Result;
@@ -16,10 +16,10 @@ use crate::ir::Graph;
 const MAX_BYTES: usize = 64 << 20;
 
 /// Runs the steps on constants now, and makes constants of the buffers that the others read from them.
-pub fn precompute(graph: &Graph, translation: &mut Translation, backend: Backend, threads: usize) -> Result<()> {
+pub fn precompute(graph: &Graph, translation: &mut Translation, kernels: &Kernels, threads: usize) -> Result<()> {
     let Some(fixed) = split_off(translation, usize::MAX, MAX_BYTES) else { return Ok(()) };
     let ids: Vec<_> = fixed.outputs.iter().map(|output| output.buffer).collect();
-    let tensors = Plan::new(fixed, backend)?.run(graph, &[], Settings::on_threads(threads), &Arc::default())?;
+    let tensors = Plan::new(fixed, kernels)?.run(graph, &[], Settings::on_threads(threads), &Arc::default())?;
     ids.into_iter().zip(tensors).for_each(|(id, tensor)| translation.buffers[id].home = Home::Constant(tensor));
     Ok(())
 }
@@ -29,13 +29,13 @@ pub fn prelude(
     translation: &mut Translation,
     changing: usize,
     inputs: usize,
-    backend: Backend,
+    kernels: &Kernels,
 ) -> Result<Option<Plan>> {
     let Some(fixed) = split_off(translation, changing, usize::MAX / 2) else { return Ok(None) };
     for (output, position) in fixed.outputs.iter().zip(inputs..) {
         translation.buffers[output.buffer].home = Home::Input(position);
     }
-    Plan::new(fixed, backend).map(Some)
+    Plan::new(fixed, kernels).map(Some)
 }
 
 /// Takes out the steps that depend on none of the first `changing` inputs. Their outputs are what the others read.

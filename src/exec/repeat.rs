@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::context::Settings;
 use super::pool::Pool;
-use super::row::Backend;
+use super::row::Kernels;
 use super::segment::Segment;
 use super::sequence::Sequence;
 use super::stacks::Stacks;
@@ -40,12 +40,12 @@ struct Steps<'a> {
 }
 
 impl Repeater {
-    pub fn new(repeat: Arc<Loop>, body: Arc<Graph>, backend: Backend) -> Result<Self> {
+    pub fn new(repeat: Arc<Loop>, body: Arc<Graph>, kernels: &Kernels) -> Result<Self> {
         let body = if body.has_flow() || !body.varying().is_empty() {
-            Body::General(Sequence::new(body, backend)?)
+            Body::General(Sequence::new(body, kernels)?)
         } else {
             let symbols = body.symbols();
-            Body::Steady(Box::new(Segment::new(body, Some(1 + repeat.carried + repeat.sliced), backend)), symbols)
+            Body::Steady(Box::new(Segment::new(body, Some(1 + repeat.carried + repeat.sliced), kernels)), symbols)
         };
         Ok(Self { repeat, body })
     }

@@ -6,7 +6,7 @@ use super::context::Settings;
 use super::plan::Plan;
 use super::pool::Pool;
 use super::precompute::{precompute, prelude};
-use super::row::Backend;
+use super::row::Kernels;
 use super::translate::{Situation, WeightCache, translate};
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Origin};
@@ -23,7 +23,7 @@ pub struct Segment {
     further_guards: Result<Vec<(Guard, Origin)>>,
     /// If it is a loop's body, how many of its inputs change from step to step. They come first.
     changing_inputs: Option<usize>,
-    backend: Backend,
+    kernels: Kernels,
     cache: Mutex<Cache>,
 }
 
@@ -36,9 +36,9 @@ struct Cache {
 
 impl Segment {
     /// Verifies the graph, and plans nothing yet: a malformed one fails its runs.
-    pub fn new(graph: Arc<Graph>, changing_inputs: Option<usize>, backend: Backend) -> Self {
+    pub fn new(graph: Arc<Graph>, changing_inputs: Option<usize>, kernels: &Kernels) -> Self {
         let further_guards = graph.verify_and_find_guards();
-        Self { graph, further_guards, changing_inputs, backend, cache: Mutex::default() }
+        Self { graph, further_guards, changing_inputs, kernels: kernels.clone(), cache: Mutex::default() }
     }
 
     /// Computes the outputs from inputs of the sizes that the bindings give.
@@ -76,13 +76,13 @@ impl Segment {
     }
 
     fn make_plan(&self, situation: &Situation, weights: &mut WeightCache, threads: usize) -> Result<Plan> {
-        let Self { ref graph, backend, .. } = *self;
+        let Self { ref graph, ref kernels, .. } = *self;
         let further_guards = self.further_guards.as_ref().map_err(Error::clone)?;
         graph.check_guards(further_guards.iter().copied(), &situation.bindings)?;
-        let mut steps = translate(graph, situation, backend.arch, weights, threads)?;
-        precompute(graph, &mut steps, backend, threads)?;
-        let once = self.changing_inputs.map(|changing| prelude(&mut steps, changing, graph.inputs().len(), backend));
-        let mut plan = Plan::new(steps, backend)?;
+        let mut steps = translate(graph, situation, kernels.backend.arch, weights, threads)?;
+        precompute(graph, &mut steps, kernels, threads)?;
+        let once = self.changing_inputs.map(|changing| prelude(&mut steps, changing, graph.inputs().len(), kernels));
+        let mut plan = Plan::new(steps, kernels)?;
         plan.prelude = once.transpose()?.flatten().map(Box::new);
         Ok(plan)
     }

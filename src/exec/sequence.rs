@@ -10,7 +10,7 @@ use super::context::Settings;
 use super::cut::{self, Part};
 use super::pool::Pool;
 use super::repeat::Repeater;
-use super::row::Backend;
+use super::row::Kernels;
 use super::segment::Segment;
 use super::threads;
 use crate::error::Result;
@@ -44,9 +44,9 @@ enum Action {
 
 impl Sequence {
     /// The graph has been verified.
-    pub fn new(graph: Arc<Graph>, backend: Backend) -> Result<Self> {
+    pub fn new(graph: Arc<Graph>, kernels: &Kernels) -> Result<Self> {
         let is_constant = cut::constants(&graph);
-        let constants = captured_constants(&graph, &is_constant, backend)?;
+        let constants = captured_constants(&graph, &is_constant, kernels)?;
         let mut slots: IndexSet<Value, FxBuildHasher> = graph.inputs().values().copied().collect();
         let mut stages = Vec::new();
         for part in cut::cut(&graph, &is_constant) {
@@ -54,12 +54,12 @@ impl Sequence {
                 Part::Straight(excerpt) => {
                     let part = excerpt.to_graph(&graph).finished_in(&graph);
                     let symbols = part.symbols();
-                    let action = Action::Straight(Box::new(Segment::new(part.into(), None, backend)), symbols);
+                    let action = Action::Straight(Box::new(Segment::new(part.into(), None, kernels)), symbols);
                     (action, excerpt.inputs.into_iter().collect(), excerpt.outputs)
                 }
                 Part::Flow(value) => {
                     let operands = cut::given_operands(&graph[value], &is_constant).collect();
-                    (Action::of(&graph, value, &constants, backend)?, operands, graph.results(value).collect())
+                    (Action::of(&graph, value, &constants, kernels)?, operands, graph.results(value).collect())
                 }
             };
             let [operands, results] =
@@ -138,7 +138,7 @@ impl Sequence {
 }
 
 impl Action {
-    fn of(graph: &Graph, value: Value, constants: &FxHashMap<Value, Tensor>, backend: Backend) -> Result<Self> {
+    fn of(graph: &Graph, value: Value, constants: &FxHashMap<Value, Tensor>, kernels: &Kernels) -> Result<Self> {
         let node = &graph[value];
         let captured = node.captured();
         let with_constants = |region: &Graph| {
@@ -148,11 +148,11 @@ impl Action {
         Ok(match &node.op {
             Op::If(choice) => {
                 let [first, second] =
-                    choice.branches.each_ref().map(|branch| Sequence::new(with_constants(branch), backend));
+                    choice.branches.each_ref().map(|branch| Sequence::new(with_constants(branch), kernels));
                 Self::If(value, Box::new([first?, second?]))
             }
             Op::Loop(repeat) => {
-                Self::Loop(value, Box::new(Repeater::new(repeat.clone(), with_constants(&repeat.body), backend)?))
+                Self::Loop(value, Box::new(Repeater::new(repeat.clone(), with_constants(&repeat.body), kernels)?))
             }
             _ => Self::Size(value),
         })
@@ -160,7 +160,7 @@ impl Action {
 }
 
 /// The values of the constants that regions capture. Built into a region, they are packed and precomputed as any weight is.
-fn captured_constants(graph: &Graph, is_constant: &[bool], backend: Backend) -> Result<FxHashMap<Value, Tensor>> {
+fn captured_constants(graph: &Graph, is_constant: &[bool], kernels: &Kernels) -> Result<FxHashMap<Value, Tensor>> {
     let captured = graph.nodes().iter().flat_map(Node::captured).filter(|arg| is_constant[arg.index()]);
     let (stored, computed): (Vec<Value>, Vec<Value>) =
         captured.unique().partition(|&&value| graph[value].tensor().is_some());
@@ -169,7 +169,7 @@ fn captured_constants(graph: &Graph, is_constant: &[bool], backend: Backend) -> 
     if !computed.is_empty() {
         let mut excerpt = Excerpt { outputs: computed, ..Excerpt::default() };
         excerpt.capture(graph, |_| true);
-        let segment = Segment::new(excerpt.to_graph(graph).finished_in(graph).into(), None, backend);
+        let segment = Segment::new(excerpt.to_graph(graph).finished_in(graph).into(), None, kernels);
         let tensors = segment.run(
             &[],
             Bindings::default(),

@@ -61,7 +61,8 @@ impl Routine for Along {
         let work = match Kind::stored_as(self.operands[0].dtype) {
             Kind::F32 => Self::strip::<f32, f64>,
             Kind::F64 => Self::strip::<f64, f64>,
-            Kind::Int => Self::strip::<i64, i64>,
+            Kind::I32 => unreachable!("integers were cast to i64"),
+            Kind::I64 => Self::strip::<i64, i64>,
         };
         let [outer, len, inner] = self.sizes;
         assert!(len > 0, "an empty axis needs no routine");

@@ -48,14 +48,14 @@ impl Routine for Generate {
                 #[inline(always)]
                 || unsafe {
                     match (stream, kind) {
-                        (None, Kind::Int) => fill(context.elements(self.result), range, |index| index),
+                        (None, Kind::I64) => fill(context.elements(self.result), range, |index| index),
                         (Some(stream), Kind::F32) => {
                             fill(context.elements(self.result), range, |i| stream.uniform(i, DType::F32) as f32)
                         }
                         (Some(stream), Kind::F64) => {
                             fill(context.elements(self.result), range, |i| stream.uniform(i, DType::F64))
                         }
-                        (None, Kind::F32 | Kind::F64) | (Some(_), Kind::Int) => {
+                        (None, Kind::F32 | Kind::F64) | (Some(_), Kind::I64) | (_, Kind::I32) => {
                             unreachable!("iota gives integers, and random floats")
                         }
                     }

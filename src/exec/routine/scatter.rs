@@ -68,7 +68,8 @@ impl Routine for Scatter {
                 (Kind::F32, Reduce::Prod) if is_long => self.update_accurately(context, f32::times, f64::times),
                 (Kind::F32, _) => self.accumulate::<f32>(context, op),
                 (Kind::F64, _) => self.accumulate::<f64>(context, op),
-                (Kind::Int, _) => self.accumulate::<i64>(context, op),
+                (Kind::I32, _) => unreachable!("integers were cast to i64"),
+                (Kind::I64, _) => self.accumulate::<i64>(context, op),
             }
         }
     }

@@ -57,7 +57,7 @@ impl RowBuilder {
         let spelt = match op {
             Elementwise::Unary(op) => self.unary(op, dtype, args[0]),
             Elementwise::Binary(op) => self.binary(op, dtype, args[0], args[1]),
-            Elementwise::Bitwise(op) => self.bitwise(op, args[0], args[1]),
+            Elementwise::Bitwise(op) => self.bitwise(op, dtype, args[0], args[1]),
             Elementwise::Compare(op) => Some(self.compare(op, dtype, args[0], args[1])),
             Elementwise::Select => Some(self.select(args[0], args[1], args[2])),
             Elementwise::Cast(to) => self.cast(args[0], dtype, to),
@@ -113,7 +113,7 @@ impl RowBuilder {
     }
 
     fn integer(&mut self, value: i64) -> Id {
-        self.constant(Kind::Int, Scalar::Int(value.into()))
+        self.constant(Kind::I64, Scalar::Int(value.into()))
     }
 
     /// The value of a float that is a literal.
@@ -129,7 +129,7 @@ impl RowBuilder {
         if dtype.is_half() {
             return self.op(RowOp::Narrow(dtype), &[x]);
         }
-        if !dtype.is_integer() || dtype.size() == 8 {
+        if !dtype.is_integer() || dtype.size() == self.kind(x).dtype().size() {
             return x;
         }
         let modulus = (1u64 << (8 * dtype.size())) as f64;
@@ -201,7 +201,7 @@ impl RowBuilder {
 
     /// `max` or `min`. The operation itself passes on a NaN only in its second place.
     fn extreme(&mut self, op: RowOp, a: Id, b: Id) -> Id {
-        let is_number = |value| self.kind(value) == Kind::Int || self.literal(value).is_some_and(|x| !x.is_nan());
+        let is_number = |value| self.kind(value).is_integer() || self.literal(value).is_some_and(|x| !x.is_nan());
         match (is_number(a), is_number(b)) {
             (true, _) => self.op(op, &[a, b]),
             (_, true) => self.op(op, &[b, a]),
@@ -212,12 +212,17 @@ impl RowBuilder {
         }
     }
 
-    fn bitwise(&mut self, op: Bitwise, a: Id, b: Id) -> Option<Id> {
+    fn bitwise(&mut self, op: Bitwise, dtype: DType, a: Id, b: Id) -> Option<Id> {
         match op {
             Bitwise::And => Some(self.op(RowOp::And, &[a, b])),
             Bitwise::Or => Some(self.op(RowOp::Or, &[a, b])),
             Bitwise::Xor => Some(self.op(RowOp::Xor, &[a, b])),
-            Bitwise::Shl | Bitwise::Shr => None,
+            _ if self.kind(a) != Kind::I32 => None,
+            Bitwise::Shl => {
+                let shifted = self.op(RowOp::Shl, &[a, b]);
+                Some(self.narrow(shifted, dtype))
+            }
+            Bitwise::Shr => Some(self.op(RowOp::Shr, &[a, b])),
         }
     }
 
@@ -255,18 +260,20 @@ impl RowBuilder {
             Some(self.saturate(x, to))
         } else {
             let converted = self.convert(x, kind);
-            Some(self.narrow(converted, to))
+            let fits = to.lowest() <= from.lowest() && from.highest() <= to.highest();
+            Some(if from.is_integer() && to.is_integer() && fits { converted } else { self.narrow(converted, to) })
         }
     }
 
     /// A float as an integer: truncated, held within the dtype, and 0 for NaN.
     fn saturate(&mut self, x: Id, dtype: DType) -> Id {
-        let x = self.convert(x, Kind::F64);
+        // The ends of a short integer are exact in f32.
+        let x = if dtype.size() < size_of::<i32>() { x } else { self.convert(x, Kind::F64) };
         let zero = self.like(x, 0.0);
         let end = self.like(x, i64::MAX as f64);
         let number = self.choose(Compare::Eq, [x, x], x, zero);
         let held = self.clamp(number, dtype.lowest().to_f64(), dtype.highest().to_f64());
-        let whole = self.convert(held, Kind::Int);
+        let whole = self.convert(held, Kind::of(dtype));
         if dtype != DType::I64 {
             return whole;
         }

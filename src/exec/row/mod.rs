@@ -1,6 +1,6 @@
 //! Row programs: straight-line vector code that runs over `lines x lanes` elements of strided operands.
 //!
-//! A program knows three kinds of number and about twenty operations. `build` and `math` spell every elementwise
+//! A program knows four kinds of number and about twenty operations. `build` and `math` spell every elementwise
 //! primitive in those, once. The interpreter and the JIT then give the same bits, but for the order of a reduction.
 
 mod build;
@@ -10,7 +10,7 @@ mod jit;
 mod math;
 mod tables;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pulp::Arch;
 use rustc_hash::FxHashMap;
@@ -20,15 +20,18 @@ pub use build::{Elementwise, RowBuilder};
 pub use interpret::Tiles;
 
 use crate::ir::{Compare, Reduce};
+use crate::process::fork;
 use crate::tensor::{DType, Scalar};
 
-/// How a value is held while it is computed. f16, bf16 and bool (0 or 1) are `F32`, and every integer is `Int`.
+/// How a value is held while it is computed. f16, bf16 and bool (0 or 1) are `F32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     F32,
     F64,
-    /// An i64. A u64 keeps its bits.
-    Int,
+    /// Every integer that fits.
+    I32,
+    /// Any other integer. A u64 keeps its bits.
+    I64,
 }
 
 impl Kind {
@@ -36,9 +39,18 @@ impl Kind {
         match dtype {
             DType::F64 => Self::F64,
             DType::Bool | DType::F16 | DType::BF16 | DType::F32 => Self::F32,
-            DType::I8 | DType::I16 | DType::I32 | DType::I64 => Self::Int,
-            DType::U8 | DType::U16 | DType::U32 | DType::U64 => Self::Int,
+            DType::I8 | DType::U8 | DType::I16 | DType::U16 | DType::I32 => Self::I32,
+            DType::U32 | DType::I64 | DType::U64 => Self::I64,
         }
+    }
+
+    /// Whether it has 64 bits, and not 32.
+    pub fn is_wide(self) -> bool {
+        matches!(self, Self::F64 | Self::I64)
+    }
+
+    pub fn is_integer(self) -> bool {
+        matches!(self, Self::I32 | Self::I64)
     }
 
     /// The kind whose own dtype this is. Code that reads elements by their kind panics on any other.
@@ -52,7 +64,8 @@ impl Kind {
         match self {
             Self::F32 => DType::F32,
             Self::F64 => DType::F64,
-            Self::Int => DType::I64,
+            Self::I32 => DType::I32,
+            Self::I64 => DType::I64,
         }
     }
 
@@ -61,7 +74,7 @@ impl Kind {
         match self {
             Self::F32 => Some(f32::from_bits(bits as u32).into()),
             Self::F64 => Some(f64::from_bits(bits)),
-            Self::Int => None,
+            Self::I32 | Self::I64 => None,
         }
     }
 
@@ -69,8 +82,9 @@ impl Kind {
         match (self, value) {
             (Self::F32, _) => (value.to_f64() as f32).to_bits().into(),
             (Self::F64, _) => value.to_f64().to_bits(),
-            (Self::Int, Scalar::Int(value)) => value as u64,
-            (Self::Int, Scalar::Float(value)) => value as i64 as u64,
+            (Self::I32, _) => (Self::I64.bits(value) as u32).into(),
+            (Self::I64, Scalar::Int(value)) => value as u64,
+            (Self::I64, Scalar::Float(value)) => value as i64 as u64,
         }
     }
 }
@@ -78,13 +92,22 @@ impl Kind {
 /// The position of an instruction, which stands for its result.
 pub type Id = usize;
 
-/// A pointer, and the bytes that it advances from one lane and from one line to the next.
+/// A pointer. How far it advances from line to line is given with it, so that one kernel serves every size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RowOperand {
+    /// The bytes from one lane to the next.
     pub lane: isize,
-    pub line: isize,
     /// Stores may bypass the cache. All such operands of a program are equally far from a cache line's start.
     pub stream: bool,
+}
+
+/// An operand of one call.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Cursor {
+    pub start: *mut u8,
+    /// The bytes from one line to the next.
+    pub line: isize,
 }
 
 /// Elements at a fixed number of bytes from an operand.
@@ -122,13 +145,17 @@ pub enum RowOp {
     And,
     Or,
     Xor,
+    /// Of an I32. An amount outside 0 to 31 moves every bit out.
+    Shl,
+    /// The same, keeping the sign.
+    Shr,
     /// `a 2^b`, rounded once, for a whole `b` within twice the range of exponents.
     Scale,
     /// `floor(log2(a))`, for a positive finite `a`.
     Exponent,
     /// `c` if `a` and `b` compare so, else `d`.
     Choose(Compare),
-    /// To the instruction's kind. Only F64 goes to Int, and only within its range.
+    /// To the instruction's kind. A float goes to an integer only within its range, and to I64 only from F64.
     Convert,
     /// Rounds an F32 to f16 or bf16.
     Narrow(DType),
@@ -174,19 +201,28 @@ pub struct Backend {
     pub jit: bool,
 }
 
-/// The kernels of one plan. The layers of a model repeat, and so do their programs.
-pub struct KernelCache {
-    backend: Backend,
-    kernels: FxHashMap<RowProgram, Arc<Kernel>>,
+/// The most kernels that are kept for later plans. Each has a page of its own.
+const MAX_KERNELS: usize = 4096;
+
+/// The kernels of one executable so far. The layers of a model repeat their programs, and so do its plans.
+#[derive(Clone)]
+pub struct Kernels {
+    pub backend: Backend,
+    known: Arc<Mutex<FxHashMap<RowProgram, Arc<Kernel>>>>,
 }
 
-impl KernelCache {
+impl Kernels {
     pub fn new(backend: Backend) -> Self {
-        Self { backend, kernels: FxHashMap::default() }
+        Self { backend, known: Arc::default() }
     }
 
-    pub fn get(&mut self, program: RowProgram) -> Arc<Kernel> {
-        self.kernels.entry(program).or_insert_with_key(|program| Kernel::new(program, self.backend)).clone()
+    pub fn get(&self, program: RowProgram) -> Arc<Kernel> {
+        fork::with_lock(&self.known, |known| {
+            if known.len() == MAX_KERNELS {
+                known.clear();
+            }
+            known.entry(program).or_insert_with_key(|program| Kernel::new(program, self.backend)).clone()
+        })
     }
 }
 
@@ -209,18 +245,18 @@ impl Kernel {
         Arc::new(Self::Interpreted(interpret::Interpreter::new(program, backend.arch)))
     }
 
-    /// Runs over one or more lines of one or more lanes. The pointers are used up.
+    /// Runs over one or more lines of one or more lanes. The cursors are used up.
     ///
     /// # Safety
-    /// There is a pointer for each operand. Every element that the program accesses through it is initialised, and no
+    /// There is a cursor for each operand. Every element that the program accesses through it is initialised, and no
     /// other thread writes it. Those that the program writes are aligned, and no other thread reads them.
-    pub unsafe fn run(&self, pointers: &mut [*mut u8], lanes: usize, lines: usize, tiles: &mut Tiles) {
+    pub unsafe fn run(&self, cursors: &mut [Cursor], lanes: usize, lines: usize, tiles: &mut Tiles) {
         // SAFETY: both have this function's contract.
         unsafe {
             match self {
-                Self::Interpreted(interpreter) => interpreter.run(pointers, lanes, lines, tiles),
+                Self::Interpreted(interpreter) => interpreter.run(cursors, lanes, lines, tiles),
                 #[cfg(target_arch = "x86_64")]
-                Self::Compiled(compiled) => compiled.run(pointers, lanes, lines),
+                Self::Compiled(compiled) => compiled.run(cursors, lanes, lines),
             }
         }
     }

@@ -13,7 +13,7 @@ use crate::exec::buffer::{Buffer, BufferId, Home, View};
 use crate::exec::formula::Subterms;
 use crate::exec::layout::{Layout, Run};
 use crate::exec::memory::CACHE_LINE;
-use crate::exec::row::{KernelCache, Kind};
+use crate::exec::row::{Kernels, Kind};
 use crate::exec::step::{LoopNest, Write};
 use crate::exec::threads;
 
@@ -25,7 +25,7 @@ const SHORTEST_STREAMED_LINE: usize = 256;
 /// What the groups of one plan are made with.
 pub struct Assembler<'a> {
     pub buffers: &'a mut Vec<Buffer>,
-    pub kernels: KernelCache,
+    pub kernels: &'a Kernels,
 }
 
 impl Assembler<'_> {
@@ -74,7 +74,7 @@ impl Assembler<'_> {
             places.push(place);
         }
         let compile = |(position, nest): (usize, &LoopNest)| {
-            CompiledNest::new(&mut self.kernels, nest, rows, &places, &streamed[position], &prefetches[position])
+            CompiledNest::new(self.kernels, nest, rows, &places, &streamed[position], &prefetches[position])
         };
         let compiled = nests.iter().enumerate().map(compile).collect();
         let streams = streamed.iter().any(|buffers: &Vec<_>| !buffers.is_empty());

@@ -75,9 +75,9 @@ impl Total {
         // SAFETY: these rows of the buffer are the caller's, and temporaries and outputs are aligned.
         unsafe {
             match self.kind {
-                Kind::F32 => std::slice::from_raw_parts_mut(start.cast::<u32>().wrapping_add(skipped), len)
+                Kind::F32 | Kind::I32 => std::slice::from_raw_parts_mut(start.cast::<u32>().wrapping_add(skipped), len)
                     .fill(self.identity as u32),
-                Kind::F64 | Kind::Int => {
+                Kind::F64 | Kind::I64 => {
                     std::slice::from_raw_parts_mut(start.cast::<u64>().wrapping_add(skipped), len).fill(self.identity)
                 }
             }

@@ -16,7 +16,7 @@ mod tiling;
 use self::assemble::Assembler;
 use self::group::Group;
 use super::buffer::{Buffer, BufferId, Home};
-use super::row::{Backend, KernelCache};
+use super::row::Kernels;
 use super::step::{RoutineCall, Step};
 
 pub enum Stage {
@@ -43,7 +43,7 @@ impl Stage {
 }
 
 /// The stages in the order that they run. It may add temporaries, and shrink those that one group keeps to itself.
-pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, backend: Backend) -> Vec<Stage> {
+pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, kernels: &Kernels) -> Vec<Stage> {
     let clusters = cluster::cluster(steps, buffers);
     // The one cluster that uses each temporary, if there is just one.
     let mut owners = vec![None; buffers.len()];
@@ -53,7 +53,7 @@ pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, backend: Backend) -
             is_private[buffer] &= *owners[buffer].get_or_insert(position) == position;
         }
     }
-    let mut assembler = Assembler { buffers, kernels: KernelCache::new(backend) };
+    let mut assembler = Assembler { buffers, kernels };
     let mut stages = Vec::new();
     for steps in clusters {
         let mut nests = Vec::new();

@@ -11,7 +11,7 @@ use super::tiling::LONGEST_REDUCED_LINE;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::formula::Subterm;
 use crate::exec::layout::{Extents, Layout, Strides};
-use crate::exec::row::{Access, Kernel, KernelCache, Kind, RowBuilder, RowOp, RowOperand, RowProgram, Tiles};
+use crate::exec::row::{Access, Cursor, Kernel, Kernels, Kind, RowBuilder, RowOp, RowOperand, RowProgram, Tiles};
 use crate::exec::step::LoopNest;
 use crate::tensor::DType;
 
@@ -40,7 +40,7 @@ pub struct CompiledNest {
 impl CompiledNest {
     /// `places` has the buffers that are not simply whole.
     pub fn new(
-        kernels: &mut KernelCache,
+        kernels: &Kernels,
         nest: &LoopNest,
         rows: usize,
         places: &[Place],
@@ -84,8 +84,8 @@ impl CompiledNest {
             }
         }
         let pointers = operands.pointers;
-        let [lines, lanes] = [2, 1].map(|back| shape.len() - back);
-        let operand = |p: &Pointer| RowOperand { lane: p.strides[lanes], line: p.strides[lines], stream: p.stream };
+        let lanes = shape.len() - 1;
+        let operand = |p: &Pointer| RowOperand { lane: p.strides[lanes], stream: p.stream };
         let width = shape[lanes].next_power_of_two().min(RowProgram::WIDE);
         let program = builder.finish(pointers.iter().map(operand).collect(), width);
         let kernel = kernels.get(program);
@@ -105,7 +105,7 @@ impl CompiledNest {
         let end = rows.end * self.row_len;
         let rank = self.shape.len();
         let mut index = Extents::from_elem(0, rank);
-        let mut pointers = SmallVec::<[_; 16]>::new();
+        let mut cursors = SmallVec::<[_; 16]>::new();
         let shape = &self.shape[..];
         let index = &mut index[..];
         while at < end {
@@ -118,14 +118,15 @@ impl CompiledNest {
             let lanes = (shape[rank - 1] - index[rank - 1]).min(end - at).min(self.longest);
             let lines =
                 if lanes == shape[rank - 1] { ((end - at) / lanes).min(shape[rank - 2] - index[rank - 2]) } else { 1 };
-            pointers.clear();
+            cursors.clear();
             for pointer in &self.pointers {
                 let reindexed: isize =
                     pointer.strides.iter().zip(&*index).map(|(stride, &i)| stride * i as isize).sum();
-                pointers.push(pointer.place.start(position).wrapping_offset(pointer.offset + reindexed));
+                let start = pointer.place.start(position).wrapping_offset(pointer.offset + reindexed);
+                cursors.push(Cursor { start, line: pointer.strides[rank - 2] });
             }
             // SAFETY: these lanes of these lines are elements of the nest's views, within the caller's rows.
-            unsafe { self.kernel.run(&mut pointers, lanes, lines, tiles) };
+            unsafe { self.kernel.run(&mut cursors, lanes, lines, tiles) };
             at += lanes * lines;
         }
     }

@@ -123,8 +123,7 @@ fn the_jit_takes_the_float_maths_at_any_stride() {
         let y = builder.apply(Elementwise::Unary(op), dtype, &[x]);
         builder.push(RowOp::Store(access(1, dtype)), kind, &[y]);
         builder.push(RowOp::Accumulate(Reduce::Max, access(2, kind.dtype())), kind, &[y]);
-        let operands =
-            [step, step, 0].map(|step| RowOperand { lane: step * dtype.size() as isize, line: 0, stream: false });
+        let operands = [step, step, 0].map(|step| RowOperand { lane: step * dtype.size() as isize, stream: false });
         let kernel = Kernel::new(&builder.finish(operands.into(), RowProgram::WIDE), backend);
         assert!(matches!(*kernel, Kernel::Compiled(_)), "{op:?} of {dtype} in steps of {step} on {backend:?}");
     }

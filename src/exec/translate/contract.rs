@@ -27,9 +27,6 @@ const MANY_USES: usize = 8;
 /// A sum of more terms than this hides the cost of packing.
 const DEEP: usize = 64;
 
-/// So many products of bytes add up exactly in f32, which fills twice the lanes that integers do.
-const EXACT_BYTE_PRODUCTS: usize = (1 << f32::MANTISSA_DIGITS) / (255 * 255);
-
 /// An operand, and its reindexing to the common index space.
 pub type Factor<'a> = (&'a mut Lazy, Reindexing);
 
@@ -86,8 +83,7 @@ impl Translator<'_> {
             });
         }
         if !is_matrix {
-            let computed = if of_bytes && depth <= EXACT_BYTE_PRODUCTS { DType::F32 } else { dtype.widened() };
-            let [a, b] = reindexed.map(|x| x.cast(computed));
+            let [a, b] = reindexed.map(|x| x.cast(dtype.widened()));
             return Ok(self
                 .reduce(Reduce::Sum, a.binary(Binary::Mul, b), &[products / depth, depth], &[1])
                 .cast(dtype));

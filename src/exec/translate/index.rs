@@ -106,7 +106,7 @@ impl Translator<'_> {
         order.insert_many(0, 0..batch);
 
         let widen =
-            |formula: &Formula| if let Some(op) = combine { signed(formula.clone(), op) } else { formula.clone() };
+            |formula: &Formula| if let Some(op) = combine { for_routine(formula.clone(), op) } else { formula.clone() };
         let start = widen(&x.formula);
         let updates = widen(&updates.formula);
         // The routine finds single places with very many updates. Where the average place has that many, all go to f64.
@@ -134,8 +134,10 @@ impl Translator<'_> {
         let dtype = args[0].formula.dtype();
         let mut shape = args[0].shape.clone();
         let order = axis_order(&args[args.len() - 1].formula, &shape);
-        let operands: Vec<View> =
-            args.iter().map(|arg| self.store_in_order(signed(arg.formula.clone(), compared), &shape, &order)).collect();
+        let operands: Vec<View> = args
+            .iter()
+            .map(|arg| self.store_in_order(for_routine(arg.formula.clone(), compared), &shape, &order))
+            .collect();
         let sizes = around(&shape, &order, axis);
         if op == AlongOp::ArgMax {
             shape[axis] = 1;
@@ -155,6 +157,12 @@ impl Translator<'_> {
             view
         })
     }
+}
+
+/// As [`signed`], with every integer as i64.
+fn for_routine(x: Formula, op: Reduce) -> Formula {
+    let x = signed(x, op);
+    if x.dtype().is_integer() { x.cast(DType::I64) } else { x }
 }
 
 /// For each `argsort` that is only ever sliced, the range of ranks that the slices read.

@@ -153,7 +153,7 @@ impl Translator<'_> {
     }
 }
 
-/// A formula as f32, f64 or i64, on which `op` does what it does on the formula's own dtype.
+/// A formula in its kind's own dtype, on which `op` does what it does on the formula's own dtype.
 pub fn signed(x: Formula, op: Reduce) -> Formula {
     let dtype = x.dtype();
     flip_order(x.cast(Kind::of(dtype).dtype()), dtype, op)

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};
 
 use self::patch::Patch;
-use super::{Access, Elementwise, Id, Inst, Kind, RowOp, RowProgram};
+use super::{Access, Cursor, Elementwise, Id, Inst, Kind, RowOp, RowProgram};
 use crate::exec::number::{Float, Number};
 use crate::ir::{Binary, Compare, eval};
 use crate::tensor::{DType, Element, Scalar};
@@ -56,18 +56,18 @@ impl Interpreter {
 
     /// # Safety
     /// As for `Kernel::run`.
-    pub unsafe fn run(&self, pointers: &[*mut u8], lanes: usize, lines: usize, tiles: &mut Tiles) {
+    pub unsafe fn run(&self, cursors: &[Cursor], lanes: usize, lines: usize, tiles: &mut Tiles) {
         if tiles.0.len() < self.tiles {
             tiles.0.resize(self.tiles, Tile([0; TILE]));
         }
-        self.arch.dispatch(Invocation { interpreter: self, pointers, lanes, lines, tiles: &mut tiles.0 });
+        self.arch.dispatch(Invocation { interpreter: self, cursors, lanes, lines, tiles: &mut tiles.0 });
     }
 }
 
 /// One call of `Interpreter::run`, whose contract it carries.
 struct Invocation<'a> {
     interpreter: &'a Interpreter,
-    pointers: &'a [*mut u8],
+    cursors: &'a [Cursor],
     lanes: usize,
     lines: usize,
     tiles: &'a mut [Tile],
@@ -90,9 +90,10 @@ impl WithSimd for Invocation<'_> {
                     let args = Arguments { program, inst, homes, before, after, len: lanes * lines };
                     let patch = |access: Access| {
                         let operand = program.operands[access.operand];
-                        let offset = access.offset + lane as isize * operand.lane + line as isize * operand.line;
-                        let start = self.pointers[access.operand].wrapping_offset(offset);
-                        Patch { start, lane: operand.lane, line: operand.line, lanes, lines }
+                        let cursor = self.cursors[access.operand];
+                        let offset = access.offset + lane as isize * operand.lane + line as isize * cursor.line;
+                        let start = cursor.start.wrapping_offset(offset);
+                        Patch { start, lane: operand.lane, line: cursor.line, lanes, lines }
                     };
                     // SAFETY: each patch is a part of what the caller of `run` vouched for.
                     unsafe {
@@ -107,7 +108,8 @@ impl WithSimd for Invocation<'_> {
                                 }
                                 Kind::F32 => patch(access).accumulate::<f32>(op, args.get(0)),
                                 Kind::F64 => patch(access).accumulate::<f64>(op, args.get(0)),
-                                Kind::Int => patch(access).accumulate_integers(op, args.get(0)),
+                                Kind::I32 => patch(access).accumulate_integers::<i32>(op, args.get(0)),
+                                Kind::I64 => patch(access).accumulate_integers::<i64>(op, args.get(0)),
                             },
                             RowOp::Prefetch(access) => patch(access).prefetch(),
                             _ => compute(&args, out),
@@ -167,32 +169,41 @@ impl Tile {
 fn compute(args: &Arguments, out: &mut Tile) {
     let Inst { op, kind, .. } = *args.inst;
     match (op, kind) {
-        (RowOp::Constant(bits), Kind::F32) => out.as_mut()[..args.len].fill(bits as u32),
+        (RowOp::Constant(bits), Kind::F32 | Kind::I32) => out.as_mut()[..args.len].fill(bits as u32),
         (RowOp::Constant(bits), _) => out.0[..args.len].fill(bits),
         // A whole number of words covers the elements of any kind.
         (RowOp::And | RowOp::Or | RowOp::Xor, _) => {
-            let words = Arguments { len: if kind == Kind::F32 { args.len.div_ceil(2) } else { args.len }, ..*args };
+            let words = Arguments { len: if kind.is_wide() { args.len } else { args.len.div_ceil(2) }, ..*args };
             match op {
                 RowOp::And => words.zip(out, |a: u64, b| a & b),
                 RowOp::Or => words.zip(out, |a: u64, b| a | b),
                 _ => words.zip(out, |a: u64, b| a ^ b),
             }
         }
+        (RowOp::Shl, _) => args.zip(out, u32::unbounded_shl),
+        (RowOp::Shr, _) => args.zip(out, |a: i32, b| a.unbounded_shr(b as u32)),
         (RowOp::Choose(compare), _) => {
             let mut holds = [false; TILE];
             match args.kind(0) {
                 Kind::F32 => test::<f32>(compare, args, &mut holds),
                 Kind::F64 => test::<f64>(compare, args, &mut holds),
-                Kind::Int => test::<i64>(compare, args, &mut holds),
+                Kind::I32 => test::<i32>(compare, args, &mut holds),
+                Kind::I64 => test::<i64>(compare, args, &mut holds),
             }
-            if kind == Kind::F32 { blend::<u32>(&holds, args, out) } else { blend::<u64>(&holds, args, out) }
+            if kind.is_wide() { blend::<u64>(&holds, args, out) } else { blend::<u32>(&holds, args, out) }
         }
         (RowOp::Convert, _) => match (args.kind(0), kind) {
+            (Kind::F32, Kind::I32) => args.map(out, |x: f32| x as i32),
             (Kind::F32, _) => args.map(out, |x: f32| f64::from(x)),
             (Kind::F64, Kind::F32) => args.map(out, |x: f64| x as f32),
+            (Kind::F64, Kind::I32) => args.map(out, |x: f64| x as i32),
             (Kind::F64, _) => args.map(out, |x: f64| x as i64),
-            (Kind::Int, Kind::F32) => args.map(out, |x: i64| x as f32),
-            (Kind::Int, _) => args.map(out, |x: i64| x as f64),
+            (Kind::I32, Kind::F32) => args.map(out, |x: i32| x as f32),
+            (Kind::I32, Kind::F64) => args.map(out, |x: i32| f64::from(x)),
+            (Kind::I32, _) => args.map(out, |x: i32| i64::from(x)),
+            (Kind::I64, Kind::F32) => args.map(out, |x: i64| x as f32),
+            (Kind::I64, Kind::I32) => args.map(out, |x: i64| x as i32),
+            (Kind::I64, _) => args.map(out, |x: i64| x as f64),
         },
         (RowOp::Narrow(DType::F16), _) => args.map(out, |x| f16::from_f32(x).to_f32()),
         (RowOp::Narrow(DType::BF16), _) => args.map(out, |x| bf16::from_f32(x).to_f32()),
@@ -205,7 +216,8 @@ fn compute(args: &Arguments, out: &mut Tile) {
         (RowOp::Plain(op, dtype), _) => plain(op, dtype, args, out),
         (_, Kind::F32) => float::<f32>(args, out),
         (_, Kind::F64) => float::<f64>(args, out),
-        (_, Kind::Int) => arithmetic::<i64>(args, out),
+        (_, Kind::I32) => arithmetic::<i32>(args, out),
+        (_, Kind::I64) => arithmetic::<i64>(args, out),
     }
 }
 
@@ -271,8 +283,9 @@ fn plain(op: Elementwise, dtype: DType, args: &Arguments, out: &mut Tile) {
             Kind::F32 if dtype == DType::Bool => Scalar::Int(args.get::<f32>(position)[index] as i128),
             Kind::F32 => args.get::<f32>(position)[index].into(),
             Kind::F64 => args.get::<f64>(position)[index].into(),
-            Kind::Int if dtype == DType::U64 => args.get::<u64>(position)[index].into(),
-            Kind::Int => args.get::<i64>(position)[index].into(),
+            Kind::I32 => args.get::<i32>(position)[index].into(),
+            Kind::I64 if dtype == DType::U64 => args.get::<u64>(position)[index].into(),
+            Kind::I64 => args.get::<i64>(position)[index].into(),
         };
         let result = match op {
             Elementwise::Unary(op) => eval::unary(op, arg(0), dtype).cast(dtype),
@@ -283,6 +296,7 @@ fn plain(op: Elementwise, dtype: DType, args: &Arguments, out: &mut Tile) {
         };
         match args.inst.kind {
             Kind::F32 => out.as_mut()[index] = f32::from_scalar(result),
+            Kind::I32 => out.as_mut()[index] = i32::from_scalar(result),
             kind => out.0[index] = kind.bits(result),
         }
     }

@@ -86,7 +86,7 @@ impl Patch {
         // SAFETY: each arm reads elements of the dtype's size.
         unsafe {
             match dtype {
-                DType::F32 => self.read(out, |x: u32| x),
+                DType::F32 | DType::I32 => self.read(out, |x: u32| x),
                 DType::F64 | DType::I64 | DType::U64 => self.read(out, |x: u64| x),
                 // That match names every dtype.
                 _ => self.load_narrow(dtype, out),
@@ -106,13 +106,12 @@ impl Patch {
                 DType::F16 => self.read(out, f16::to_f32),
                 DType::BF16 => self.read(out, |x: u16| u32::from(x) << 16),
                 DType::Bool => self.read(out, |x: u8| f32::from(x)),
-                DType::I8 => self.read(out, |x: i8| i64::from(x)),
-                DType::U8 => self.read(out, |x: u8| i64::from(x)),
-                DType::I16 => self.read(out, |x: i16| i64::from(x)),
-                DType::U16 => self.read(out, |x: u16| i64::from(x)),
-                DType::I32 => self.read(out, |x: i32| i64::from(x)),
+                DType::I8 => self.read(out, |x: i8| i32::from(x)),
+                DType::U8 => self.read(out, |x: u8| i32::from(x)),
+                DType::I16 => self.read(out, |x: i16| i32::from(x)),
+                DType::U16 => self.read(out, |x: u16| i32::from(x)),
                 DType::U32 => self.read(out, |x: u32| i64::from(x)),
-                DType::F32 | DType::F64 | DType::I64 | DType::U64 => unreachable!("`load` reads {dtype}"),
+                DType::F32 | DType::I32 | DType::F64 | DType::I64 | DType::U64 => unreachable!("`load` reads {dtype}"),
             }
         }
     }
@@ -124,7 +123,7 @@ impl Patch {
         // SAFETY: each arm writes elements of the dtype's size.
         unsafe {
             match dtype {
-                DType::F32 => self.update(args.get(0), |_, x: u32| x),
+                DType::F32 | DType::I32 => self.update(args.get(0), |_, x: u32| x),
                 DType::F64 | DType::I64 | DType::U64 => self.update(args.get(0), |_, x: u64| x),
                 // That match names every dtype.
                 _ => self.store_narrow(dtype, args),
@@ -142,10 +141,12 @@ impl Patch {
                 DType::F16 => self.update(args.get(0), |_, x| f16::from_f32(x)),
                 DType::BF16 => self.update(args.get(0), |_, x: u32| (x >> 16) as u16),
                 DType::Bool => self.update(args.get(0), |_, x: u32| u8::from(x != 0)),
-                DType::I8 | DType::U8 => self.update(args.get(0), |_, x: u64| x as u8),
-                DType::I16 | DType::U16 => self.update(args.get(0), |_, x: u64| x as u16),
-                DType::I32 | DType::U32 => self.update(args.get(0), |_, x: u64| x as u32),
-                DType::F32 | DType::F64 | DType::I64 | DType::U64 => unreachable!("`store` writes {dtype}"),
+                DType::I8 | DType::U8 => self.update(args.get(0), |_, x: u32| x as u8),
+                DType::I16 | DType::U16 => self.update(args.get(0), |_, x: u32| x as u16),
+                DType::U32 => self.update(args.get(0), |_, x: u64| x as u32),
+                DType::F32 | DType::I32 | DType::F64 | DType::I64 | DType::U64 => {
+                    unreachable!("`store` writes {dtype}")
+                }
             }
         }
     }
@@ -169,7 +170,7 @@ impl Patch {
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(never)]
-    pub(super) unsafe fn accumulate_integers(self, op: Reduce, values: &[i64]) {
+    pub(super) unsafe fn accumulate_integers<T: Number>(self, op: Reduce, values: &[T]) {
         // SAFETY: as in `accumulate`.
         unsafe { self.accumulate(op, values) }
     }

@@ -1,6 +1,6 @@
 //! The AVX2 encodings of a row program's operations, 8 lanes at a time.
 //!
-//! It has no product or conversion of 64-bit integers, so programs with those go to the interpreter.
+//! It has no product of 64-bit integers, and no conversion between them and floats, so programs with those go to the interpreter.
 
 use iced_x86::Code::{self, *};
 use iced_x86::MemoryOperand;
@@ -18,6 +18,10 @@ pub struct Avx2;
 const COUNT: u32 = 13;
 /// Two registers for the insides of one operation.
 const SPARE: [u32; 2] = [14, 15];
+
+/// Fills a register with an element of 1, 2, 4 or 8 bytes.
+const SPREAD: [Code; 4] =
+    [VEX_Vpbroadcastb_ymm_xmmm8, VEX_Vpbroadcastw_ymm_xmmm16, VEX_Vpbroadcastd_ymm_xmmm32, VEX_Vpbroadcastq_ymm_xmmm64];
 
 impl Isa for Avx2 {
     fn lanes(&self) -> usize {
@@ -39,30 +43,31 @@ impl Isa for Avx2 {
 
     fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()> {
         let Memory { address, dtype, stride, partial, .. } = from;
-        if !is_direct(from, to.kind) {
+        if stride != 0 && !is_direct(from, to.kind) {
             return None;
         }
         let widen = match dtype {
-            DType::F32 | DType::F64 | DType::I64 | DType::U64 => VEX_Vmovups_ymm_ymmm256,
+            DType::F32 | DType::I32 | DType::F64 | DType::I64 | DType::U64 => VEX_Vmovups_ymm_ymmm256,
             DType::F16 => VEX_Vcvtph2ps_ymm_xmmm128,
-            DType::BF16 => VEX_Vpmovzxwd_ymm_xmmm128,
-            DType::Bool => VEX_Vpmovzxbd_ymm_xmmm64,
-            DType::I8 => VEX_Vpmovsxbq_ymm_xmmm32,
-            DType::U8 => VEX_Vpmovzxbq_ymm_xmmm32,
-            DType::I16 => VEX_Vpmovsxwq_ymm_xmmm64,
-            DType::U16 => VEX_Vpmovzxwq_ymm_xmmm64,
-            DType::I32 => VEX_Vpmovsxdq_ymm_xmmm128,
+            DType::BF16 | DType::U16 => VEX_Vpmovzxwd_ymm_xmmm128,
+            DType::Bool | DType::U8 => VEX_Vpmovzxbd_ymm_xmmm64,
+            DType::I8 => VEX_Vpmovsxbd_ymm_xmmm64,
+            DType::I16 => VEX_Vpmovsxwd_ymm_xmmm128,
             DType::U32 => VEX_Vpmovzxdq_ymm_xmmm128,
         };
         for (half, &register) in to.registers().iter().enumerate() {
             let value = ymm(register);
             let elements = address.plus(4 * half as isize * stride);
-            match partial {
-                true => {
-                    let mask = partial_mask(asm, to.kind, half);
-                    emit!(asm, VEX_Vmaskmovps_ymm_ymm_m256, value, mask, elements);
+            if stride == 0 {
+                emit!(asm, SPREAD[dtype.size().ilog2() as usize], value, elements);
+                if widen != VEX_Vmovups_ymm_ymmm256 {
+                    emit!(asm, widen, value, xmm(register));
                 }
-                false => emit!(asm, widen, value, elements),
+            } else if partial {
+                let mask = partial_mask(asm, to.kind, half);
+                emit!(asm, VEX_Vmaskmovps_ymm_ymm_m256, value, mask, elements);
+            } else {
+                emit!(asm, widen, value, elements);
             }
             match dtype {
                 DType::BF16 => emit!(asm, VEX_Vpslld_ymm_ymm_imm8, value, value, 16),
@@ -75,13 +80,12 @@ impl Isa for Avx2 {
 
     fn store(&self, asm: &mut Asm, to: Memory, from: Vector) -> Option<()> {
         let Memory { address, dtype, stride, partial, stream } = to;
-        if !is_direct(to, from.kind) || dtype.is_integer() && dtype.size() < 8 {
+        if !is_direct(to, from.kind) || dtype == DType::U32 {
             return None;
         }
         for (half, &register) in from.registers().iter().enumerate() {
             let elements = address.plus(4 * half as isize * stride);
             let value = ymm(register);
-            let [low, high] = SPARE;
             match dtype {
                 _ if stream => emit!(asm, VEX_Vmovntps_m256_ymm, elements, value),
                 _ if partial => {
@@ -89,26 +93,19 @@ impl Isa for Avx2 {
                     emit!(asm, VEX_Vmaskmovps_m256_ymm_ymm, elements, mask, value);
                 }
                 DType::F16 => emit!(asm, VEX_Vcvtps2ph_xmmm128_ymm_imm8, elements, value, 0),
-                DType::BF16 | DType::Bool => {
-                    match dtype {
-                        DType::BF16 => emit!(asm, VEX_Vpsrld_ymm_ymm_imm8, ymm(low), value, 16),
-                        _ => emit!(asm, VEX_Vcvttps2dq_ymm_ymmm256, ymm(low), value),
-                    }
-                    emit!(asm, VEX_Vextracti128_xmmm128_ymm_imm8, xmm(high), ymm(low), 1);
-                    emit!(asm, VEX_Vpackusdw_xmm_xmm_xmmm128, xmm(low), xmm(low), xmm(high));
-                    if dtype == DType::BF16 {
-                        emit!(asm, VEX_Vmovups_xmmm128_xmm, elements, xmm(low));
-                    } else {
-                        emit!(asm, VEX_Vpackuswb_xmm_xmm_xmmm128, xmm(low), xmm(low), xmm(low));
-                        emit!(asm, VEX_Vmovq_xmmm64_xmm, elements, xmm(low));
-                    }
+                DType::BF16 => {
+                    emit!(asm, VEX_Vpsrld_ymm_ymm_imm8, ymm(SPARE[0]), value, 16);
+                    store_short(asm, elements, SPARE[0], DType::U16);
                 }
-                DType::F32 | DType::F64 | DType::I64 | DType::U64 => {
+                DType::Bool => {
+                    emit!(asm, VEX_Vcvttps2dq_ymm_ymmm256, ymm(SPARE[0]), value);
+                    store_short(asm, elements, SPARE[0], DType::U8);
+                }
+                DType::I8 | DType::U8 | DType::I16 | DType::U16 => store_short(asm, elements, register, dtype),
+                DType::F32 | DType::I32 | DType::F64 | DType::I64 | DType::U64 => {
                     emit!(asm, VEX_Vmovups_ymmm256_ymm, elements, value)
                 }
-                DType::I8 | DType::I16 | DType::I32 | DType::U8 | DType::U16 | DType::U32 => {
-                    unreachable!("narrow integers have no encoding")
-                }
+                DType::U32 => unreachable!("it has no encoding"),
             }
         }
         Some(())
@@ -157,7 +154,7 @@ impl Isa for Avx2 {
         let kind = total.kind;
         let [low, high] = total.halves.map(ymm);
         let spare = ymm(SPARE[0]);
-        if kind != Kind::F32 {
+        if kind.is_wide() {
             combine(asm, op, kind, low, low, high)?;
         }
         let size = kind.dtype().size();
@@ -182,9 +179,31 @@ fn is_direct(memory: Memory, kind: Kind) -> bool {
     memory.stride == size as isize && (!memory.partial || size == kind.dtype().size())
 }
 
+/// Stores lanes of 32 bits that fit an integer of 8 or 16.
+fn store_short(asm: &mut Asm, elements: MemoryOperand, from: u32, dtype: DType) {
+    let [low, high] = SPARE.map(xmm);
+    let [to_16, to_8] = match dtype.is_unsigned() {
+        true => [VEX_Vpackusdw_xmm_xmm_xmmm128, VEX_Vpackuswb_xmm_xmm_xmmm128],
+        false => [VEX_Vpackssdw_xmm_xmm_xmmm128, VEX_Vpacksswb_xmm_xmm_xmmm128],
+    };
+    emit!(asm, VEX_Vextracti128_xmmm128_ymm_imm8, high, ymm(from), 1);
+    emit!(asm, to_16, low, xmm(from), high);
+    if dtype.size() == 2 {
+        return emit!(asm, VEX_Vmovups_xmmm128_xmm, elements, low);
+    }
+    emit!(asm, to_8, low, low, low);
+    emit!(asm, VEX_Vmovq_xmmm64_xmm, elements, low);
+}
+
+/// The low 32 bits of each lane of two registers.
+fn low_words(asm: &mut Asm, to: u32, [low, high]: [u32; 2]) {
+    emit!(asm, VEX_Vshufps_ymm_ymm_ymmm256_imm8, ymm(to), ymm(low), ymm(high), 0b10_00_10_00);
+    emit!(asm, VEX_Vpermpd_ymm_ymmm256_imm8, ymm(to), ymm(to), 0b11_01_10_00);
+}
+
 /// Sets the last spare register to the lanes of one half that a partial vector has.
 fn partial_mask(asm: &mut Asm, kind: Kind, half: usize) -> Register {
-    let lanes = asm.words::<8>(|word| if kind == Kind::F32 { word } else { 4 * half + word / 2 } as u32);
+    let lanes = asm.words::<8>(|word| if kind.is_wide() { 4 * half + word / 2 } else { word } as u32);
     emit!(asm, VEX_Vpcmpgtd_ymm_ymm_ymmm256, ymm(SPARE[1]), ymm(COUNT), lanes);
     ymm(SPARE[1])
 }
@@ -202,9 +221,16 @@ fn encoding(op: RowOp, kind: Kind) -> Option<Code> {
         (RowOp::And, _) => Some(VEX_Vpand_ymm_ymm_ymmm256),
         (RowOp::Or, _) => Some(VEX_Vpor_ymm_ymm_ymmm256),
         (RowOp::Xor, _) => Some(VEX_Vpxor_ymm_ymm_ymmm256),
-        (RowOp::Add, Kind::Int) => Some(VEX_Vpaddq_ymm_ymm_ymmm256),
-        (RowOp::Sub, Kind::Int) => Some(VEX_Vpsubq_ymm_ymm_ymmm256),
-        (_, Kind::Int) => None,
+        (RowOp::Add, Kind::I64) => Some(VEX_Vpaddq_ymm_ymm_ymmm256),
+        (RowOp::Sub, Kind::I64) => Some(VEX_Vpsubq_ymm_ymm_ymmm256),
+        (RowOp::Add, Kind::I32) => Some(VEX_Vpaddd_ymm_ymm_ymmm256),
+        (RowOp::Sub, Kind::I32) => Some(VEX_Vpsubd_ymm_ymm_ymmm256),
+        (RowOp::Mul, Kind::I32) => Some(VEX_Vpmulld_ymm_ymm_ymmm256),
+        (RowOp::Greater, Kind::I32) => Some(VEX_Vpmaxsd_ymm_ymm_ymmm256),
+        (RowOp::Lesser, Kind::I32) => Some(VEX_Vpminsd_ymm_ymm_ymmm256),
+        (RowOp::Shl, Kind::I32) => Some(VEX_Vpsllvd_ymm_ymm_ymmm256),
+        (RowOp::Shr, Kind::I32) => Some(VEX_Vpsravd_ymm_ymm_ymmm256),
+        (_, Kind::I32 | Kind::I64) => None,
         (RowOp::Add, _) => float(VEX_Vaddps_ymm_ymm_ymmm256, VEX_Vaddpd_ymm_ymm_ymmm256),
         (RowOp::Sub, _) => float(VEX_Vsubps_ymm_ymm_ymmm256, VEX_Vsubpd_ymm_ymm_ymmm256),
         (RowOp::Mul, _) => float(VEX_Vmulps_ymm_ymm_ymmm256, VEX_Vmulpd_ymm_ymm_ymmm256),
@@ -230,7 +256,7 @@ fn compare_code(kind: Kind) -> Code {
 
 /// It may use the last spare register.
 fn binary(asm: &mut Asm, op: RowOp, kind: Kind, to: Register, a: Register, b: Register) -> Option<()> {
-    if let (RowOp::Greater | RowOp::Lesser, Kind::Int) = (op, kind) {
+    if let (RowOp::Greater | RowOp::Lesser, Kind::I64) = (op, kind) {
         let (larger, smaller) = if op == RowOp::Greater { (a, b) } else { (b, a) };
         emit!(asm, VEX_Vpcmpgtq_ymm_ymm_ymmm256, ymm(SPARE[1]), larger, smaller);
         emit!(asm, VEX_Vblendvps_ymm_ymm_ymmm256_ymm, to, b, a, ymm(SPARE[1]));
@@ -241,7 +267,7 @@ fn binary(asm: &mut Asm, op: RowOp, kind: Kind, to: Register, a: Register, b: Re
 }
 
 fn combine(asm: &mut Asm, op: Reduce, kind: Kind, to: Register, total: Register, value: Register) -> Option<()> {
-    if matches!(op, Reduce::Sum | Reduce::Prod) || kind == Kind::Int {
+    if matches!(op, Reduce::Sum | Reduce::Prod) || kind.is_integer() {
         return binary(asm, combining(op), kind, to, total, value);
     }
     // The instruction takes on a NaN of the value's. For one of the total's, all bits set are a NaN too.
@@ -255,25 +281,24 @@ fn choose(asm: &mut Asm, compare: Compare, to: Vector, args: &[Vector]) {
     let [low, high] = SPARE;
     for (half, test) in SPARE.map(ymm).into_iter().enumerate().take(args[0].registers().len()) {
         let [a, b] = [0, 1].map(|position| ymm(args[position].halves[half]));
-        match (kind, compare) {
-            (Kind::Int, Compare::Eq | Compare::Ne) => emit!(asm, VEX_Vpcmpeqq_ymm_ymm_ymmm256, test, a, b),
-            (Kind::Int, Compare::Lt) => emit!(asm, VEX_Vpcmpgtq_ymm_ymm_ymmm256, test, b, a),
-            (Kind::Int, Compare::Le) => emit!(asm, VEX_Vpcmpgtq_ymm_ymm_ymmm256, test, a, b),
-            _ => emit!(asm, compare_code(kind), test, a, b, predicate(compare)),
+        let equal = by_width(kind, VEX_Vpcmpeqd_ymm_ymm_ymmm256, VEX_Vpcmpeqq_ymm_ymm_ymmm256);
+        let greater = by_width(kind, VEX_Vpcmpgtd_ymm_ymm_ymmm256, VEX_Vpcmpgtq_ymm_ymm_ymmm256);
+        match compare {
+            _ if !kind.is_integer() => emit!(asm, compare_code(kind), test, a, b, predicate(compare)),
+            Compare::Eq | Compare::Ne => emit!(asm, equal, test, a, b),
+            Compare::Lt => emit!(asm, greater, test, b, a),
+            Compare::Le => emit!(asm, greater, test, a, b),
         }
     }
     match (args[0].registers().len(), to.registers().len()) {
-        (2, 1) => {
-            emit!(asm, VEX_Vshufps_ymm_ymm_ymmm256_imm8, ymm(low), ymm(low), ymm(high), 0b10_00_10_00);
-            emit!(asm, VEX_Vpermpd_ymm_ymmm256_imm8, ymm(low), ymm(low), 0b11_01_10_00);
-        }
+        (2, 1) => low_words(asm, low, SPARE),
         (1, 2) => {
             emit!(asm, VEX_Vextracti128_xmmm128_ymm_imm8, xmm(high), ymm(low), 1);
             SPARE.into_iter().for_each(|test| emit!(asm, VEX_Vpmovsxdq_ymm_xmmm128, ymm(test), xmm(test)));
         }
         _ => {}
     }
-    let is_inverted = kind == Kind::Int && matches!(compare, Compare::Ne | Compare::Le);
+    let is_inverted = kind.is_integer() && matches!(compare, Compare::Ne | Compare::Le);
     for (half, &register) in to.registers().iter().enumerate() {
         let [set, clear] = if is_inverted { [3, 2] } else { [2, 3] }.map(|position| ymm(args[position].halves[half]));
         emit!(asm, VEX_Vblendvps_ymm_ymm_ymmm256_ymm, ymm(register), clear, set, ymm(SPARE[half]));
@@ -284,18 +309,30 @@ fn convert(asm: &mut Asm, to: Vector, from: Vector) -> Option<()> {
     let [low, high] = to.halves;
     let [from_low, from_high] = from.halves;
     let spare = SPARE[0];
-    match (from.kind, to.kind) {
-        (Kind::F32, Kind::F64) => {
-            emit!(asm, VEX_Vextractf128_xmmm128_ymm_imm8, xmm(spare), ymm(from_low), 1);
-            emit!(asm, VEX_Vcvtps2pd_ymm_xmmm128, ymm(low), xmm(from_low));
-            emit!(asm, VEX_Vcvtps2pd_ymm_xmmm128, ymm(high), xmm(spare));
-        }
-        (Kind::F64, Kind::F32) => {
-            emit!(asm, VEX_Vcvtpd2ps_xmm_ymmm256, xmm(spare), ymm(from_high));
-            emit!(asm, VEX_Vcvtpd2ps_xmm_ymmm256, xmm(low), ymm(from_low));
-            emit!(asm, VEX_Vinsertf128_ymm_ymm_xmmm128_imm8, ymm(low), ymm(low), xmm(spare), 1);
+    let code = match (from.kind, to.kind) {
+        (Kind::F32, Kind::I32) => VEX_Vcvttps2dq_ymm_ymmm256,
+        (Kind::F32, Kind::F64) => VEX_Vcvtps2pd_ymm_xmmm128,
+        (Kind::F64, Kind::F32) => VEX_Vcvtpd2ps_xmm_ymmm256,
+        (Kind::F64, Kind::I32) => VEX_Vcvttpd2dq_xmm_ymmm256,
+        (Kind::I32, Kind::F32) => VEX_Vcvtdq2ps_ymm_ymmm256,
+        (Kind::I32, Kind::F64) => VEX_Vcvtdq2pd_ymm_xmmm128,
+        (Kind::I32, Kind::I64) => VEX_Vpmovsxdq_ymm_xmmm128,
+        (Kind::I64, Kind::I32) => {
+            low_words(asm, low, from.halves);
+            return Some(());
         }
         _ => return None,
+    };
+    if to.kind.is_wide() {
+        emit!(asm, VEX_Vextractf128_xmmm128_ymm_imm8, xmm(spare), ymm(from_low), 1);
+        emit!(asm, code, ymm(low), xmm(from_low));
+        emit!(asm, code, ymm(high), xmm(spare));
+    } else if from.kind.is_wide() {
+        emit!(asm, code, xmm(spare), ymm(from_high));
+        emit!(asm, code, xmm(low), ymm(from_low));
+        emit!(asm, VEX_Vinsertf128_ymm_ymm_xmmm128_imm8, ymm(low), ymm(low), xmm(spare), 1);
+    } else {
+        emit!(asm, code, ymm(low), ymm(from_low));
     }
     Some(())
 }

@@ -16,7 +16,7 @@ pub struct Vector {
 
 impl Vector {
     pub fn registers(&self) -> &[u32] {
-        &self.halves[..if self.kind == Kind::F32 { 1 } else { 2 }]
+        &self.halves[..if self.kind.is_wide() { 2 } else { 1 }]
     }
 }
 
@@ -72,7 +72,7 @@ pub fn combining(op: Reduce) -> RowOp {
 }
 
 pub fn by_width(kind: Kind, narrow: Code, wide: Code) -> Code {
-    if kind == Kind::F32 { narrow } else { wide }
+    if kind.is_wide() { wide } else { narrow }
 }
 
 /// `to = a b + c`, from the instruction that overwrites a factor, the one that overwrites the addend, and a copy.

@@ -9,6 +9,8 @@ mod avx2;
 mod avx512;
 mod isa;
 
+use std::mem::offset_of;
+
 use iced_x86::Code::*;
 use iced_x86::Register::{
     self, R8, R9, R10, R10D, R10L, R10W, R11, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI, RSP,
@@ -19,18 +21,18 @@ use smallvec::SmallVec;
 
 use self::asm::{Address, Asm, emit};
 use self::isa::{Isa, Memory, Vector};
-use super::{Access, Id, Inst, Kind, RowOp, RowProgram};
+use super::{Access, Cursor, Id, Inst, Kind, RowOp, RowProgram};
 use crate::exec::memory::CACHE_LINE;
 use crate::ir::Reduce;
 
 // The first three are the arguments, and `asm::POOL` is the fourth. RAX is for any short use.
-const POINTERS: Register = RDI;
+const CURSORS: Register = RDI;
 const LANES: Register = RSI;
 const LINES: Register = RDX;
 const LANE: Register = R8;
 /// How many lanes a partial vector has.
 const PARTIAL: Register = R9;
-/// These hold the first operands' pointers. The rest are read from `POINTERS` at each use.
+/// These hold the first operands' pointers. The rest are read from `CURSORS` at each use.
 const HELD: [Register; 7] = [R11, RBX, RBP, R12, R13, R14, R15];
 
 /// Room on the stack for the elements of one vector, side by side. R10 takes them there and back.
@@ -42,7 +44,7 @@ const COPIES: [usize; 6] = [8, 6, 4, 3, 2, 1];
 const USUAL_COPIES: usize = 4;
 const LONG_PROGRAM: usize = 32;
 
-type Entry = unsafe extern "sysv64" fn(pointers: *mut *mut u8, lanes: usize, lines: usize, pool: *const u8);
+type Entry = unsafe extern "sysv64" fn(cursors: *mut Cursor, lanes: usize, lines: usize, pool: *const u8);
 
 pub struct Compiled {
     pages: Mmap,
@@ -52,20 +54,21 @@ pub struct Compiled {
 impl Compiled {
     /// # Safety
     /// As for `Kernel::run`.
-    pub unsafe fn run(&self, pointers: &mut [*mut u8], lanes: usize, lines: usize) {
+    pub unsafe fn run(&self, cursors: &mut [Cursor], lanes: usize, lines: usize) {
         let start = self.pages.as_ptr();
         // SAFETY: the pages start with a function of this type, in an instruction set that `pulp` has detected. It
-        // touches only the pointers, its pool, and the elements that the program names: partial vectors are masked.
+        // touches only the cursors, its pool, and the elements that the program names: partial vectors are masked.
         unsafe {
-            std::mem::transmute::<*const u8, Entry>(start)(pointers.as_mut_ptr(), lanes, lines, start.add(self.pool))
+            std::mem::transmute::<*const u8, Entry>(start)(cursors.as_mut_ptr(), lanes, lines, start.add(self.pool))
         }
     }
 }
 
 pub fn compile(program: &RowProgram, arch: Arch) -> Option<Compiled> {
     let isa: &dyn Isa = match arch {
-        Arch::V4(_) => &avx512::Avx512,
-        Arch::V3(_) if is_x86_feature_detected!("f16c") => &avx2::Avx2,
+        // Only AVX2 has encodings for I32.
+        Arch::V4(_) if program.insts.iter().all(|inst| inst.kind != Kind::I32) => &avx512::Avx512,
+        Arch::V3(_) | Arch::V4(_) if is_x86_feature_detected!("f16c") => &avx2::Avx2,
         _ => return None,
     };
     let most = if program.insts.len() > LONG_PROGRAM && program.width == RowProgram::WIDE {
@@ -111,11 +114,13 @@ impl<'a> Emitter<'a> {
         let next_line = self.asm.label();
         self.asm.place(next_line);
         self.line(copies)?;
-        for (index, operand) in operands.iter().enumerate().filter(|(_, operand)| operand.line != 0) {
-            let step = i32::try_from(operand.line).ok()?;
-            match HELD.get(index) {
-                Some(&register) => emit!(self.asm, Add_rm64_imm32, register, step),
-                None => emit!(self.asm, Add_rm64_imm32, slot(index), step),
+        for operand in 0..operands.len() {
+            match HELD.get(operand) {
+                Some(&register) => emit!(self.asm, Add_r64_rm64, register, cursor(operand, offset_of!(Cursor, line))),
+                None => {
+                    emit!(self.asm, Mov_r64_rm64, RAX, cursor(operand, offset_of!(Cursor, line)));
+                    emit!(self.asm, Add_rm64_r64, slot(operand), RAX);
+                }
             }
         }
         emit!(self.asm, Dec_rm64, LINES);
@@ -313,7 +318,7 @@ impl<'a> Emitter<'a> {
                 self.values[id].push(to);
             }
             _ => {
-                let to = match dying.iter().position(|arg| (arg.kind == Kind::F32) == (kind == Kind::F32)) {
+                let to = match dying.iter().position(|arg| arg.kind.is_wide() == kind.is_wide()) {
                     Some(position) => Vector { kind, ..dying.remove(position) },
                     None => self.allot(kind)?,
                 };
@@ -442,5 +447,9 @@ fn staged(Memory { dtype, .. }: Memory) -> Memory {
 
 /// Where the caller keeps an operand's pointer.
 fn slot(operand: usize) -> iced_x86::MemoryOperand {
-    Address::new(POINTERS, 8 * operand as isize).plus(0)
+    cursor(operand, offset_of!(Cursor, start))
+}
+
+fn cursor(operand: usize, field: usize) -> iced_x86::MemoryOperand {
+    Address::new(CURSORS, (operand * size_of::<Cursor>() + field) as isize).plus(0)
 }

@@ -77,11 +77,7 @@ impl Isa for Avx512 {
             DType::F16 => EVEX_Vcvtph2ps_zmm_k1z_ymmm256_sae,
             DType::BF16 => EVEX_Vpmovzxwd_zmm_k1z_ymmm256,
             DType::Bool => EVEX_Vpmovzxbd_zmm_k1z_xmmm128,
-            DType::I8 => EVEX_Vpmovsxbq_zmm_k1z_xmmm64,
-            DType::U8 => EVEX_Vpmovzxbq_zmm_k1z_xmmm64,
-            DType::I16 => EVEX_Vpmovsxwq_zmm_k1z_xmmm128,
-            DType::U16 => EVEX_Vpmovzxwq_zmm_k1z_xmmm128,
-            DType::I32 => EVEX_Vpmovsxdq_zmm_k1z_ymmm256,
+            DType::I8 | DType::U8 | DType::I16 | DType::U16 | DType::I32 => return None,
             DType::U32 => EVEX_Vpmovzxdq_zmm_k1z_ymmm256,
         };
         for (half, &register) in to.registers().iter().enumerate() {
@@ -134,9 +130,8 @@ impl Isa for Avx512 {
                     emit!(asm, EVEX_Vcvttps2dq_zmm_k1z_zmmm512b32_sae, spare, from);
                     emit!(asm, EVEX_Vpmovdb_xmmm128_k1z_zmm, to, spare; mask);
                 }
-                DType::I8 | DType::U8 => emit!(asm, EVEX_Vpmovqb_xmmm64_k1z_zmm, to, from; mask),
-                DType::I16 | DType::U16 => emit!(asm, EVEX_Vpmovqw_xmmm128_k1z_zmm, to, from; mask),
-                DType::I32 | DType::U32 => emit!(asm, EVEX_Vpmovqd_ymmm256_k1z_zmm, to, from; mask),
+                DType::I8 | DType::U8 | DType::I16 | DType::U16 | DType::I32 => return None,
+                DType::U32 => emit!(asm, EVEX_Vpmovqd_ymmm256_k1z_zmm, to, from; mask),
                 DType::F64 | DType::I64 | DType::U64 => emit!(asm, EVEX_Vmovupd_zmmm512_k1z_zmm, to, from; mask),
             }
         }
@@ -203,11 +198,11 @@ fn encoding(op: RowOp, kind: Kind) -> Option<Code> {
         (RowOp::And, _) => Some(EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32),
         (RowOp::Or, _) => Some(EVEX_Vpord_zmm_k1z_zmm_zmmm512b32),
         (RowOp::Xor, _) => Some(EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32),
-        (RowOp::Add, Kind::Int) => Some(EVEX_Vpaddq_zmm_k1z_zmm_zmmm512b64),
-        (RowOp::Sub, Kind::Int) => Some(EVEX_Vpsubq_zmm_k1z_zmm_zmmm512b64),
-        (RowOp::Mul, Kind::Int) => Some(EVEX_Vpmullq_zmm_k1z_zmm_zmmm512b64),
-        (RowOp::Greater, Kind::Int) => Some(EVEX_Vpmaxsq_zmm_k1z_zmm_zmmm512b64),
-        (RowOp::Lesser, Kind::Int) => Some(EVEX_Vpminsq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Add, Kind::I64) => Some(EVEX_Vpaddq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Sub, Kind::I64) => Some(EVEX_Vpsubq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Mul, Kind::I64) => Some(EVEX_Vpmullq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Greater, Kind::I64) => Some(EVEX_Vpmaxsq_zmm_k1z_zmm_zmmm512b64),
+        (RowOp::Lesser, Kind::I64) => Some(EVEX_Vpminsq_zmm_k1z_zmm_zmmm512b64),
         (RowOp::Add, _) => float(EVEX_Vaddps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vaddpd_zmm_k1z_zmm_zmmm512b64_er),
         (RowOp::Sub, _) => float(EVEX_Vsubps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vsubpd_zmm_k1z_zmm_zmmm512b64_er),
         (RowOp::Mul, _) => float(EVEX_Vmulps_zmm_k1z_zmm_zmmm512b32_er, EVEX_Vmulpd_zmm_k1z_zmm_zmmm512b64_er),
@@ -234,13 +229,14 @@ fn compare_code(kind: Kind) -> Code {
     match kind {
         Kind::F32 => EVEX_Vcmpps_kr_k1_zmm_zmmm512b32_imm8_sae,
         Kind::F64 => EVEX_Vcmppd_kr_k1_zmm_zmmm512b64_imm8_sae,
-        Kind::Int => EVEX_Vpcmpq_kr_k1_zmm_zmmm512b64_imm8,
+        Kind::I32 => unreachable!("AVX2 takes the programs that have it"),
+        Kind::I64 => EVEX_Vpcmpq_kr_k1_zmm_zmmm512b64_imm8,
     }
 }
 
 fn combine(asm: &mut Asm, op: Reduce, kind: Kind, total: u32, value: u32, mut mask: Mask) -> Option<()> {
     let op = combining(op);
-    if matches!(op, RowOp::Greater | RowOp::Lesser) && kind != Kind::Int {
+    if matches!(op, RowOp::Greater | RowOp::Lesser) && kind != Kind::I64 {
         // The instruction takes on a NaN of the value's, and this keeps one of the total's.
         emit!(asm, compare_code(kind), K3, zmm(total), zmm(total), predicate(Compare::Eq); mask);
         mask = Mask::merge(K3);
