@@ -21,6 +21,7 @@ pub fn check_routine(routine: &dyn Routine, buffers: &[Buffer]) -> Result<()> {
 }
 
 fn check_nest(nest: &LoopNest, buffers: &[Buffer]) -> Result<()> {
+    nest.product.iter().try_for_each(|product| check_routine(&*product.multiply, buffers))?;
     let fills_loop = |view: &View| view.layout.count() == nest.count;
     ensure!(nest.views().all(fills_loop), "a loop over {} elements has a view of another size", nest.count);
     nest.terms.views().try_for_each(|view| check_read(view, buffers))?;
@@ -52,7 +53,7 @@ mod tests {
     fn check_copy(from: View, to: View) -> Result<(), String> {
         let buffers = [Home::Input(0), Home::Output].map(|home| Buffer { dtype: DType::F32, len: 6, home });
         let Formula { terms, root, .. } = Formula::load(from);
-        let nest = LoopNest { count: 4, terms, writes: vec![Write { term: root, view: to, reduction: None }] };
+        let nest = LoopNest::new(4, terms, Write { term: root, view: to, reduction: None });
         check_step(&Step::Nest(nest), &buffers).map_err(|error| error.to_string())
     }
 

@@ -139,6 +139,23 @@ impl Formula {
         self.terms[self.root].dtype()
     }
 
+    /// The formula of one of its terms.
+    pub fn part(&self, id: SubtermId) -> Self {
+        let mut is_read = vec![false; id + 1];
+        is_read[id] = true;
+        for (position, term) in self.terms[..=id].iter().enumerate().rev() {
+            if let (Subterm::Apply(_, args, _), true) = (term, is_read[position]) {
+                args.iter().for_each(|&arg| is_read[arg] = true);
+            }
+        }
+        let renamed = |arg: SubtermId| is_read[..arg].iter().filter(|&&is_read| is_read).count();
+        let kept = self.terms.iter().zip(&is_read).filter(|&(_, &is_read)| is_read).map(|(term, _)| match term {
+            Subterm::Apply(op, args, dtype) => Subterm::Apply(*op, args.iter().copied().map(renamed).collect(), *dtype),
+            leaf => leaf.clone(),
+        });
+        Self { terms: Subterms(kept.collect()), root: renamed(id), count: self.count }
+    }
+
     /// The view that it is, if it computes nothing.
     pub fn as_view(&self) -> Option<&View> {
         if let Subterm::Load(view) = &self.terms[self.root] { Some(view) } else { None }

@@ -13,6 +13,7 @@ mod bounds;
 mod buffer;
 mod context;
 mod cut;
+mod fold;
 mod formula;
 mod layout;
 mod memory;
@@ -74,7 +75,7 @@ impl Executable {
 
     fn on(graph: Arc<Graph>, backend: Backend) -> Self {
         let kernels = Kernels::new(backend);
-        let code = match graph.has_flow() {
+        let code = match graph.has_flow() || !cut::parities(&graph, &cut::constants(&graph)).is_empty() {
             true => Code::Flow(OnceLock::new(), kernels),
             false => Code::Straight(Segment::new(graph.clone(), None, &kernels)),
         };

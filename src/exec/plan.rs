@@ -87,6 +87,12 @@ impl Plan {
         Ok(frame)
     }
 
+    /// What a run takes of the pool.
+    #[cfg(test)]
+    pub fn bytes(&self) -> usize {
+        self.block_bytes.iter().sum()
+    }
+
     pub fn outputs(&self) -> &[Output] {
         &self.outputs
     }

@@ -1,5 +1,5 @@
-//! Takes out of a plan the steps that need not run each time: those that depend on constants and weights alone, and in a
-//! loop's body those that are the same at every step.
+//! Takes out of a plan the steps that need not run each time: those that depend on constants, weights and sizes alone, and
+//! in a loop's body those that are the same at every step.
 
 use std::sync::Arc;
 

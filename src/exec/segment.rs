@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use super::context::Settings;
+use super::fold::Folder;
 use super::plan::Plan;
 use super::pool::Pool;
 use super::precompute::{precompute, prelude};
 use super::row::Kernels;
-use super::translate::{Situation, WeightCache, translate};
+use super::translate::{Folded, Means, Situation, WeightCache, translate};
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Origin};
 use crate::process::fork;
@@ -24,7 +25,7 @@ pub struct Segment {
     /// If it is a loop's body, how many of its inputs change from step to step. They come first.
     changing_inputs: Option<usize>,
     kernels: Kernels,
-    cache: Mutex<Cache>,
+    cache: Arc<Mutex<Cache>>,
 }
 
 #[derive(Default)]
@@ -32,13 +33,19 @@ struct Cache {
     /// The most recently used is last.
     plans: Vec<(Situation, Arc<Plan>)>,
     weights: WeightCache,
+    folded: Option<Folded>,
 }
 
 impl Segment {
     /// Verifies the graph, and plans nothing yet: a malformed one fails its runs.
     pub fn new(graph: Arc<Graph>, changing_inputs: Option<usize>, kernels: &Kernels) -> Self {
         let further_guards = graph.verify_and_find_guards();
-        Self { graph, further_guards, changing_inputs, kernels: kernels.clone(), cache: Mutex::default() }
+        Self { graph, further_guards, changing_inputs, kernels: kernels.clone(), cache: Arc::default() }
+    }
+
+    /// Uses the plans of a segment whose graph differs only in the names of its sources.
+    pub fn share_plans_of(&mut self, twin: &Self) {
+        self.cache = twin.cache.clone();
     }
 
     /// Computes the outputs from inputs of the sizes that the bindings give.
@@ -62,11 +69,11 @@ impl Segment {
     }
 
     pub fn plan(&self, situation: &Situation, threads: usize) -> Result<Arc<Plan>> {
-        fork::with_lock(&self.cache, |Cache { plans, weights }| {
+        fork::with_lock(&self.cache, |Cache { plans, weights, folded }| {
             match plans.iter().rposition(|(planned, _)| planned == situation) {
                 Some(position) => plans[position..].rotate_left(1),
                 None => {
-                    let plan = self.make_plan(situation, weights, threads)?;
+                    let plan = self.make_plan(situation, weights, folded, threads)?;
                     plans.push((situation.clone(), Arc::new(plan)));
                     plans.drain(..plans.len().saturating_sub(MAX_PLANS));
                 }
@@ -75,11 +82,21 @@ impl Segment {
         })
     }
 
-    fn make_plan(&self, situation: &Situation, weights: &mut WeightCache, threads: usize) -> Result<Plan> {
+    fn make_plan(
+        &self,
+        situation: &Situation,
+        weights: &mut WeightCache,
+        folded: &mut Option<Folded>,
+        threads: usize,
+    ) -> Result<Plan> {
         let Self { ref graph, ref kernels, .. } = *self;
         let further_guards = self.further_guards.as_ref().map_err(Error::clone)?;
         graph.check_guards(further_guards.iter().copied(), &situation.bindings)?;
-        let mut steps = translate(graph, situation, kernels.backend.arch, weights, threads)?;
+        let folded = match folded {
+            Some(folded) => folded,
+            None => folded.insert(Folder { graph, kernels, threads }.fold()?),
+        };
+        let mut steps = translate(graph, folded, situation, Means { arch: kernels.backend.arch, weights, threads })?;
         precompute(graph, &mut steps, kernels, threads)?;
         let once = self.changing_inputs.map(|changing| prelude(&mut steps, changing, graph.inputs().len(), kernels));
         let mut plan = Plan::new(steps, kernels)?;

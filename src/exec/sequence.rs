@@ -1,4 +1,4 @@
-//! Runs a graph with branches, loops or computed sizes, part by part. Each segment is planned once its sizes are known.
+//! Runs a graph part by part, as `cut` has it. Each segment is planned once its sizes are known.
 
 use std::sync::Arc;
 
@@ -8,13 +8,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::context::Settings;
 use super::cut::{self, Part};
+use super::fold::Folder;
 use super::pool::Pool;
 use super::repeat::Repeater;
 use super::row::Kernels;
 use super::segment::Segment;
-use super::threads;
 use crate::error::Result;
-use crate::ir::{Excerpt, Graph, Node, Op, Symbols, Value};
+use crate::ir::{Graph, Node, Op, Symbols, Value};
 use crate::shape::Bindings;
 use crate::tensor::Tensor;
 
@@ -48,13 +48,23 @@ impl Sequence {
         let is_constant = cut::constants(&graph);
         let constants = captured_constants(&graph, &is_constant, kernels)?;
         let mut slots: IndexSet<Value, FxBuildHasher> = graph.inputs().values().copied().collect();
-        let mut stages = Vec::new();
+        let mut stages: Vec<Stage> = Vec::new();
+        // By outline, the last stage that had it.
+        let mut alike = FxHashMap::default();
         for part in cut::cut(&graph, &is_constant) {
             let (action, operands, results): (_, Vec<_>, _) = match part {
                 Part::Straight(excerpt) => {
-                    let part = excerpt.to_graph(&graph).finished_in(&graph);
+                    let part = excerpt.to_graph(&graph).finished_in(&graph).with_own_sources();
                     let symbols = part.symbols();
-                    let action = Action::Straight(Box::new(Segment::new(part.into(), None, kernels)), symbols);
+                    let outline = part.nodes().iter().map(|node| node.ty).collect_vec();
+                    let mut segment = Segment::new(part.into(), None, kernels);
+                    if let Some(earlier) = alike.insert(outline, stages.len())
+                        && let Action::Straight(twin, _) = &stages[earlier].action
+                        && twin.graph.computes_like(&segment.graph)
+                    {
+                        segment.share_plans_of(twin);
+                    }
+                    let action = Action::Straight(Box::new(segment), symbols);
                     (action, excerpt.inputs.into_iter().collect(), excerpt.outputs)
                 }
                 Part::Flow(value) => {
@@ -166,17 +176,7 @@ fn captured_constants(graph: &Graph, is_constant: &[bool], kernels: &Kernels) ->
         captured.unique().partition(|&&value| graph[value].tensor().is_some());
     let mut constants: FxHashMap<_, _> =
         stored.into_iter().filter_map(|value| Some((value, graph[value].tensor()?.clone()))).collect();
-    if !computed.is_empty() {
-        let mut excerpt = Excerpt { outputs: computed, ..Excerpt::default() };
-        excerpt.capture(graph, |_| true);
-        let segment = Segment::new(excerpt.to_graph(graph).finished_in(graph).into(), None, kernels);
-        let tensors = segment.run(
-            &[],
-            Bindings::default(),
-            Settings::on_threads(threads::available(Some(1))),
-            &Arc::default(),
-        )?;
-        constants.extend(excerpt.outputs.into_iter().zip(tensors));
-    }
+    let tensors = Folder { graph, kernels, threads: 1 }.evaluate(&computed)?;
+    constants.extend(computed.into_iter().zip(tensors));
     Ok(constants)
 }

@@ -2,10 +2,12 @@
 //!
 //! All writers of a buffer come before all of its readers.
 
+use std::sync::Arc;
+
 use super::buffer::{BufferId, View};
 use super::formula::{SubtermId, Subterms};
 use super::layout::{Extents, common_shape};
-use super::routine::Routine;
+use super::routine::{Cut, Multiply, Routine};
 use crate::ir::{Origin, Reduce};
 
 pub enum Step {
@@ -14,11 +16,32 @@ pub enum Step {
 }
 
 /// Nested loops over `count` elements, in the order of its views' index. The views have a common shape.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct LoopNest {
     pub count: usize,
     pub terms: Subterms,
     pub writes: Vec<Write>,
+    /// A routine that does the work in place of the terms, which then only say what it reads.
+    pub product: Option<Product>,
+}
+
+/// A matrix product that can take turns with nests, on the rows of an operand or a result that is much larger than the rest.
+#[derive(Clone)]
+pub struct Product {
+    pub multiply: Arc<Multiply>,
+    pub cut: Cut,
+    pub large: BufferId,
+}
+
+impl Product {
+    pub fn batches(&self) -> usize {
+        self.multiply.batches[0].count()
+    }
+
+    /// The most parts that it can be cut into.
+    pub fn positions(&self) -> usize {
+        self.batches() * self.multiply.len(self.cut)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -32,11 +55,15 @@ pub struct Write {
 
 /// Work that is not a row program.
 pub struct RoutineCall {
-    pub routine: Box<dyn Routine>,
+    pub routine: Arc<dyn Routine>,
     pub origin: Origin,
 }
 
 impl LoopNest {
+    pub fn new(count: usize, terms: Subterms, write: Write) -> Self {
+        Self { count, terms, writes: vec![write], product: None }
+    }
+
     pub fn views(&self) -> impl Iterator<Item = &View> + Clone {
         self.terms.views().chain(self.writes.iter().map(|write| &write.view))
     }
@@ -71,7 +98,10 @@ impl Step {
     /// Every buffer that it reads or writes, perhaps more than once.
     pub fn buffers(&self) -> Vec<BufferId> {
         match self {
-            Self::Nest(nest) => nest.views().map(|view| view.buffer).collect(),
+            Self::Nest(nest) => {
+                let panels = nest.product.as_ref().and_then(|product| product.multiply.packed());
+                nest.views().map(|view| view.buffer).chain(panels).collect()
+            }
             Self::Routine(call) => call.buffers().collect(),
         }
     }

@@ -1,5 +1,7 @@
 //! Some nodes of a graph, as a region.
 
+use std::sync::Arc;
+
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -84,6 +86,31 @@ impl Graph {
         }
         region.inputs.retain(|_, input| matches!(region.nodes[input.index()].op, Op::Input));
         region
+    }
+
+    /// The same straight-line graph with only the sources that it names, numbered as they come.
+    pub(crate) fn with_own_sources(mut self) -> Self {
+        let mut named = IndexSet::<u32, FxBuildHasher>::default();
+        for origin in self.nodes.iter_mut().map(|node| &mut node.origin).chain(self.guards.values_mut()) {
+            origin.source = origin.source.map(|source| named.insert_full(source).0 as u32);
+        }
+        let sources: Vec<_> = named.into_iter().map(|source| self.sources[source as usize].clone()).collect();
+        Self { sources: sources.into(), ..self }
+    }
+
+    /// Whether both are the same primitives from the same places in their sources, whatever those are called.
+    pub(crate) fn computes_like(&self, other: &Self) -> bool {
+        let is_alike = |(a, b): (&Node, &Node)| {
+            let same_op = match (&a.op, &b.op) {
+                (Op::Prim(a), Op::Prim(b)) => a == b,
+                (Op::Weight(a), Op::Weight(b)) => Arc::ptr_eq(a, b),
+                (a, b) => matches!((a, b), (Op::Input, Op::Input)),
+            };
+            same_op && (&a.args, a.ty, a.origin) == (&b.args, b.ty, b.origin)
+        };
+        self.nodes.len() == other.nodes.len()
+            && self.outputs.values().eq(other.outputs.values())
+            && self.nodes.iter().zip(&other.nodes).all(is_alike)
     }
 
     /// A region that was just taken from `around`, as a finished graph.

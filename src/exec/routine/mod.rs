@@ -1,6 +1,7 @@
 //! The steps that are not row programs. Each one's tasks write disjoint elements.
 
 mod along;
+mod coded;
 mod gather;
 mod generate;
 mod indices;
@@ -8,15 +9,17 @@ mod lanes;
 mod multiply;
 mod pack;
 mod scatter;
+mod tile;
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 pub use self::along::{Along, AlongOp};
+pub use self::coded::{BLOCK_UNIT, Coded, Parts};
 pub use self::gather::Gather;
 pub use self::generate::Generate;
 pub use self::indices::{CheckIndices, Indices};
-pub use self::multiply::Multiply;
+pub use self::multiply::{Cut, Multiply, Right};
 pub use self::pack::{Pack, Panels};
 pub use self::scatter::Scatter;
 use super::buffer::{BufferId, View};

@@ -1,25 +1,23 @@
 //! The matrix product: `c[row, column] = sum over k of a[rows(row) + depths[k]] * b[k, column]`.
 //!
 //! `a` is read one element at a time through offsets, so any strides will do, sliding windows among them, and it is
-//! never copied. `b` comes in panels. A tile of six rows by one panel's width stays in registers. Fewer rows
-//! take more panels at once, since a processor needs about eight independent sums to stay busy.
+//! never copied. `b` comes in panels, or as codes that a task makes panels of.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use bytemuck::Zeroable;
 use itertools::{Itertools, iproduct};
 use pulp::{Arch, Simd, WithSimd};
 use smallvec::SmallVec;
 
 use super::lanes::Lane;
-use super::{Context, Elements, Panels, Routine};
+use super::tile::{RegisterTile, TILE_ROWS, tile_shape};
+use super::{BLOCK_UNIT, Coded, Context, Elements, Panels, Routine, pieces};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Run};
-use crate::exec::memory;
 use crate::tensor::{DType, Element};
 
-const TILE_ROWS: usize = 6;
 /// A task's rows of `a`, to this depth, stay in the second cache beside a panel.
 const MAX_ROWS: usize = 32 * TILE_ROWS;
 const MAX_DEPTH: usize = 512;
@@ -30,16 +28,32 @@ const TASK_PRODUCTS: usize = 1 << 19;
 const TASKS_PER_THREAD: usize = 16;
 /// A task reads each of its panels for at least so many tiles.
 const MIN_TASK_TILES: usize = 4;
+/// Up to so many rows each decode the codes for themselves.
+const FEW_ROWS: usize = 2;
 
 pub struct Multiply {
-    /// `a`, the panels of `b`, and `c`, whose columns are dense.
-    pub buffers: [BufferId; 3],
+    /// `a`, and `c`, whose columns are dense.
+    pub buffers: [BufferId; 2],
+    pub right: Right,
     /// In `a` and in `c`.
     pub batches: [Layout; 2],
     pub rows: [Layout; 2],
     pub depths: Vec<isize>,
     pub panels: Panels,
     pub arch: Arch,
+}
+
+pub enum Right {
+    Packed(BufferId),
+    Coded(Arc<Coded>),
+}
+
+/// The axis, after the batches, along which a product is cut into parts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cut {
+    Rows,
+    /// The parts of one batch add to `c`, and so must run in order.
+    Depths,
 }
 
 /// The bytes of a vector, and the most vectors of a tile's row that leave registers for the operands.
@@ -57,16 +71,14 @@ pub fn vector_shape(arch: Arch) -> (usize, usize) {
 
 impl Routine for Multiply {
     fn reads(&self) -> Vec<View> {
-        let Self { buffers: [a, b, _], batches, rows, depths, panels, .. } = self;
+        let Self { buffers: [a, _], batches, rows, depths, panels, .. } = self;
         let (&first, &last) = depths.iter().minmax().into_option().expect("a product has a depth");
         let read_at_once = Run { size: panels.run * panels.lane_depths(), stride: 1 };
         let depth_ends = Layout::new(first, [Run { size: 2, stride: last - first }, read_at_once]);
         let layout = Layout::nested([&batches[0], &rows[0], &depth_ends]);
         let lanes = batches[0].count() * panels.count() * depths.len() * panels.width;
-        vec![
-            View { buffer: *a, dtype: panels.left_dtype(), layout },
-            View::dense(*b, panels.dtype(), lanes * panels.lane_depths()),
-        ]
+        let b = self.packed().map(|b| View::dense(b, panels.dtype(), lanes * panels.lane_depths()));
+        [View { buffer: *a, dtype: panels.left_dtype(), layout }].into_iter().chain(b).collect()
     }
 
     fn writes(&self) -> View {
@@ -74,7 +86,7 @@ impl Routine for Multiply {
         assert_eq!(counts(0), counts(1), "`a` and `c` have the same batches and rows");
         let columns = Layout::dense(self.panels.columns() / self.panels.run);
         let layout = Layout::nested([&self.batches[1], &self.rows[1], &columns]);
-        View { buffer: self.buffers[2], dtype: self.panels.sum_dtype(), layout }
+        View { buffer: self.buffers[1], dtype: self.panels.sum_dtype(), layout }
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
@@ -83,7 +95,8 @@ impl Routine for Multiply {
         let panels = self.panels.count();
         let tiles = rows.div_ceil(TILE_ROWS);
         // Each element's sum has one order however the work is cut, so the cuts may depend on the threads.
-        let products = (batches * rows * self.depths.len()).saturating_mul(panels * self.panels.width);
+        // A short tile takes about as long as a whole one, since it waits for the panel.
+        let products = (batches * tiles * TILE_ROWS * self.depths.len()).saturating_mul(panels * self.panels.width);
         let wanted = (products / TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD * context.threads());
         let mut row_blocks = rows.div_ceil(MAX_ROWS);
         let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels);
@@ -92,24 +105,64 @@ impl Routine for Multiply {
             let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
             let tiles = part(tiles, task / panel_blocks % row_blocks, row_blocks);
             self.arch.dispatch(MultiplyTask {
-                multiply: self,
-                context,
                 batch: task / (panel_blocks * row_blocks),
                 rows: tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS),
                 panels: part(panels, task % panel_blocks, panel_blocks),
+                ..self.task(&|buffer| context.elements(buffer).0)
             });
         });
         Ok(())
     }
 }
 
+impl Multiply {
+    pub fn packed(&self) -> Option<BufferId> {
+        if let Right::Packed(buffer) = self.right { Some(buffer) } else { None }
+    }
+
+    /// The positions along a cut in one batch.
+    pub fn len(&self, cut: Cut) -> usize {
+        if cut == Cut::Rows { self.rows[0].count() } else { self.depths.len() }
+    }
+
+    /// Computes a part on this thread. Its positions count through all the batches.
+    ///
+    /// # Safety
+    /// As for `Routine::run`, on the elements of `a` and `c` that this part has. `start` gives each buffer's address.
+    pub unsafe fn run_part(&self, cut: Cut, positions: Range<usize>, start: &dyn Fn(BufferId) -> *mut u8) {
+        for (batch, within) in pieces(positions, self.len(cut)) {
+            let whole = MultiplyTask { batch, ..self.task(start) };
+            let part = match cut {
+                Cut::Rows => MultiplyTask { rows: within, ..whole },
+                Cut::Depths => MultiplyTask { depths: within, ..whole },
+            };
+            for first in part.rows.clone().step_by(MAX_ROWS) {
+                self.arch.dispatch(MultiplyTask { rows: first..part.rows.end.min(first + MAX_ROWS), ..part.clone() });
+            }
+        }
+    }
+
+    /// All of the first batch.
+    fn task(&self, start: &dyn Fn(BufferId) -> *mut u8) -> MultiplyTask<'_> {
+        let [a, c] = self.buffers.map(|buffer| Elements(start(buffer)));
+        let b = Elements(self.packed().map_or(std::ptr::null_mut(), start));
+        let [rows, panels, depths] = [self.rows[0].count(), self.panels.count(), self.depths.len()].map(|len| 0..len);
+        MultiplyTask { multiply: self, a, b, c, batch: 0, rows, panels, depths }
+    }
+}
+
 /// A block of `c` that no other task has, with the contract of `Routine::run`.
+#[derive(Clone)]
 struct MultiplyTask<'a> {
     multiply: &'a Multiply,
-    context: &'a Context<'a>,
+    a: Elements<u8>,
+    b: Elements<u8>,
+    c: Elements<u8>,
     batch: usize,
     rows: Range<usize>,
     panels: Range<usize>,
+    /// `c` holds the sums of the depths before these.
+    depths: Range<usize>,
 }
 
 impl WithSimd for MultiplyTask<'_> {
@@ -117,72 +170,107 @@ impl WithSimd for MultiplyTask<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
+        let Multiply { right, rows, panels, .. } = self.multiply;
         // SAFETY: each is the lane of the panels.
         unsafe {
-            match self.multiply.panels.dtype() {
-                DType::F32 => self.run::<S, f32>(simd),
-                DType::F64 => self.run::<S, f64>(simd),
-                DType::I8 => self.run::<S, [i8; 2]>(simd),
-                DType::U8 => self.run::<S, [u8; 2]>(simd),
-                dtype => unreachable!("no panel is of {dtype}"),
+            match (right, panels.dtype()) {
+                (Right::Coded(coded), _) if rows[0].count() <= FEW_ROWS => self.row_by_row(simd, coded),
+                (_, DType::F32) => self.run::<S, f32>(simd),
+                (_, DType::F64) => self.run::<S, f64>(simd),
+                (_, DType::I8) => self.run::<S, [i8; 2]>(simd),
+                (_, DType::U8) => self.run::<S, [u8; 2]>(simd),
+                (_, dtype) => unreachable!("no panel is of {dtype}"),
             }
         }
     }
 }
 
 impl MultiplyTask<'_> {
+    /// The starts of a row in `a` and in `c`.
+    #[inline(always)]
+    fn row<A: Copy, C: Copy>(&self, row: usize) -> (Elements<A>, Elements<C>) {
+        let Multiply { batches, rows, .. } = self.multiply;
+        let [a, c] = [0, 1].map(|side| batches[side].at(self.batch) + rows[side].at(row));
+        (self.a.cast().offset(a), self.c.cast().offset(c))
+    }
+
+    /// The strips of codes that some panels are made of.
+    #[inline(always)]
+    fn strips(&self, panels: Range<usize>) -> Range<usize> {
+        let all = &self.multiply.panels;
+        panels.start * all.vectors..(panels.end * all.vectors).min(all.columns().div_ceil(all.width / all.vectors))
+    }
+
+    /// # Safety
+    /// `a` and `c` are f32.
+    #[inline(always)]
+    unsafe fn row_by_row<S: Simd>(&self, simd: S, coded: &Coded) {
+        let lanes = <f32 as Lane<S>>::LANES;
+        for row in self.rows.clone() {
+            let (a, c) = self.row::<f32, f32>(row);
+            // SAFETY: the offsets are those of a view of `a`.
+            let factors = self.multiply.depths.iter().map(|&offset| unsafe { a.offset(offset).get(0) }).collect_vec();
+            for strip in self.strips(self.panels.clone()) {
+                let sums = [coded.times(simd, &factors, strip)];
+                for (column, &sum) in (strip * lanes..self.multiply.panels.columns()).zip(bytemuck::cast_slice(&sums)) {
+                    // SAFETY: these are the columns of the task's panels.
+                    unsafe { c.set(column, sum) };
+                }
+            }
+        }
+    }
+
     /// # Safety
     /// `T` is the lane of the panels.
     #[inline(always)]
     unsafe fn run<S: Simd, T: Lane<S>>(&self, simd: S) {
-        let Multiply { buffers, batches, rows, depths, panels, .. } = self.multiply;
-        let a = self.context.elements::<T::Left>(buffers[0]).offset(batches[0].at(self.batch));
-        let b = self.context.elements::<T>(buffers[1]);
-        let c = self.context.elements::<T::Sum>(buffers[2]).offset(batches[1].at(self.batch));
+        let Multiply { right, depths, panels, .. } = self.multiply;
+        let coded = if let Right::Coded(coded) = right { Some(coded).filter(|_| T::ROUNDS) } else { None };
         let (height, span) = tile_shape(self.rows.len(), panels.run > 1);
         // A short last tile repeats the last row.
-        let mut a_rows = SmallVec::<[_; 256]>::new();
-        let mut c_rows = SmallVec::<[_; 256]>::new();
-        for position in 0..self.rows.len().next_multiple_of(height) {
-            let row = (self.rows.start + position).min(self.rows.end - 1);
-            a_rows.push(a.offset(rows[0].at(row)));
-            c_rows.push(c.offset(rows[1].at(row)));
-        }
+        let padded = (self.rows.start..).take(self.rows.len().next_multiple_of(height));
+        let (a_rows, c_rows): (SmallVec<[_; 256]>, SmallVec<[_; 256]>) =
+            padded.map(|row| self.row::<T::Left, T::Sum>(row.min(self.rows.end - 1))).unzip();
         let width = panels.width;
-        let block = depths.len().div_ceil(depths.len().div_ceil(MAX_DEPTH));
-        let panel_at =
-            |panel: usize, k: usize| b.skip(((self.batch * panels.count() + panel) * depths.len() + k) * width);
         let panel_len = depths.len() * width;
-        let blocks = depths.len().div_ceil(block);
+        let b = self.b.cast::<T>().skip(self.batch * panels.count() * panel_len);
+        let panel_at = |panel: usize, k: usize| b.skip(panel * panel_len + k * width);
+        let block = self.depths.len().div_ceil(self.depths.len().div_ceil(MAX_DEPTH)).next_multiple_of(BLOCK_UNIT);
+        let blocks = self.depths.len().div_ceil(block);
+        let mut decoded = vec![simd.splat_f32s(0.0); coded.map_or(0, |_| block * panels.vectors)];
         let mut wide_totals = Vec::new();
-        for (number, depths) in depths.chunks(block).enumerate() {
-            let k = number * block;
+        for (number, depths) in depths[self.depths.clone()].chunks(block).enumerate() {
+            let k = self.depths.start + number * block;
             let mut panel = self.panels.start;
             while panel < self.panels.end {
-                let span = if panel + span <= self.panels.end { span } else { 1 };
-                let next = if panel + 1 < self.panels.end {
-                    panel_at(panel + 1, k)
-                } else {
-                    panel_at(self.panels.start, k + block)
+                let span = if panel + span <= self.panels.end && coded.is_none() { span } else { 1 };
+                let mut b = panel_at(panel, k);
+                let mut next = match panel + 1 < self.panels.end {
+                    true => panel_at(panel + 1, k),
+                    false => panel_at(self.panels.start, k + block),
                 };
+                if let Some(coded) = coded {
+                    for (vector, strip) in self.strips(panel..panel + 1).enumerate() {
+                        let places = decoded[vector..].iter_mut().step_by(panels.vectors);
+                        coded.decode(simd, strip, k..k + depths.len(), places);
+                    }
+                    b = Elements(decoded.as_mut_ptr().cast());
+                    next = b;
+                }
                 for (position, (a, c)) in a_rows.chunks_exact(height).zip(c_rows.chunks_exact(height)).enumerate() {
                     // The first tiles each fetch a part of the next panel, and the rest ask for what they have.
-                    let ahead = if position < panels.vectors {
-                        next.skip(position * depths.len() * width / panels.vectors)
-                    } else {
-                        panel_at(panel, k)
-                    };
+                    let share = position * depths.len() * width / panels.vectors;
                     let tile = RegisterTile::<S, T> {
                         a,
                         depths,
-                        b: panel_at(panel, k),
+                        b,
                         panel_len,
-                        ahead,
+                        ahead: if position < panels.vectors { next.skip(share) } else { b },
                         c,
                         first_column: panel * width / panels.run,
                         rows: height.min(self.rows.len() - position * height),
                         columns: (span * width).min(panels.columns() - panel * width),
-                        adds: if T::ROUNDS { number % MAX_BLOCKS > 0 } else { number > 0 },
+                        adds: k > 0 && !(T::ROUNDS && number > 0 && number % MAX_BLOCKS == 0),
                     };
                     // SAFETY: the offsets are those of views of `a` and `c`, and these panels have these rows.
                     unsafe {
@@ -219,113 +307,6 @@ impl MultiplyTask<'_> {
             unsafe {
                 *total += row.get(column).into().to_f64();
                 row.set(column, T::from_scalar((*total).into()));
-            }
-        }
-    }
-}
-
-/// The rows of a tile, and the panels that it takes at once.
-fn tile_shape(rows: usize, is_deep: bool) -> (usize, usize) {
-    match rows {
-        _ if is_deep => (TILE_ROWS, 1),
-        1 => (1, 4),
-        2 => (2, 2),
-        3 | 4 | 7 | 8 | 16 => (4, 1),
-        _ => (TILE_ROWS, 1),
-    }
-}
-
-struct RegisterTile<'a, S: Simd, T: Lane<S>> {
-    /// A tile with more rows than these repeats the last.
-    a: &'a [Elements<T::Left>],
-    depths: &'a [isize],
-    b: Elements<T>,
-    /// The elements from one panel to the next.
-    panel_len: usize,
-    /// What to prefetch, a vector for each step.
-    ahead: Elements<T>,
-    c: &'a [Elements<T::Sum>],
-    first_column: usize,
-    rows: usize,
-    columns: usize,
-    /// Whether `c` already holds the sums of the depths before.
-    adds: bool,
-}
-
-impl<S: Simd, T: Lane<S>> RegisterTile<'_, S, T> {
-    /// # Safety
-    /// As for `sum`, with so many vectors.
-    #[inline(always)]
-    unsafe fn run<const DEEP: bool, const ROWS: usize, const PANELS: usize>(self, simd: S, vectors: usize) {
-        // SAFETY: the caller's.
-        unsafe {
-            match vectors {
-                1 => self.sum::<DEEP, ROWS, PANELS, 1>(simd),
-                2 => self.sum::<DEEP, ROWS, PANELS, 2>(simd),
-                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 3>(simd),
-                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 4>(simd),
-                _ => unreachable!("the panels were made for this instruction set"),
-            }
-        }
-    }
-
-    /// If it is `DEEP`, vectors run along the depths, and the lanes of each add up to one element of `c`.
-    ///
-    /// # Safety
-    /// Each row of `a` is readable at each depth: a whole vector if it is `DEEP`, else an element. Each of `PANELS` panels
-    /// of `b` has `VECTORS` vectors for each depth. The first `rows` rows of `c` are this task's to write, from
-    /// `first_column` on, over what `columns` lanes give.
-    #[inline(always)]
-    unsafe fn sum<const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(self, simd: S) {
-        let a: [_; ROWS] = std::array::from_fn(|row| self.a[row.min(self.a.len() - 1)]);
-        let b: [_; PANELS] = std::array::from_fn(|panel| self.b.skip(panel * self.panel_len));
-        let c = self.c.iter().map(|row| row.skip(self.first_column));
-        let mut sums = [[[T::Vector::zeroed(); VECTORS]; PANELS]; ROWS];
-        // SAFETY: the caller's.
-        unsafe {
-            for (k, &offset) in self.depths.iter().enumerate() {
-                if PANELS == 1 {
-                    memory::prefetch(self.ahead.skip(k * T::LANES).0.cast());
-                }
-                for (panel, b) in b.iter().enumerate() {
-                    let mut row = [T::Vector::zeroed(); VECTORS];
-                    for (vector, lanes) in row.iter_mut().enumerate() {
-                        *lanes = T::load(simd, b.skip((k * VECTORS + vector) * T::LANES));
-                    }
-                    for (sums, a) in sums.iter_mut().zip(a) {
-                        let a = a.offset(offset);
-                        let a = if DEEP { a.cast().get(0) } else { T::splat(simd, a) };
-                        for (sum, b) in sums[panel].iter_mut().zip(row) {
-                            *sum = T::mul_add(simd, a, b, *sum);
-                        }
-                    }
-                }
-            }
-            if !DEEP && self.rows == ROWS && self.columns == PANELS * VECTORS * T::LANES {
-                for (row, sums) in sums.into_iter().enumerate() {
-                    let c = self.c[row].skip(self.first_column).cast::<T::Vector>();
-                    for (panel, sums) in sums.into_iter().enumerate() {
-                        for (vector, sum) in (panel * VECTORS..).zip(sums) {
-                            c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
-                        }
-                    }
-                }
-                return;
-            }
-            let spilt = sums;
-            for (sums, c) in spilt.iter().zip(c).take(self.rows) {
-                let sums = sums.as_flattened();
-                let write = |column, sum| c.set(column, if self.adds { T::add(c.get(column), sum) } else { sum });
-                if DEEP {
-                    let used = &sums[..self.columns / T::LANES];
-                    for (column, &lanes) in used.iter().enumerate() {
-                        write(column, T::total(simd, lanes));
-                    }
-                } else {
-                    for (column, &sum) in bytemuck::cast_slice::<_, T::Sum>(sums)[..self.columns].iter().enumerate() {
-                        write(column, sum);
-                    }
-                }
             }
         }
     }

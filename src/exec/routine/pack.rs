@@ -33,7 +33,7 @@ pub struct Panels {
     pub(super) vectors: usize,
     pub(super) width: usize,
     /// The depths in each vector. Above 1, a vector is of one column, and the layouts count its lanes as columns.
-    pub(super) run: usize,
+    pub run: usize,
     /// For bytes, the depths that lie side by side in the left operand. They pair up, and an odd one pairs with a 0.
     paired: Option<usize>,
 }
@@ -114,7 +114,7 @@ impl Panels {
         start + within..start + dense.min(within + 2)
     }
 
-    pub(super) fn columns(&self) -> usize {
+    pub fn columns(&self) -> usize {
         self.source[2].count()
     }
 

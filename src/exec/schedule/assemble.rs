@@ -3,7 +3,7 @@
 //! Tasks are fixed runs of rows. Totals over all rows are kept for each task, and a later group adds them in order.
 
 use super::fuse::fuse;
-use super::group::{Group, Total};
+use super::group::{Group, Member, Total};
 use super::nest::CompiledNest;
 use super::place::Place;
 use super::prefetch;
@@ -74,12 +74,17 @@ impl Assembler<'_> {
             places.push(place);
         }
         let compile = |(position, nest): (usize, &LoopNest)| {
-            CompiledNest::new(self.kernels, nest, rows, &places, &streamed[position], &prefetches[position])
+            let Some(product) = nest.product.clone() else {
+                let (streamed, prefetches) = (&streamed[position], &prefetches[position]);
+                return Member::Nest(CompiledNest::new(self.kernels, nest, rows, &places, streamed, prefetches));
+            };
+            let places = product.multiply.buffers.map(|buffer| Place::among(&places, buffer));
+            Member::Product { row_len: product.positions() / rows, product, places }
         };
         let compiled = nests.iter().enumerate().map(compile).collect();
         let streams = streamed.iter().any(|buffers: &Vec<_>| !buffers.is_empty());
         let combining = combinations.into_iter().flat_map(|nest| self.groups(vec![nest], &|_| false));
-        std::iter::once(Group { nests: compiled, totals, tiling, streams }).chain(combining).collect()
+        std::iter::once(Group { members: compiled, totals, tiling, streams }).chain(combining).collect()
     }
 
     /// Sends a reduction to a new buffer with totals for each task. Also gives the nest that combines them.
@@ -93,12 +98,9 @@ impl Assembler<'_> {
             .map(|stride| Layout::new(0, [Run { size: tasks, stride }, Run { size: len, stride: 1 }]));
         let mut terms = Subterms::default();
         let term = terms.load(&View { buffer, dtype, layout: from });
-        let writes = vec![Write { term, view: write.view.with(to), reduction: write.reduction }];
+        let combined = Write { term, view: write.view.with(to), reduction: write.reduction };
         write.view.buffer = buffer;
-        (
-            Place { per_task: pitch * dtype.size(), ..Place::whole(buffer) },
-            LoopNest { count: tasks * len, terms, writes },
-        )
+        (Place { per_task: pitch * dtype.size(), ..Place::whole(buffer) }, LoopNest::new(tasks * len, terms, combined))
     }
 
     /// Leaves a buffer room for one block of each thread, which it then uses again and again.
@@ -113,7 +115,7 @@ impl Assembler<'_> {
 
 /// The buffers that a nest should write past the cache.
 fn streamed(nest: &LoopNest, group: &[LoopNest], traffic: usize) -> Vec<BufferId> {
-    if traffic < STREAM_BYTES || nest.lanes() < SHORTEST_STREAMED_LINE {
+    if nest.product.is_some() || traffic < STREAM_BYTES || nest.lanes() < SHORTEST_STREAMED_LINE {
         return Vec::new();
     }
     let is_suited = |write: &&Write| {

@@ -52,10 +52,10 @@ pub fn cluster(steps: Vec<Step>, buffers: &[Buffer]) -> Vec<Vec<Step>> {
             .for_each(|writer| clusters.dependents[writer].push(position));
         last_writers[step.result()] = Some(position);
         let Step::Nest(nest) = step else { continue };
-        for &buffer in &touched {
+        for &buffer in touched.iter().filter(|&&buffer| nest.product.as_ref().is_none_or(|own| own.large == buffer)) {
             // Only reading the same small tensor is no reason to run together.
-            let is_worthwhile =
-                |&other: &usize| steps[other].result() == buffer || buffers[buffer].len * SMALL_FRACTION >= nest.count;
+            let is_large = nest.product.is_some() || buffers[buffer].len * SMALL_FRACTION >= nest.count;
+            let is_worthwhile = |&other: &usize| steps[other].result() == buffer || is_large;
             for other in users[buffer].iter().copied().rev().take(MAX_CANDIDATES).filter(is_worthwhile) {
                 clusters.try_merge(clusters.cluster_of[other], clusters.cluster_of[position]);
             }

@@ -32,6 +32,8 @@ pub fn fuse(nests: Vec<LoopNest>, is_private: &dyn Fn(BufferId) -> bool) -> Vec<
 fn can_join(earlier: &LoopNest, later: &LoopNest) -> bool {
     let reductions = earlier.writes.iter().chain(&later.writes).filter(|write| write.reduction.is_some()).count();
     if earlier.count != later.count
+        || earlier.product.is_some()
+        || later.product.is_some()
         || earlier.terms.len() + later.terms.len() > MAX_TERMS
         || reductions > MAX_REDUCTIONS
     {

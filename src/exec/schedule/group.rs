@@ -9,17 +9,28 @@ use super::tiling::Tiling;
 use crate::exec::buffer::BufferId;
 use crate::exec::context::Context;
 use crate::exec::row::{self, Kind, Tiles};
+use crate::exec::step::Product;
 
 thread_local! {
     static TILES: RefCell<Tiles> = RefCell::default();
 }
 
 pub struct Group {
-    pub(super) nests: Vec<CompiledNest>,
+    pub(super) members: Vec<Member>,
     pub(super) totals: Vec<Total>,
     pub(super) tiling: Tiling,
     /// Whether some of its stores bypass the cache.
     pub(super) streams: bool,
+}
+
+pub enum Member {
+    Nest(CompiledNest),
+    /// With the places of its left operand and its result, and its positions in each row of the group.
+    Product {
+        product: Product,
+        places: [Place; 2],
+        row_len: usize,
+    },
 }
 
 /// The buffer of a reduction, which starts out as the identity.
@@ -34,7 +45,7 @@ pub struct Total {
 
 impl Group {
     pub fn buffers(&self) -> impl Iterator<Item = BufferId> {
-        self.nests.iter().flat_map(CompiledNest::buffers)
+        self.members.iter().flat_map(Member::buffers)
     }
 
     /// # Safety
@@ -54,7 +65,7 @@ impl Group {
                         for total in self.totals.iter().filter(|total| !total.is_shared || row == start) {
                             total.reset(&position, if total.is_shared { 0..1 } else { block.clone() });
                         }
-                        self.nests.iter().for_each(|nest| nest.run(&position, block.clone(), tiles));
+                        self.members.iter().for_each(|member| member.run(&position, block.clone(), tiles));
                     }
                 }
             });
@@ -62,6 +73,32 @@ impl Group {
                 row::finish_streams();
             }
         });
+    }
+}
+
+impl Member {
+    fn buffers(&self) -> Vec<BufferId> {
+        match self {
+            Self::Nest(nest) => nest.buffers().collect(),
+            Self::Product { product, .. } => {
+                product.multiply.buffers.into_iter().chain(product.multiply.packed()).collect()
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `CompiledNest::run`. A task has whole batches of a product that is cut along its depths.
+    unsafe fn run(&self, position: &Position, rows: Range<usize>, tiles: &mut Tiles) {
+        // SAFETY: the caller's.
+        unsafe {
+            match self {
+                Self::Nest(nest) => nest.run(position, rows, tiles),
+                Self::Product { product, places, row_len } => {
+                    let start = |buffer| Place::among(places, buffer).start(position);
+                    product.multiply.run_part(product.cut, rows.start * row_len..rows.end * row_len, &start);
+                }
+            }
+        }
     }
 }
 

@@ -17,7 +17,8 @@ use self::assemble::Assembler;
 use self::group::Group;
 use super::buffer::{Buffer, BufferId, Home};
 use super::row::Kernels;
-use super::step::{RoutineCall, Step};
+use super::step::{LoopNest, RoutineCall, Step};
+use crate::ir::Origin;
 
 pub enum Stage {
     Group(Group),
@@ -57,8 +58,13 @@ pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, kernels: &Kernels) 
     let mut stages = Vec::new();
     for steps in clusters {
         let mut nests = Vec::new();
+        let is_alone = steps.len() == 1;
         for step in steps {
             match step {
+                // By itself, a product has better ways to share out its work.
+                Step::Nest(LoopNest { product: Some(product), .. }) if is_alone => {
+                    stages.push(Stage::Routine(RoutineCall { routine: product.multiply, origin: Origin::default() }));
+                }
                 Step::Nest(nest) => nests.push(nest),
                 Step::Routine(call) => stages.push(Stage::Routine(call)),
             }

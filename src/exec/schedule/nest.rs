@@ -142,8 +142,7 @@ struct Operands<'a> {
 
 impl Operands<'_> {
     fn access(&mut self, view: &View) -> Access {
-        let place = self.places.iter().find(|place| place.buffer == view.buffer);
-        let place = place.copied().unwrap_or(Place::whole(view.buffer));
+        let place = Place::among(self.places, view.buffer);
         let size = view.dtype.size();
         self.share(place, view.layout.offset * size as isize, &view.layout, size, view.dtype)
     }

@@ -25,6 +25,11 @@ impl Place {
         Self { buffer, per_task: 0, per_worker: 0, per_row: 0 }
     }
 
+    /// Its place among these, or else the whole buffer.
+    pub fn among(places: &[Self], buffer: BufferId) -> Self {
+        places.iter().copied().find(|place| place.buffer == buffer).unwrap_or(Self::whole(buffer))
+    }
+
     #[inline]
     pub fn start(&self, at: &Position) -> *mut u8 {
         let own = at.context.starts[self.buffer].wrapping_add(at.task * self.per_task + at.worker * self.per_worker);

@@ -32,7 +32,7 @@ pub fn distribute(
 ) -> Vec<Vec<Prefetch>> {
     let mut prefetches: Vec<Vec<Prefetch>> = nests.iter().map(|_| Vec::new()).collect();
     let count = nests.iter().map(|nest| nest.count).max().unwrap_or(0);
-    if traffic < NEAR_BYTES {
+    if traffic < NEAR_BYTES || nests.iter().any(|nest| nest.product.is_some()) {
         return prefetches;
     }
     let long = || nests.iter().enumerate().filter(|(_, nest)| nest.count == count);

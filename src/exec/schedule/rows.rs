@@ -3,9 +3,10 @@
 //! Row `i` of a nest is the `i`-th equal part of its loop. Whatever one nest of the group writes and another touches
 //! must have row `i` in the `i`-th equal part of its buffer. Then a row needs nothing from any other.
 
+use super::tiling::PRODUCT_BLOCK;
 use crate::exec::buffer::{Buffer, BufferId, View};
 use crate::exec::layout::gcd;
-use crate::exec::step::LoopNest;
+use crate::exec::step::{LoopNest, Product};
 
 /// Rows up to this size are fine however few they are.
 const SMALL_ROW_BYTES: usize = 96 << 10;
@@ -22,7 +23,8 @@ const FEW_TASKS: usize = 4;
 /// The number of rows, unless the nests are better off apart. A single nest always has one.
 pub fn count_rows(nests: &[&LoopNest], buffers: &[Buffer]) -> Option<usize> {
     let parts = |view: &View| view.layout.aligned_parts(buffers[view.buffer].len);
-    let mut rows = nests.iter().fold(0, |rows, nest| gcd(rows, nest.count));
+    let most_parts = |nest: &LoopNest| nest.product.as_ref().map_or(nest.count, Product::positions);
+    let mut rows = nests.iter().fold(0, |rows, nest| gcd(rows, most_parts(nest)));
     let mut totals = Vec::new();
     for (writer, nest) in nests.iter().enumerate() {
         for write in &nest.writes {
@@ -37,7 +39,10 @@ pub fn count_rows(nests: &[&LoopNest], buffers: &[Buffer]) -> Option<usize> {
         }
     }
     let bytes = footprint(nests, buffers, |_| true);
-    let is_fine = |rows: usize| bytes / rows <= if rows >= ENOUGH_ROWS { LARGE_ROW_BYTES } else { SMALL_ROW_BYTES };
+    let fits = |rows: usize| bytes / rows <= if rows >= ENOUGH_ROWS { LARGE_ROW_BYTES } else { SMALL_ROW_BYTES };
+    // However long a product's rows are, a few of them are better than all.
+    let finest = nests.iter().filter_map(|nest| nest.product.as_ref()).map(Product::positions).max();
+    let is_fine = |rows: usize| fits(rows) || finest.is_some_and(|positions| positions / rows <= PRODUCT_BLOCK);
     for (count, view) in totals {
         let own_rows = gcd(rows, parts(view));
         let is_small = buffers[view.buffer].len * READS_PER_TOTAL * FEW_TASKS <= count;

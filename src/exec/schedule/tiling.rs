@@ -2,7 +2,9 @@
 
 use super::rows::{READS_PER_TOTAL, footprint};
 use crate::exec::buffer::Buffer;
-use crate::exec::step::{LoopNest, Write};
+use crate::exec::layout::gcd;
+use crate::exec::routine::Cut;
+use crate::exec::step::{LoopNest, Product, Write};
 
 /// A block of rows should touch about this much.
 const BLOCK_BYTES: usize = 64 << 10;
@@ -13,6 +15,8 @@ const MAX_TASKS: usize = 64;
 const MAX_ADDITIONS: usize = 512;
 /// Lines that are reduced are cut to this length, so that no lane adds up very many elements.
 pub const LONGEST_REDUCED_LINE: usize = 1 << 14;
+/// A block has at least so many rows or depths of a product, which pay for reading its other operand.
+pub const PRODUCT_BLOCK: usize = 96;
 /// A multiple of this many elements is a whole number of turns of any main loop.
 const VECTOR_RUN: usize = 64;
 
@@ -43,9 +47,17 @@ impl Tiling {
             let unit = if line_rows > 1 && line_rows <= count { line_rows } else { 1 << count.min(VECTOR_RUN).ilog2() };
             if line_rows == 1 && count < VECTOR_RUN { count } else { count.next_multiple_of(unit) }
         };
-        let task_rows = rounded(rows.div_ceil(tasks)).min(rows);
+        let mut task_rows = rounded(rows.div_ceil(tasks));
         let row_bytes = footprint(nests, buffers, |_| true) as f64 / rows as f64;
-        let block_rows = rounded(((BLOCK_BYTES as f64 / row_bytes) as usize).clamp(1, task_rows));
+        let mut block_rows = rounded(((BLOCK_BYTES as f64 / row_bytes) as usize).clamp(1, task_rows.min(rows)));
+        let products = || nests.iter().filter_map(|nest| nest.product.as_ref());
+        for product in products() {
+            block_rows = block_rows.max(PRODUCT_BLOCK.div_ceil(product.positions() / rows));
+            task_rows = task_rows.max(block_rows);
+        }
+        // A product that is cut along its depths adds to its result, so no two tasks may share one of its batches.
+        let most_tasks = products().filter(|product| product.cut == Cut::Depths).map(Product::batches).fold(rows, gcd);
+        let task_rows = task_rows.next_multiple_of(rows / most_tasks).min(rows);
         let is_whole = nests.len() == 1 || 2 * block_rows > task_rows;
         Self { rows, task_rows, block_rows: if is_whole { task_rows } else { block_rows } }
     }

@@ -4,6 +4,7 @@ mod accuracy;
 mod elementwise;
 mod graphs;
 mod padding;
+mod products;
 
 use std::sync::Arc;
 

@@ -4,14 +4,15 @@
 //! enough there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any
 //! other.
 
+use super::product::is_large;
 use super::store::{LANES, runs_on};
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
 use crate::exec::buffer::{BufferId, Home, View};
-use crate::exec::formula::Formula;
+use crate::exec::formula::{Formula, Subterm};
 use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, Run};
 use crate::exec::memory;
-use crate::exec::routine::{Multiply, Pack, Panels};
+use crate::exec::routine::{Multiply, Pack, Panels, Right};
 use crate::exec::row::Elementwise;
 use crate::ir::{Binary, Dot, Reduce};
 use crate::tensor::{DType, Scalar};
@@ -31,11 +32,14 @@ const DEEP: usize = 64;
 pub type Factor<'a> = (&'a mut Lazy, Reindexing);
 
 impl Translator<'_> {
-    pub(super) fn dot(&mut self, dot: &Dot, args: &mut [Lazy], count: usize) -> Result<Formula> {
+    pub(super) fn dot(&mut self, dot: &Dot, args: &mut [Lazy], dtype: DType, count: usize) -> Result<Formula> {
         let [left, right] = args else { unreachable!("dot has two operands") };
         if left.formula.count == 0 {
-            return Ok(Formula::constant(Scalar::Int(0), left.formula.dtype(), count));
+            return Ok(Formula::constant(Scalar::Int(0), dtype, count));
         }
+        let [mut left_halves, mut right_halves] = [&*left, &*right].map(|x| self.halves(x));
+        let left = left_halves.as_mut().unwrap_or(left);
+        let right = right_halves.as_mut().unwrap_or(right);
         let shapes = [&left.shape, &right.shape];
         let [to_left, to_right] = [0, 1].map(|side| {
             let own = |axis: &usize| AxisMap::along(*axis, shapes[side][*axis], 1);
@@ -45,11 +49,20 @@ impl Translator<'_> {
             });
             Reindexing::new(dot.batch[side].iter().map(own).chain(free).chain(dot.contract[side].iter().map(own)))
         });
-        self.contract([(left, to_left), (right, to_right)], dot.contract[0].len())
+        self.contract([(left, to_left), (right, to_right)], dot.contract[0].len(), dtype)
     }
 
-    /// Multiplies two operands that are not empty, and sums over the last `summed` axes. Bytes give i32.
-    pub(super) fn contract(&mut self, mut factors: [Factor; 2], summed: usize) -> Result<Formula> {
+    /// The weight of f16 or bf16 that an operand only widens. Packing does that too.
+    fn halves(&self, x: &Lazy) -> Option<Lazy> {
+        let Subterm::Apply(Elementwise::Cast(DType::F32), args, _) = &x.formula.terms[x.formula.root] else {
+            return None;
+        };
+        let formula = x.formula.part(args[0]);
+        (formula.dtype().is_half() && self.is_weight(&formula)).then(|| Lazy { formula, shape: x.shape.clone() })
+    }
+
+    /// Multiplies two operands that are not empty, and sums over the last `summed` axes to a result of this dtype.
+    pub(super) fn contract(&mut self, mut factors: [Factor; 2], summed: usize, dtype: DType) -> Result<Formula> {
         let shape = index_space(&factors[0].1)?;
         let products: usize = shape.iter().product();
         let kept = shape.len() - summed;
@@ -59,7 +72,6 @@ impl Translator<'_> {
             reindexing.axes[..kept].iter().filter(|map| map.along.is_none()).map(|map| map.size).product::<usize>()
         });
         let of_bytes = factors[0].0.formula.dtype().is_byte();
-        let dtype = if of_bytes { DType::I32 } else { factors[0].0.formula.dtype() };
         let [left_is_weight, right_is_weight] = factors.each_ref().map(|(x, _)| self.is_weight(&x.formula));
         let is_reused = left_uses.min(right_uses) > FEW && left_uses.max(right_uses) >= MANY_USES;
         let is_wide_weight = right_is_weight && left_uses >= LANES || left_is_weight && right_uses >= LANES;
@@ -92,6 +104,8 @@ impl Translator<'_> {
         // Vectors run along the right operand's own axes, and that operand is packed: for a weight, only once.
         let swaps = match (a.layout.overlaps(), b.layout.overlaps()) {
             (false, false) if left_is_weight != right_is_weight && is_wide_weight => left_is_weight,
+            (false, false) if is_large(b.layout.distinct(), [a.layout.distinct(), results.distinct()]) => true,
+            (false, false) if is_large(a.layout.distinct(), [b.layout.distinct(), results.distinct()]) => false,
             (false, false) => left_uses < LANES && right_uses > 2 * left_uses && depth < DEEP,
             (_, right_slides) => right_slides,
         };
@@ -154,14 +168,15 @@ impl Translator<'_> {
         let result = self.temporary(panels.sum_dtype(), results.distinct());
         let stored_runs = runs_on(&stored, &shape);
         let multiply = Multiply {
-            buffers: [left, packed, result.buffer],
+            buffers: [left, result.buffer],
+            right: Right::Packed(packed),
             batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
             rows: [on(&a_runs, &rows), on(&stored_runs, &rows)],
             depths: panels.offsets(&depths)?,
             panels,
             arch: self.arch,
         };
-        self.call(multiply);
+        self.add_product(multiply, &depths, b.layout.distinct());
         let kept = (0..shape.len()).filter(|axis| !depth.contains(axis));
         Ok(result.with(Layout::new(0, kept.map(|axis| stored_runs[axis]))))
     }

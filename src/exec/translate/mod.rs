@@ -3,27 +3,33 @@
 //! Each value is a formula for as long as it can be. It is stored only when a routine needs it, when a broadcast or a
 //! second reader would repeat real work, or when its views cannot express a reindexing.
 
+mod coded;
 mod contract;
 mod conv;
 mod index;
 mod padding;
+mod product;
 mod reduce;
 mod store;
 mod weights;
 
+use std::sync::Arc;
+
+use itertools::Itertools;
 use pulp::Arch;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+pub use self::coded::CodedOperand;
 pub use self::weights::WeightCache;
 use super::buffer::{Buffer, BufferId, Home, View};
 use super::formula::Formula;
-use super::layout::{AxisMap, Extents, Reindexing};
+use super::layout::{AxisMap, Extents, Layout, Reindexing};
 use super::routine::{AlongOp, Generate, Panels, Routine};
 use super::row::Elementwise;
 use super::step::{RoutineCall, Step};
 use crate::error::{Result, bail, ensure, error};
-use crate::ir::{Binary, Graph, Node, Op, Origin, Prim};
+use crate::ir::{Binary, Dot, Graph, Node, Op, Origin, Prim, Value};
 use crate::shape::{Bindings, Shape};
 use crate::tensor::{DType, Scalar, Tensor};
 
@@ -32,6 +38,9 @@ const MAX_TERMS: usize = 48;
 
 /// A value with several readers is computed anew by each, if that costs no more than this and reads one whole tensor.
 const MAX_REPEATED_COST: usize = 8;
+
+/// A cheap formula of more elements is computed anew for each repeat of a broadcast, and takes no memory.
+const MAX_STORED_FOR_REPEATS: usize = 1 << 20;
 
 /// A longer `iota` is left to a routine, so that no plan must keep it.
 const MAX_CONSTANT_IOTA: usize = 1 << 16;
@@ -84,66 +93,59 @@ pub struct Situation {
     pub masks_padding: bool,
 }
 
-pub fn translate(
-    graph: &Graph,
-    situation: &Situation,
-    arch: Arch,
-    weights: &mut WeightCache,
-    threads: usize,
-) -> Result<Translation> {
-    let mut readers = vec![0; graph.nodes().len()];
-    let mut is_output = vec![false; graph.nodes().len()];
-    for node in graph.nodes() {
-        let repeats = |position: &usize| node.args[..*position].last() == Some(&node.args[*position]);
-        (0..node.args.len()).filter(|position| !repeats(position)).for_each(|at| readers[node.args[at].index()] += 1);
-    }
-    graph.outputs().values().for_each(|output| is_output[output.index()] = true);
+/// What was worked out of a graph's constants, once for all its plans.
+#[derive(Default)]
+pub struct Folded {
+    pub tensors: FxHashMap<Value, Tensor>,
+    /// By their `dot`.
+    pub coded: FxHashMap<Value, CodedOperand>,
+}
 
-    let Situation { ref bindings, masks_padding } = *situation;
-    let mut translator = Translator {
-        buffers: Vec::new(),
-        steps: Vec::new(),
-        bindings,
-        arch,
-        weights,
-        packed: FxHashMap::default(),
-        threads,
-        masks_padding,
-        sentinel: None,
-        origin: Origin::default(),
-        ranks: None,
-        reads_private_product: false,
-    };
-    let ranks = index::sliced_ranks(graph, bindings);
-    let mut values: Vec<Lazy> = Vec::with_capacity(readers.len());
-    let mut inputs = 0..;
-    for (value, node) in graph.iter() {
-        translator.origin = node.origin;
-        translator.ranks = ranks.get(&value).copied();
-        translator.reads_private_product = (node.args.first()).is_some_and(|&arg| {
-            readers[arg.index()] == 1 && matches!(graph[arg].prim(), Some(Prim::Binary(Binary::Mul)))
-        });
-        let mut args: SmallVec<[Lazy; 3]> = node.args.iter().map(|arg| values[arg.index()].clone()).collect();
-        let mut lazy = translator.node(node, &mut args, &mut inputs).map_err(|e| graph.blame(node.origin, e))?;
-        // An operand that had to be stored serves its later readers from there.
-        node.args.iter().zip(args).for_each(|(arg, stored)| values[arg.index()] = stored);
-        if is_output[value.index()] {
-            translator.hand_over(&mut lazy.formula);
-        } else if lazy.formula.terms.len() > MAX_TERMS || readers[value.index()] > 1 && !is_cheap(&lazy.formula) {
-            translator.store(&mut lazy.formula);
-        }
-        values.push(lazy);
+impl Folded {
+    /// The operands of a node that a plan reads.
+    pub fn operands(&self, value: Value, node: &Node) -> impl Iterator<Item = Value> {
+        let count = if self.tensors.contains_key(&value) { 0 } else { node.args.len() };
+        let coded = self.coded.get(&value).map(|operand| operand.side);
+        (0..count).filter(move |&position| Some(position) != coded).map(|position| node.args[position])
     }
+}
+
+/// What every translation of one graph is made with.
+pub struct Means<'a> {
+    pub arch: Arch,
+    pub weights: &'a mut WeightCache,
+    pub threads: usize,
+}
+
+pub fn translate(graph: &Graph, folded: &Folded, situation: &Situation, means: Means) -> Result<Translation> {
+    let mut translator = Translator::new(situation, means);
+    let values = translator.values(graph, folded, true)?;
     let sentinel = translator.sentinel.take().map(|mut formula| {
         translator.hand_over(&mut formula);
         Lazy { formula, shape: Extents::new() }
     });
-    let outputs = graph.outputs().values().map(|output| &values[output.index()]).chain(&sentinel);
-    let outputs = outputs.map(|Lazy { formula, shape }| {
-        let view = formula.as_view().expect("an output is stored");
-        Output { buffer: view.buffer, dtype: view.dtype, shape: shape.clone() }
-    });
-    Ok(Translation { outputs: outputs.collect(), buffers: translator.buffers, steps: translator.steps })
+    let outputs = values.iter().chain(&sentinel).map(Lazy::output).collect();
+    Ok(Translation { outputs, buffers: translator.buffers, steps: translator.steps })
+}
+
+/// For a graph of constants whose output is an operand of a `dot`: what [`Translator::coded_parts`] gives.
+pub fn translate_coded(
+    graph: &Graph,
+    dot: &Dot,
+    side: usize,
+    means: Means,
+) -> Result<Option<(Translation, [Layout; 2])>> {
+    let situation = Situation { bindings: Bindings::default(), masks_padding: true };
+    let mut translator = Translator::new(&situation, means);
+    let operand = translator.values(graph, &Folded::default(), false)?.remove(0);
+    Ok(translator.coded_parts(operand, dot, side))
+}
+
+impl Lazy {
+    fn output(&self) -> Output {
+        let view = self.formula.as_view().expect("an output is stored");
+        Output { buffer: view.buffer, dtype: view.dtype, shape: self.shape.clone() }
+    }
 }
 
 fn is_cheap(formula: &Formula) -> bool {
@@ -151,12 +153,79 @@ fn is_cheap(formula: &Formula) -> bool {
     whole.count() <= 1 && formula.terms.cost() <= MAX_REPEATED_COST
 }
 
-impl Translator<'_> {
-    fn node(&mut self, node: &Node, args: &mut [Lazy], inputs: &mut impl Iterator<Item = usize>) -> Result<Lazy> {
+impl<'a> Translator<'a> {
+    fn new(situation: &'a Situation, Means { arch, weights, threads }: Means<'a>) -> Self {
+        Self {
+            buffers: Vec::new(),
+            steps: Vec::new(),
+            bindings: &situation.bindings,
+            arch,
+            weights,
+            packed: FxHashMap::default(),
+            threads,
+            masks_padding: situation.masks_padding,
+            sentinel: None,
+            origin: Origin::default(),
+            ranks: None,
+            reads_private_product: false,
+        }
+    }
+
+    /// Translates the nodes, and gives the outputs: as buffers for the caller, or else as they are.
+    fn values(&mut self, graph: &Graph, folded: &Folded, hands_over: bool) -> Result<Vec<Lazy>> {
+        let mut readers = vec![0; graph.nodes().len()];
+        let mut is_output = vec![false; readers.len()];
+        graph.outputs().values().for_each(|output| is_output[output.index()] = true);
+        // A node that nothing reads may still check its indices, unless its only readers were folded.
+        let mut is_folded_away = vec![false; readers.len()];
+        for (value, node) in graph.iter().rev() {
+            is_folded_away[value.index()] &= readers[value.index()] == 0 && !is_output[value.index()];
+            node.args.iter().for_each(|arg| is_folded_away[arg.index()] = true);
+            if !is_folded_away[value.index()] {
+                folded.operands(value, node).dedup().for_each(|arg| readers[arg.index()] += 1);
+            }
+        }
+        let ranks = index::sliced_ranks(graph, self.bindings);
+        let mut values: Vec<Option<Lazy>> = vec![None; readers.len()];
+        let mut inputs = 0..;
+        for (value, node) in graph.iter().filter(|(value, _)| !is_folded_away[value.index()]) {
+            self.origin = node.origin;
+            self.ranks = ranks.get(&value).copied();
+            self.reads_private_product = (node.args.first()).is_some_and(|&arg| {
+                readers[arg.index()] == 1 && matches!(graph[arg].prim(), Some(Prim::Binary(Binary::Mul)))
+            });
+            let operands = || folded.operands(value, node).map(Value::index);
+            let mut args: SmallVec<[Lazy; 3]> = operands().filter_map(|arg| values[arg].clone()).collect();
+            let lazy = self.node(value, node, folded, &mut args, &mut inputs);
+            let mut lazy = lazy.map_err(|error| graph.blame(node.origin, error))?;
+            // An operand that had to be stored serves its later readers from there.
+            operands().zip(args).for_each(|(arg, stored)| values[arg] = Some(stored));
+            if is_output[value.index()] && hands_over {
+                self.hand_over(&mut lazy.formula);
+            } else if lazy.formula.terms.len() > MAX_TERMS || readers[value.index()] > 1 && !is_cheap(&lazy.formula) {
+                self.store(&mut lazy.formula);
+            }
+            values[value.index()] = Some(lazy);
+        }
+        Ok(graph.outputs().values().filter_map(|output| values[output.index()].clone()).collect())
+    }
+
+    fn node(
+        &mut self,
+        value: Value,
+        node: &Node,
+        folded: &Folded,
+        args: &mut [Lazy],
+        inputs: &mut impl Iterator<Item = usize>,
+    ) -> Result<Lazy> {
         let dtype = node.ty.dtype;
         let shape = self.sizes(node.ty.shape)?;
         let count = shape.iter().product();
         let formula = match &node.op {
+            _ if let Some(tensor) = folded.tensors.get(&value) => self.constant(tensor),
+            Op::Prim(Prim::Dot(dot)) if let Some(operand) = folded.coded.get(&value) => {
+                self.coded_dot(dot, &mut args[0], operand)?
+            }
             Op::Input => {
                 let position = inputs.next().expect("positions do not end");
                 Formula::load(self.buffer(dtype, count, Home::Input(position)))
@@ -231,7 +300,7 @@ impl Translator<'_> {
             Prim::ArgMax { axis } => self.along(AlongOp::ArgMax, args, axis),
             Prim::Scan { op, axis } => self.along(AlongOp::Scan(op), args, axis),
             Prim::ArgSort { axis } => self.along(AlongOp::ArgSort(self.ranks.unwrap_or([0, shape[axis]])), args, axis),
-            Prim::Dot(ref dot) => self.dot(dot, args, count)?.cast(dtype),
+            Prim::Dot(ref dot) => self.dot(dot, args, dtype, count)?,
             Prim::Conv(ref conv) => self.conv(conv, args, shape)?.cast(dtype),
         })
     }
@@ -260,7 +329,7 @@ impl Translator<'_> {
     }
 
     fn call(&mut self, routine: impl Routine + 'static) {
-        self.steps.push(Step::Routine(RoutineCall { routine: Box::new(routine), origin: self.origin }));
+        self.steps.push(Step::Routine(RoutineCall { routine: Arc::new(routine), origin: self.origin }));
     }
 
     fn constant(&mut self, tensor: &Tensor) -> Formula {
@@ -296,7 +365,8 @@ impl Translator<'_> {
     }
 
     fn broadcast(&mut self, x: &mut Lazy, shape: &[usize], axes: &[usize]) -> Formula {
-        if x.formula.count < shape.iter().product() {
+        let is_better_repeated = x.formula.count > MAX_STORED_FOR_REPEATS && is_cheap(&x.formula);
+        if x.formula.count < shape.iter().product() && !is_better_repeated {
             self.store(&mut x.formula);
         }
         let mut reindexing = Reindexing::new(shape.iter().map(|&size| AxisMap::repeat(size)));

@@ -58,12 +58,13 @@ impl Translator<'_> {
         summed: usize,
     ) -> Result<Formula> {
         let (other, reindexing) = other;
+        let dtype = if other.formula.dtype().is_byte() { DType::I32 } else { other.formula.dtype() };
         let factors = [(&mut image.pixels, windows), (&mut *other, reindexing)];
         match &mut image.padding {
-            Padding::Harmless => self.contract(factors, summed),
+            Padding::Harmless => self.contract(factors, summed, dtype),
             Padding::Masked(mask) => self.contract_where(mask, factors, summed),
             Padding::Watched => {
-                let sums = self.contract(factors, summed)?;
+                let sums = self.contract(factors, summed, dtype)?;
                 // A stray NaN shows in the sums too, so it is enough to watch the smaller.
                 if sums.count < other.formula.count {
                     self.watch(sums.clone());

@@ -180,7 +180,7 @@ impl Translator<'_> {
         let (formula, view) =
             formula.reindexed(shape, &loops).zip(to.reindexed(shape, &loops)).expect("the shape is common");
         let Formula { terms, root, count } = formula;
-        let mut nest = LoopNest { count, terms, writes: vec![Write { term: root, view, reduction }] };
+        let mut nest = LoopNest::new(count, terms, Write { term: root, view, reduction });
         self.lengthen_lines(&mut nest);
         let lanes = nest.lanes();
         if reduction.is_some() || lanes == 1 || !is_tiny(lanes, count, nest.views()) {

@@ -1,0 +1,128 @@
+//! Products with quantised weights, products that take turns with nests, and plans that layers share.
+
+use fastrand::Rng;
+use itertools::iproduct;
+
+use super::{Case, SEED, backends};
+use crate::exec::Executable;
+use crate::exec::fold::Folder;
+use crate::exec::row::Kernels;
+use crate::ir::{Builder, Expr, Type, concat, einsum, select};
+use crate::shape::Dim;
+use crate::tensor::{DType, Tensor};
+
+/// Whole numbers, so that every order of summing is exact.
+fn whole(rng: &mut Rng, dtype: DType, shape: &[usize], range: std::ops::Range<i64>) -> Tensor {
+    Tensor::from_scalars(dtype, shape, (0..shape.iter().product()).map(|_: usize| rng.i64(range.clone())))
+}
+
+/// `[columns, depth]`, from two codes to a byte or from one.
+fn dequantised<'g>(builder: &'g Builder, rng: &mut Rng, [columns, blocks, block]: [usize; 3], form: usize) -> Expr<'g> {
+    let codes = match form {
+        0 | 1 => {
+            let bytes = builder.constant(whole(rng, DType::U8, &[columns, blocks, block / 2, 1], 0..256));
+            ((bytes >> builder.constant(Tensor::new(&[2], vec![0u8, 4]))) & 15).merge_axes(2..4)
+        }
+        2 => builder.constant(whole(rng, DType::U8, &[columns, blocks, block], 0..256)),
+        _ => builder.constant(whole(rng, DType::I8, &[blocks, block, columns], -128..128)).move_axis(2, 0),
+    };
+    let mut per_block = |name: &str, range| builder.weight(name, whole(rng, DType::F32, &[columns, blocks, 1], range));
+    let centred = match form {
+        0 => codes.cast(DType::F32) - 8.0,
+        1 | 2 => codes.cast(DType::F32) - per_block("zeros", -3..16),
+        _ => codes.cast(DType::F32),
+    };
+    (centred * per_block("scales", -2..3)).merge_axes(1..3)
+}
+
+#[test]
+fn quantised_weights_stay_codes() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (form, rows, shape) in iproduct!(0..4, [1, 2, 7], [[270, 1, 16], [37, 5, 32], [9, 2, 520]]) {
+        let builder = Builder::new();
+        let weight = dequantised(&builder, rng, shape, form);
+        let mut input = whole(rng, DType::F32, &[rows, shape[1] * shape[2]], -3..4).to_vec::<f32>();
+        input[3] = if rows > 1 { f32::INFINITY } else { 1.0 };
+        let input = Tensor::new(&[rows, shape[1] * shape[2]], input);
+        let x = builder.input("x", Type::of(&input));
+        let outputs = [einsum("mk,nk->mn", [x, weight]), einsum("nk,mk->nm", [weight, x])];
+        let case = Case::new(&builder, vec![input], &outputs);
+        let folder = Folder { graph: &case.graph, kernels: &Kernels::new(backends()[0]), threads: 1 };
+        assert_eq!(folder.fold().unwrap().coded.len(), 2, "{}", case.listing());
+        case.check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn a_weight_of_halves_is_widened_as_it_is_packed() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (dtype, rows) in iproduct!([DType::F16, DType::BF16], [1, 9]) {
+        let builder = Builder::new();
+        let weight = builder.weight("w", whole(rng, dtype, &[70, 33], -99..99)).widened();
+        let input = whole(rng, DType::F32, &[rows, 70], -99..99);
+        let x = builder.input("x", Type::of(&input));
+        let outputs = [einsum("mk,kn->mn", [x, weight]), einsum("kn,mk->nm", [weight, x]), weight + 1.0];
+        Case::new(&builder, vec![input], &outputs).check_on(&backends(), 0.0);
+    }
+}
+
+/// Attention and its gradient, in whole numbers.
+fn through_scores<'g>(x: &[Expr<'g>]) -> Vec<Expr<'g>> {
+    let [q, k, v, dy] = [x[0], x[1], x[2], x[3]];
+    let scores = einsum("bqd,bkd->bqk", [q, k]);
+    let weights = (scores - scores.max(&[2]).spread(scores.shape(), &[2]) + 3.0).maximum(0.0);
+    let d_scores = select(weights.gt(0.0), einsum("bqd,bkd->bqk", [dy, v]), 0.0);
+    vec![
+        einsum("bqk,bkd->bqd", [weights, v]),
+        einsum("bqk,bkd->bqd", [d_scores, k]),
+        einsum("bqk,bqd->bkd", [d_scores, q]),
+        einsum("bqd,bqk->bdk", [dy, weights]),
+    ]
+}
+
+#[test]
+fn products_take_turns_with_nests() {
+    let rng = &mut Rng::with_seed(SEED);
+    for [batch, queries, keys] in [[1, 250, 70], [3, 101, 90], [5, 40, 41]] {
+        let inputs = [queries, keys, keys, queries].map(|len| whole(rng, DType::F32, &[batch, len, 9], -2..3));
+        Case::of(&inputs, through_scores).check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn scores_are_never_whole() {
+    let inputs = [(); 4].map(|()| Tensor::new(&[1, 1 << 16, 16], vec![0f32; 1 << 20]));
+    let case = Case::of(&inputs, through_scores);
+    let crate::exec::Code::Straight(segment) = Executable::new(case.graph).code else { panic!("it has one part") };
+    let situation = crate::exec::Situation { bindings: Default::default(), masks_padding: false };
+    // They would be 16 GiB.
+    assert!(segment.plan(&situation, 1).unwrap().bytes() < 1 << 28);
+}
+
+#[test]
+fn layers_share_the_plans_of_a_growing_size_and_keep_their_names() {
+    let rng = &mut Rng::with_seed(SEED);
+    let builder = Builder::new();
+    let mut x = builder.input("x", Type::new(DType::F32, [1, 4]));
+    let past = builder.input("past", Type::new(DType::F32, [Dim::named("n"), 4.into()]));
+    let picks = builder.input("picks", Type::new(DType::I64, [5]));
+    for layer in 0..5 {
+        builder.begin(format!("layer{layer}"), "Layer");
+        let weight = builder
+            .weight(format!("w{layer}"), Tensor::new(&[4, 4], (0..16).map(|at| (at % 5 == 0) as u8 as f32).collect()));
+        let pick = (picks.narrow(0, layer, 1).cast(DType::F32) + x.sum(&[1]) * 0.0).cast(DType::I64);
+        let pick = einsum(
+            "a,ab->b",
+            [pick.cast(DType::F32), builder.weight(format!("one{layer}"), Tensor::new(&[1, 1], vec![1f32]))],
+        );
+        x = concat(&[past, einsum("mk,kn->mn", [x, weight]) + 1.0], 0).gather(pick.cast(DType::I64), 0, 0);
+    }
+    let executable = Executable::new(Case::new(&builder, vec![], &[x]).graph);
+    let mut run = |length: usize, picks: [i64; 5]| {
+        let past = whole(rng, DType::F32, &[length, 4], 7..8);
+        executable.run(&[Tensor::new(&[1, 4], vec![0f32; 4]), past, Tensor::new(&[5], picks.to_vec())], SEED, None)
+    };
+    assert_eq!(run(2, [2; 5]).unwrap()[0].as_slice::<f32>(), [5.0; 4]);
+    assert_eq!(run(3, [3, 3, 0, 3, 3]).unwrap()[0].as_slice::<f32>(), [9.0; 4]);
+    assert!(run(3, [3, 3, 3, 4, 3]).unwrap_err().to_string().contains("layer3"));
+}
