@@ -72,6 +72,37 @@ def test_a_loop_may_swap_what_it_carries_and_leaves_its_inputs_alone(runtime: Ru
     flow.assert_same(runtime, program, {"a": np.array([1, 2], np.float32), "b": np.array([30, 50], np.float32)})
 
 
+@pytest.mark.parametrize("size", [0, 1, 3])
+def test_empty_tensors_pass_through_branches_and_loops(runtime: Runtime, size: int) -> None:
+    program = unfuse.parse("""fn main(x: f32[n], c: bool[]) {
+        y = if(c) { a = neg(x) return a } else { return x }
+        rest, rows = loop(steps=3) for (i, old: f32[m] = y) {
+            half = slice(old, starts=[0], shape=[m / 2])
+            row = sin(y)
+            return half, row
+        }
+        return y, rest, rows
+    }""")
+    flow.assert_same(runtime, program, {"x": tenths(size), "c": np.array(True)})
+
+
+def test_a_block_may_build_the_same_list_as_the_program_around_it(runtime: Runtime) -> None:
+    program = unfuse.parse("""fn main(x: f32[n]) {
+        first = neg(x)
+        p, q = loop(steps=2) for (u = first, v = x) {
+            sum = add(u, v)
+            return first, sum
+        }
+        return p, q
+    }""")
+    flow.assert_same(runtime, program, {"x": tenths(3)})
+
+
+def test_a_strided_convolution_may_have_no_window(runtime: Runtime) -> None:
+    program = unfuse.parse("fn main(x: f32[1, 1, l], w: f32[1, 1, 3]) { y = convolution(x, w, strides=[3]) return y }")
+    flow.assert_same(runtime, program, {"x": tenths(1, 1, 2), "w": tenths(1, 1, 3)})
+
+
 def test_sizes_that_depend_on_data(runtime: Runtime) -> None:
     for x in ([0, 0.5], [7]):
         flow.assert_same(runtime, unfuse.parse(flow.GROWING), {"x": np.array(x, np.float32)})
@@ -98,7 +129,8 @@ def test_it_refuses_the_sizes_that_we_refuse(
     program = unfuse.parse(f"fn main({signature}) {{ {body} return y }}")
     good, bad = ({name: tenths(*shape) for name, shape in zip("ab", own, strict=False)} for own in (fitting, refused))
     flow.assert_same(runtime, program, good)
-    with pytest.raises(RUN_FAILURES, match="require "):
+    # Paddle may run an op before the assertion that it needs.
+    with pytest.raises(RUN_FAILURES, match="require |expand_v2"):
         runtime(program, bad)
 
 

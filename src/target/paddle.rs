@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use itertools::Itertools;
+
 use super::fit::fit_with;
 use super::indices::{look_up_if_unused, refuse_negative};
 use super::ranges::{AllRanges, indexing};
@@ -12,7 +14,7 @@ use super::rules::{
 use super::{Target, changed, fit_to, random};
 use crate::decomp::decompose;
 use crate::error::{Result, error};
-use crate::ir::{Graph, Node, Op, Prim};
+use crate::ir::{Graph, Loop, Node, Op, Prim};
 use crate::shape::Dim;
 use crate::tensor::DType;
 
@@ -42,8 +44,8 @@ pub(super) const RULES: &[Rule] = &rules![
     dtypes::saturating_cast,
     dtypes::cast_through_f32,
     // The precision of floats.
-    sums::filter_of_one_tap,
-    sums::single_filter,
+    sums::long_filter,
+    sums::long_convolution,
     sums::long_dot,
     sums::long_reduction,
     sums::long_scan,
@@ -65,7 +67,7 @@ pub(super) const RULES: &[Rule] = &rules![
     contraction::explicit_padding,
     contraction::conv_of_one_axis,
     empty::channels,
-    sums::dot_with_vector,
+    sums::dynamic_dot,
     indexing::gather_without_batch,
     // Its own padding has fixed amounts.
     movement::pad_by_concat,
@@ -123,18 +125,17 @@ fn worked_around(graph: &Graph) -> Result<Graph> {
 }
 
 /// What no rule has replaced, and no op spells.
-fn lacking(node: &Node) -> Option<String> {
+fn lacking(node: &Node) -> Option<&'static str> {
     match &node.op {
-        Op::Prim(Prim::Bitcast(_)) => Some("bitcast of floats".into()),
-        Op::Prim(Prim::Conv(conv)) if conv.size.len() > 3 => Some("convolution over more than 3 axes".into()),
-        Op::Loop(repeat) => {
-            let mut row_sizes = repeat.body.outputs().values().skip(repeat.carried).map(|&row| repeat.body[row].ty);
-            let own = repeat.body.nodes().iter().flat_map(|node| node.op.sizes()).chain(repeat.body.varying());
-            let own: Vec<_> = own.copied().collect();
-            let is_own = |size: &Dim| size.symbols().iter().any(|symbol| own.contains(symbol));
-            let varies = row_sizes.any(|row| row.shape.iter().any(is_own));
-            varies.then(|| "stack of rows whose sizes the steps decide".into())
-        }
+        Op::Prim(Prim::Bitcast(_)) => Some("bitcast of floats"),
+        Op::Prim(Prim::Conv(conv)) if conv.size.len() > 3 => Some("convolution over more than 3 axes"),
+        Op::Loop(repeat) if decides_its_rows(repeat) => Some("stack of rows whose sizes the steps decide"),
         _ => None,
     }
+}
+
+fn decides_its_rows(Loop { body, carried, .. }: &Loop) -> bool {
+    let own = body.nodes().iter().flat_map(|node| node.op.sizes()).chain(body.varying()).collect_vec();
+    let sizes = body.outputs().values().skip(*carried).flat_map(|&row| body[row].ty.shape.dims());
+    sizes.flat_map(|size| size.symbols()).any(|symbol| own.contains(&&symbol))
 }

@@ -73,6 +73,8 @@ const EXAMPLES: &[(&str, &[DType], &str)] = &[
     ("sums::long_dot", SINGLE, "p = slice(w, starts=[0, 0, 0], shape=[1, 1, 1]) r = broadcast(p, shape=[1, 1, 65537], axes=[0, 1, 2]) y = dot(r, r, batch=[[0], [1]], contract=[[2], [2]])"),
     ("sums::dot_with_vector", FLOATS, "y = dot(x, x, batch=[[1], [1]], contract=[[0, 2], [0, 2]])"),
     ("sums::filter_of_one_tap", SINGLE, "y = conv(x, x, role=filter, size=[1], strides=[2], pads=[1], groups=2)"),
+    ("sums::dynamic_dot", FLOATS, "y = dot(x, x, contract=[[2], [2]])"),
+    ("sums::long_filter", SINGLE, "y = conv(x, x, role=filter, size=[3], pads=[1], groups=2)"),
     ("sums::single_filter", SINGLE, "y = conv(x, x, role=filter, size=[3], pads=[1], groups=4)"),
     ("sums::long_convolution", &[DType::BF16], "p = slice(w, starts=[0, 0, 0], shape=[3, 1, 1]) r = broadcast(p, shape=[3, 1, 350000], axes=[0, 1, 2]) y = conv(r, r, role=filter, size=[1])"),
     ("sums::long_reduction", FLOATS, "y = mean(a, axes=[1])"),

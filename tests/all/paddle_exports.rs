@@ -48,6 +48,22 @@ fn a_loop_that_is_read_back_has_its_gradient_and_its_weights() {
 }
 
 #[test]
+fn sizes_that_pass_through_floats_read_back() {
+    let program = parse(
+        "fn main(x: f32[2]) {
+          counts = cast(x, to=i64)
+          first = slice(counts, starts=[0], shape=[1])
+          count = reshape(first, shape=[])
+          _ = size(count, as=k)
+          square = broadcast(x, shape=[k, k, 2], axes=[2])
+          y = reshape(square, shape=[2 * k * k])
+          return y
+        }",
+    );
+    assert_reads_back(&program, &tensors([("x", floats(&[2.5, 1.0]))]));
+}
+
+#[test]
 fn guards_and_sizes_of_one_name_read_back() {
     let program = parse("fn main(a: f32[n], b: f32[n]) { c = add(a, b) y, i = top_k(c, k=2) return y }");
     let program = reloaded(&program, "model.json");

@@ -31,6 +31,13 @@ use crate::error::{Result, bail, ensure};
 use crate::ir::{Builder, Graph, Metadata, Type};
 use crate::shape::Dim;
 
+/// An attribute of our own, which Paddle passes over. It says that the sizes of a reshape or the bounds of a slice mean
+/// themselves: none is inferred, counted from the end or clamped. Read so, their formulas stay short.
+const PLAIN_SIZES: &str = "plain_sizes";
+
+/// Another, on the reshape that makes a size of a computed integer. It says whether that may be negative.
+const SIGNED_SIZE: &str = "signed_size";
+
 /// Reads the bytes of the program at `path`, and the weights beside it.
 pub fn read(bytes: &[u8], path: &Path, options: &ReadOptions) -> Result<Imported> {
     let start = Instant::now();

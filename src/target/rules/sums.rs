@@ -84,9 +84,14 @@ pub fn dot_with_vector<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let has_if_long = |lines: Dim, least: Dim| least.surely_at_most(lines) || terms.surely_at_most(lines);
     let is_wide = has_if_long(rows, 2.into()) && rows.known().is_some() && has_if_long(columns, rows + 1);
     let is_tall = has_if_long(rows, ROWS_FOR_ALL_THREADS.into()) && has_if_long(columns, 2.into());
-    if !may_be_long(op, terms) || is_wide || is_tall {
-        return None;
-    }
+    if is_wide || is_tall { None } else { dynamic_dot(op) }
+}
+
+/// For a runtime that may add the products of any dot term after term. One over a dynamic count is in f64 in those runs
+/// where they are many.
+pub fn dynamic_dot<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    let (Prim::Dot(dot), &[a, b]) = (op.prim, op.args) else { return None };
+    let terms = Some(a.shape().pick(&dot.contract[0]).numel()).filter(|&terms| may_be_long(op, terms))?;
     let dynamic = dot.contract[0].iter().position(|&axis| a.dim(axis).known().is_none())?;
     if !terms.is_short() {
         return Some(op.computed_in(DType::F64));
@@ -98,7 +103,12 @@ pub fn dot_with_vector<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     Some(select(op.builder.size(terms).gt(PRODUCTS), accurate, op.map_data(Expr::widened)).cast_like(a))
 }
 
-/// For the same runtime, to which a filter of one tap is a vector. Its gradient is a dot, for the rules above.
+/// For the same runtime, a filter's gradient that may be long.
+pub fn long_filter<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
+    long_filter_gradient(op).map(|_| op.computed_in(DType::F64))
+}
+
+/// For a runtime to which a filter of one tap is a vector. Its gradient is a dot, for the rules above.
 pub fn filter_of_one_tap<'g>(op: &Operation<'_, 'g>) -> Option<Expr<'g>> {
     let (conv, x, y) = long_filter_gradient(op).filter(|(conv, ..)| conv.size.numel() == 1)?;
     let reached = placed(x, conv.pads, reach(conv, &y.shape()[2..], op.ty.shape));

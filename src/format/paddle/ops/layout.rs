@@ -10,8 +10,9 @@ use crate::decomp::indexing::reshape::{axes_of_size_one, reshape_to, tile};
 use crate::decomp::indexing::roll::Roll;
 use crate::decomp::indexing::slice::{slice_clamped, split};
 use crate::error::{Result, ensure, error};
+use crate::format::paddle::{PLAIN_SIZES, SIGNED_SIZE};
 use crate::ir::{Expr, Reduce, Scan, Type, Values, concat, stack};
-use crate::shape::{Axes, Dim, Shape, resolve_axis};
+use crate::shape::{Axes, Dim, Shape, Symbol, resolve_axis};
 use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
@@ -41,12 +42,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             Ok(op.list(0)?.iter().enumerate().map(|(axis, line)| line.flatten().broadcast_in(shape, &[axis])).collect())
         },
 
-        "reshape" => |op| {
-            let x = op.input(0)?;
-            let sizes = op.sizes(1)?;
-            // A 0 copies no size of an empty tensor, unless a -1 needs that.
-            one(reshape_to(x, &sizes, !x.shape().contains(&Dim::ZERO) || sizes.contains(&Dim::Known(-1)))?)
-        },
+        "reshape" => reshape,
         "flatten" => flatten,
         "squeeze" => squeeze,
         "unsqueeze" => |op| {
@@ -128,6 +124,22 @@ fn split_into_sections<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     Ok(split(x, axis, &sections.map(|size| if size == -1 { rest } else { size }))?.into())
 }
 
+fn reshape<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
+    let x = op.input(0)?;
+    let sizes = op.sizes(1)?;
+    if let Some(is_signed) = op.optional_attr(SIGNED_SIZE)? {
+        return one(op
+            .builder
+            .size(x.to_symbol("k", if is_signed { Symbol::Signed } else { Symbol::Size }))
+            .reshape(sizes));
+    }
+    if op.raw(PLAIN_SIZES).is_some() {
+        return one(x.reshape(sizes));
+    }
+    // A 0 copies no size of an empty tensor, unless a -1 needs that.
+    one(reshape_to(x, &sizes, !x.shape().contains(&Dim::ZERO) || sizes.contains(&Dim::Known(-1)))?)
+}
+
 fn flatten<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let x = op.input(0)?;
     if x.rank() == 0 {
@@ -170,12 +182,14 @@ fn window<'g>(op: &Site<'_, 'g>, x: Expr<'g>, first: usize) -> Result<Expr<'g>> 
     // Which bounds Paddle's shape inference knows.
     op.ignore(&["infer_flags"]);
     let decreased = decreased(op)?;
+    let is_plain = op.raw(PLAIN_SIZES).is_some();
     izip!(0usize.., axes, &*starts, &*ends, steps).try_fold(x, |x, (position, axis, &start, &end, step)| {
         match decreased.contains(&axis) {
             // Looked up, it needs no size from the run, and so a loop that counts through an axis is planned once.
             true if op.builder.depends_on_data(start) => take(x, op.joined(first)?.narrow(0, position, 1), axis),
             // An index of -1 may be saved as the range from -1 to 0.
             true => Ok(x.narrow(axis, start + start.less_than(0) * x.dim(axis), 1)),
+            false if is_plain && step > 0 => Ok(x.strided(axis, start, (end - start) / step, step as usize)),
             false => slice_clamped(x, axis, [start, end], step),
         }
     })

@@ -2,6 +2,7 @@
 //!
 //! The graph is first fitted to [the Paddle target](crate::target::paddle), so this module only spells nodes.
 
+mod crossing;
 mod flow;
 mod json;
 mod net;

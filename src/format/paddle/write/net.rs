@@ -34,6 +34,8 @@ pub struct Net {
     constants: RefCell<IndexMap<Tensor, Handle, FxBuildHasher>>,
     /// The path of the layer that the next ops belong to.
     pub layer: RefCell<Option<String>>,
+    /// How many blocks of `if` and `while` lie around them.
+    depth: Cell<usize>,
     last_id: Cell<Id>,
     last_argument: Cell<Id>,
     last_region: Cell<usize>,
@@ -86,7 +88,13 @@ impl Net {
         }
     }
 
+    /// Paddle would merge a list in a block with an equal one around it, whose tensors it has freed by then. So the last
+    /// item is copied once for each block that the list lies in.
     pub fn list(&self, items: &[Handle]) -> Id {
+        let mut items = items.to_vec();
+        if let Some(last) = items.last_mut() {
+            *last = (0..self.depth.get()).fold(*last, |item, _| self.alike("assign", &[item]));
+        }
         let (ids, types): (Vec<_>, Vec<_>) = items.iter().map(|item| (item.id, item.ty)).unzip();
         self.add("0.combine", &ids, &[], &[Kind::List(&types)], &[])[0]
     }
@@ -163,7 +171,9 @@ impl Net {
         let layer = self.layer.borrow().clone();
 
         let first = self.next_id();
+        self.depth.update(|depth| depth + 1);
         let results = self.each_its_own(write(&arguments)?, first);
+        self.depth.update(|depth| depth - 1);
         self.layer.replace(layer);
         self.add("2.yield", &results.iter().map(|result| result.id).collect_vec(), &[], &[], &[]);
         self.constants.borrow_mut().truncate(outer_constants);

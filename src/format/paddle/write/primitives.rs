@@ -6,7 +6,7 @@ use itertools::{Itertools, izip};
 
 use super::json::{Attribute, Kind};
 use super::net::{Attributes, Handle, Net};
-use super::sizes::Sizes;
+use super::sizes::{PLAIN, Sizes};
 use crate::ir::{Binary, Bitwise, Compare, Conv, ConvRole, Prim, Reduce, Scan, Type, Unary};
 use crate::shape::{Axes, Dim, Shape};
 use crate::target::onnx::fixed_pads;
@@ -139,7 +139,7 @@ impl Speller<'_> {
             return self.sizes.slice(x, &axes, [starts, ends].map(picked), ty);
         }
         let operands = [x, picked(starts), picked(ends), picked(steps.into())];
-        self.net.op("strided_slice", &operands, &[("axes", Attribute::I32s(&axes))], ty)
+        self.net.op("strided_slice", &operands, &[("axes", Attribute::I32s(&axes)), PLAIN], ty)
     }
 
     /// Paddle takes an index for each element of the updates, whose own axes are merged into the one that they address.
@@ -192,7 +192,12 @@ impl Speller<'_> {
             ("data_format", Attribute::Text(if count == 2 { "NCHW" } else { "NCDHW" })),
         ];
         if conv.role == ConvRole::Output {
-            return self.net.op(&format!("conv{count}d"), args, &attributes, ty);
+            let y = self.net.op(&format!("conv{count}d"), args, &attributes, ty);
+            // Paddle counts the windows rounding toward zero. With a stride, it may find one where there is none.
+            let may_have_none = |&axis: &usize| conv.strides[axis - 2] > 1 && !Dim::ONE.surely_at_most(ty.shape[axis]);
+            let axes: Axes = (2..2 + count).filter(may_have_none).collect();
+            let bounds = || [self.sizes.of(vec![0; axes.len()]), self.sizes.of(ty.shape.pick(&axes))];
+            return if axes.is_empty() { y } else { self.sizes.slice(y, &axes, bounds(), ty) };
         }
         // The size of the result, which it is not given, is an operand in two dimensions and an attribute in three.
         attributes.push(("output_padding", Attribute::I32s(&[])));

@@ -7,12 +7,15 @@ use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 
 use super::json::{Attribute, declared_sizes};
-use super::net::{Handle, Net, vector};
+use super::net::{Attributes, Handle, Net, vector};
 use super::primitives::binary_op;
+use crate::format::paddle::{PLAIN_SIZES, SIGNED_SIZE};
 use crate::ir::{Binary, Type};
 use crate::shape::{Atom, Dim, Shape, Symbol};
 use crate::target::sizes::{SizeArithmetic, compute};
 use crate::tensor::DType;
+
+pub const PLAIN: (&str, Attribute) = (PLAIN_SIZES, Attribute::Bool(true));
 
 pub struct Sizes<'n> {
     net: &'n Net,
@@ -27,10 +30,10 @@ impl<'n> Sizes<'n> {
     }
 
     /// Reads from a tensor's shape the symbols that are new and wanted. Gives the axes that they are read from.
-    pub fn read_symbols(&self, x: Handle, is_wanted: impl Fn(&Symbol) -> bool) -> Vec<usize> {
+    pub fn read_symbols(&self, x: Handle, is_wanted: impl Fn(Dim) -> bool) -> Vec<usize> {
         let mut read = Vec::new();
         for (axis, &size) in x.ty.shape.iter().enumerate() {
-            if size.symbol().is_some_and(&is_wanted) && !self.built.borrow().contains_key(&Shape::from([size])) {
+            if is_wanted(size) && self.is_new(size) {
                 let measured = self.measured(x, axis);
                 self.built.borrow_mut().insert([size].into(), measured);
                 read.push(axis);
@@ -39,10 +42,28 @@ impl<'n> Sizes<'n> {
         read
     }
 
-    /// Makes a 0-D i64 the value of a symbol.
+    fn is_new(&self, size: Dim) -> bool {
+        !self.built.borrow().contains_key(&Shape::from([size]))
+    }
+
+    /// Reads these symbols from a vector that holds the sizes of a shape.
+    pub fn define_from(&self, sizes: Handle, shape: Shape, symbols: &[&'static Symbol]) {
+        for (axis, &size) in shape.iter().enumerate() {
+            if let Some(symbol) = size.symbol().filter(|symbol| symbols.contains(symbol) && self.is_new(size)) {
+                self.define(symbol, self.element(sizes, axis));
+            }
+        }
+    }
+
+    /// Makes one i64 the value of a symbol.
     pub fn define(&self, symbol: &Symbol, number: Handle) {
-        let defined = self.reshape(number, [1].into());
+        let defined = self.named(number, matches!(symbol, Symbol::Signed(_)));
         self.built.borrow_mut().insert([symbol].into(), defined);
+    }
+
+    /// A number as a vector. Whoever reads the file gives it a name, and does not follow its formula.
+    fn named(&self, number: Handle, is_signed: bool) -> Handle {
+        self.net.op("reshape", &[number, self.of([1])], &[(SIGNED_SIZE, Attribute::Bool(is_signed))], vector(1))
     }
 
     /// Forgets afterwards the sizes that were built meanwhile, as those of a block end with it.
@@ -89,6 +110,9 @@ impl<'n> Sizes<'n> {
             Some(&Atom::Div(a, b)) if Dim::ONE.surely_at_most(b) => {
                 self.net.alike("floor_divide", &[self.size(a), self.size(b)])
             }
+            Some(&(Atom::Div(_, b) | Atom::Mod(_, b))) if !Dim::ZERO.surely_at_most(b) => {
+                self.named(compute(self, size), true)
+            }
             _ => compute(self, size),
         }
     }
@@ -103,21 +127,22 @@ impl<'n> Sizes<'n> {
 
     /// A size of 0 means itself, since only an empty tensor is given one.
     pub fn reshape(&self, x: Handle, shape: Shape) -> Handle {
-        self.to_shape("reshape", x, shape)
+        self.to_shape("reshape", x, shape, &[PLAIN])
     }
 
     pub fn expand(&self, x: Handle, shape: Shape) -> Handle {
-        self.to_shape("expand", x, shape)
+        self.to_shape("expand", x, shape, &[])
     }
 
-    fn to_shape(&self, op: &str, x: Handle, shape: Shape) -> Handle {
-        if x.ty.shape == shape { x } else { self.net.op(op, &[x, self.of(shape)], &[], Type { shape, ..x.ty }) }
+    fn to_shape(&self, op: &str, x: Handle, shape: Shape, attributes: Attributes) -> Handle {
+        if x.ty.shape == shape { x } else { self.net.op(op, &[x, self.of(shape)], attributes, Type { shape, ..x.ty }) }
     }
 
     /// From a start to an end on each of these axes. They are dropped if the result's type lacks them.
     pub fn slice(&self, x: Handle, axes: &[usize], [starts, ends]: [Handle; 2], ty: Type) -> Handle {
         let axes = axes.iter().map(|&axis| axis as i64).collect_vec();
         let attributes = [
+            PLAIN,
             ("axes", Attribute::I64s(&axes)),
             ("infer_flags", Attribute::I64s(&vec![1; axes.len()])),
             ("decrease_axis", Attribute::I64s(if ty.shape.rank() < x.ty.shape.rank() { &axes } else { &[] })),

@@ -29,7 +29,7 @@ pub fn translate(graph: &Graph) -> Result<(Vec<String>, BTreeMap<String, Tensor>
     let sizes = Sizes::new(&net, &inputs);
     let speller = Speller { net: &net, sizes: &sizes };
 
-    let naming = |&input: &Handle| sizes.read_symbols(input, |symbol| matches!(symbol, Symbol::Size(_)));
+    let naming = |&input: &Handle| sizes.read_symbols(input, |size| matches!(size.symbol(), Some(Symbol::Size(_))));
     let naming_axes = inputs.values().map(naming).collect_vec();
     let checked = izip!(&inputs, &naming_axes).map(|((name, &input), axes)| speller.checked(name, input, axes).into());
     let mut outputs = speller.nodes(graph, &checked.collect_vec(), &weights)?;
