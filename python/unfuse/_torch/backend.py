@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from .. import _native
 from .decompose import decompose_rare_ops
+from .partition import partition
 from .split import Leave, split
 
 _native.share_threads_with(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
@@ -55,12 +55,4 @@ def _compile(module: GraphModule, example_inputs: Sequence[Any], leave: Leave) -
         return compile_graph(graph, inputs)
 
     compilers = {"fw_compiler": compile_graph, "bw_compiler": compile_graph, "inference_compiler": compile_inference}
-    return aot_autograd(partition_fn=_partition, **compilers)(module, example_inputs)
-
-
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-    """Backward computes cheap values again. Both halves are decomposed now, while their guards on sizes still count."""
-    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    decompose_rare_ops(forward)
-    decompose_rare_ops(backward)
-    return forward, backward
+    return aot_autograd(partition_fn=partition, **compilers)(module, example_inputs)

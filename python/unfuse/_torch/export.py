@@ -15,7 +15,7 @@ from torch._guards import detect_fake_mode
 from torch.autograd.function import BackwardCFunction
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .. import _native
 from .decompose import decompose_rare_ops
@@ -50,7 +50,7 @@ def read(
     else:
         args, kwargs = (example_inputs,) if torch.is_tensor(example_inputs) else tuple(example_inputs), {}
     # `export` takes one tensor that is given twice for one input.
-    args, kwargs = tree_map(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_(x.requires_grad), (args, kwargs))
     if not isinstance(module, torch.nn.Module):
         module = _Function(module)
     arguments = inspect.signature(module.forward).bind(*args, **kwargs).arguments
@@ -61,6 +61,7 @@ def read(
     # Within the caller's `no_grad`, the model's own would leave no trace.
     with _custom_backwards() as lost, torch.enable_grad():
         exported = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    lost += [f"a hook on {name}" for name, weight in module.named_parameters() if weight._backward_hooks]
     if lost and torch.is_grad_enabled():
         raise _native.Error(
             f"it has a custom backward, which torch.export loses: {lost[0]}\n"

@@ -13,11 +13,15 @@ from .serialise import Json, Writer, in_example, program, value_of
 
 PERMUTE = "torch.ops.aten.permute.default"
 
+# The key under which a node has another order than the traced one.
+ORDER = "unfuse_order"
 
-def memory_order(value: Any) -> list[int]:
+
+def memory_order(node: Node) -> list[int]:
     """A tensor's axes from the outermost in memory. Those whose place does not matter stay where they are."""
-    if not isinstance(value, torch.Tensor):
-        return []
+    value = value_of(node)
+    if ORDER in node.meta or not isinstance(value, torch.Tensor):
+        return node.meta.get(ORDER, [])
     order = list(range(value.dim()))
     strides = {axis: in_example(value.stride(axis)) for axis in order if in_example(value.shape[axis]) != 1}
     known = {axis: stride for axis, stride in strides.items() if stride}
@@ -29,7 +33,7 @@ def memory_order(value: Any) -> list[int]:
 
 def compile_part(nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> Callable[..., list[Any]]:
     """The program takes and gives each tensor with its axes in memory order, so that none is copied on the way."""
-    input_orders, output_orders = ([memory_order(value_of(node)) for node in ends] for ends in (inputs, outputs))
+    input_orders, output_orders = ([memory_order(node) for node in ends] for ends in (inputs, outputs))
     writer = Writer()
     taken = [_enter(writer, node, order) for node, order in zip(inputs, input_orders, strict=True)]
     for node in nodes:

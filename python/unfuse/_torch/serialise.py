@@ -184,7 +184,7 @@ class Writer:
         """A result of a node that has several, under a name of its own."""
         source, position = node.args
         value = value_of(source)[position]
-        if isinstance(value, (torch.Tensor, *SYMBOLIC)):
+        if node.users and isinstance(value, (torch.Tensor, *SYMBOLIC)):
             node.meta["val"] = value
             result = self.reference(f"{source.name}.{position}", value)
             self.add(node.name, "_operator.getitem", [("", result)], [self.define(node.name, value)])

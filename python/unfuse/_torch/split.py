@@ -77,12 +77,12 @@ def _is_left(node: Node, leave: Leave) -> bool:
     return cause is not None
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     node = _producer(node)
     if node.target is torch.ops.aten.as_strided.default:
         # It reads its base's memory, and ours has the traced layout only if that has no gaps.
         base = node.args[0]
-        return base.op != "call_function" or _is_view(base) or is_non_overlapping_and_dense_or_false(value_of(base))
+        return base.op != "call_function" or is_view(base) or is_non_overlapping_and_dense_or_false(value_of(base))
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
@@ -93,10 +93,10 @@ class _Part:
         # Views are computed wherever they are needed, so one that only leaves is no work of ours.
         leaving = {node for node in nodes if not members.issuperset(node.users)}
         for node in reversed(nodes):
-            if node in leaving and _is_view(node):
+            if node in leaving and is_view(node):
                 leaving.update(node.all_input_nodes)
-        self.outputs = [node for node in nodes if node in leaving and not _is_view(node) and _is_value(node)]
-        work = {node for node in nodes if not _is_view(node)}
+        self.outputs = [node for node in nodes if node in leaving and not is_view(node) and _is_value(node)]
+        work = {node for node in nodes if not is_view(node)}
         for node in reversed(nodes):
             if node in work:
                 work.update(members.intersection(node.all_input_nodes))

@@ -9,6 +9,7 @@ use crate::decomp::math::arithmetic::{FloorDivide, Lerp, LogBase, NanExtremum, R
 use crate::decomp::math::elementary::*;
 use crate::decomp::math::special::{ErfInv, Erfc, LogGamma, Polygamma};
 use crate::decomp::norm::LpNorm;
+use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::{Result, bail};
 use crate::ir::{Composite, Expr, Values, select, stack};
 use crate::tensor::DType::{self, BF16, Bool, F16, F32, F64, I16, I32, I64};
@@ -29,9 +30,8 @@ pub fn rule(name: &str) -> Option<Rule> {
         "minimum" => |op| binary(op, |a, b| Ok(a.minimum(b))),
         "fmax" | "fmin" => |op| paired(op, NanExtremum { largest: op.name == "fmax" }),
         "heaviside" => |op| paired(op, Heaviside {}),
-        "hypot" => {
-            |op| binary(op, |a, b| call(LpNorm::default(), stack(&broadcast(a, b)?, a.rank().max(b.rank())), &[]))
-        }
+        "hypot" => |op| binary(op, |a, b| call(LpNorm::default(), paired_up(a, b)?, &[])),
+        "logaddexp" => |op| binary(op, |a, b| call(LogSumExp::default(), paired_up(a, b)?, &[])),
         "copysign" => |op| binary(op, |a, b| Ok(select(sign_bit(a) ^ sign_bit(b), -a, a))),
         "addcmul" => |op| binary(op, |x, a| Ok(x + times(op, "value", a)? * op.operand(2, x.dtype())?)),
         "addcdiv" => |op| binary(op, |x, a| Ok(x + times(op, "value", a)? / op.operand(2, x.dtype())?)),
@@ -137,6 +137,11 @@ pub fn binary<'g>(op: &Site<'_, '_, 'g>, f: impl FnOnce(Expr<'g>, Expr<'g>) -> R
 fn broadcast<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<[Expr<'g>; 2]> {
     let shape = a.shape().broadcast(b.shape())?;
     Ok([a, b].map(|x| x.broadcast_to(shape)))
+}
+
+/// Both along a new last axis.
+fn paired_up<'g>(a: Expr<'g>, b: Expr<'g>) -> Result<Expr<'g>> {
+    Ok(stack(&broadcast(a, b)?, a.rank().max(b.rank())))
 }
 
 fn paired<'g>(op: &Site<'_, '_, 'g>, composite: impl Composite) -> Result<Values<'g>> {

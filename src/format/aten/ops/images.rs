@@ -70,11 +70,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             one(y.split_axis(0, &x.shape()[..batch]))
         },
         ("channel_shuffle" | "native_channel_shuffle", 0, "") => |op| one(shuffle_channels(op.x()?, op.get(1)?)),
-        ("col2im", 0, "") => |op| {
-            let columns = op.x()?;
-            let spare: &[usize] = if columns.rank() == 2 { &[0] } else { &[] };
-            one(fold(op, columns.unsqueeze(spare), op.get(1)?)?.squeeze(spare))
-        },
+        ("col2im" | "im2col", 0, "") => blocks,
         _ => return None,
     })
 }
@@ -317,15 +313,24 @@ fn grid_sample<'h>(op: &Site, x: Expr<'h>, grid: Expr<'h>) -> Result<Expr<'h>> {
     call(GridSample { mode, outside, align_corners: op.get("align_corners")? }, x, &[Some(grid)])
 }
 
-fn fold<'h>(op: &Site, columns: Expr<'h>, image: Shape) -> Result<Expr<'h>> {
-    let [block, strides, dilations, pads] =
-        ["kernel_size", "stride", "dilation", "padding"].map(|name| spread(op, name, 2));
-    let window = Window {
-        strides: &strides?,
-        dilations: &dilations?,
-        pads: &pads?.repeat(2),
-        padding: Padding::Explicit,
-        ceil: false,
+/// Adds the blocks of a sliding window into images, or cuts them out.
+fn blocks<'g>(op: &Site<'_, '_, 'g>) -> Result<Values<'g>> {
+    let block = Shape::from(spread(op, "kernel_size", 2)?);
+    let strides = spread(op, "stride", 2)?;
+    let dilations = spread(op, "dilation", 2)?;
+    let pads = spread(op, "padding", 2)?.repeat(2);
+    let window =
+        Window { strides: &strides, dilations: &dilations, pads: &pads, padding: Padding::Explicit, ceil: false };
+    let is_sum = op.name == "col2im";
+    let spare: &[usize] = if op.x()?.rank() + usize::from(is_sum) == 3 { &[0] } else { &[] };
+    let x = op.x()?.unsqueeze(spare);
+    if is_sum {
+        return one(sum_blocks(x, &op.get::<Shape>(1)?, &block, &window)?.squeeze(spare));
+    }
+    let [rows, columns] = &window.slides(spatial(x.shape())?, &block)?[..] else { bail!("it needs images") };
+    let cut = |x: Expr<'g>, axis: usize, slide: &Slide| {
+        x.pad_axis(axis, slide.low, slide.high, 0).gather(slide.taps(op.builder), axis, 0)
     };
-    sum_blocks(columns, &image, &Shape::from(block?), &window)
+    let taps = cut(cut(x, 3, columns), 2, rows).transpose(&[0, 1, 3, 5, 2, 4]);
+    one(taps.merge_axes(4..6).merge_axes(1..4).squeeze(spare))
 }

@@ -39,6 +39,16 @@ pub fn rule(name: &str) -> Option<Rule> {
             }
             one(gather_elements(listed(x), listed(index), axis)?.reshape(index.shape()))
         },
+        "take_along_dim" => |op| {
+            let [x, index] = [op.x()?, op.get(1)?];
+            if !op.has("dim") {
+                return one(take(x.flatten(), index.flatten(), 0)?);
+            }
+            let axis = op.axis("dim", x)?;
+            ensure!(x.rank() == index.rank(), "{} and the indices {} must have one rank", x.ty(), index.ty());
+            let shape = x.shape().with(axis, index.dim(axis)).broadcast(index.shape())?;
+            one(gather_elements(x.broadcast_to(shape.with(axis, x.dim(axis))), index.broadcast_to(shape), axis)?)
+        },
         "scatter" | "scatter_add" | "scatter_reduce" => |op| with_an_axis(op.x()?, |x| scatter(op, x)),
         "index_add" | "index_copy" | "index_fill" | "index_reduce" => {
             |op| with_an_axis(op.x()?, |x| scatter_slices(op, x))
@@ -61,7 +71,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             // Looking a class up checks it.
             one(one_hot(op.builder.iota(classes).gather(x, 0, 0), classes, x.rank()).cast(op.dtype()?))
         },
-        "nonzero" => |op| one(call(NonZero {}, op.x()?, &[])?.transpose(&[1, 0])),
+        "nonzero" | "argwhere" => |op| one(call(NonZero {}, op.x()?, &[])?.transpose(&[1, 0])),
         "nonzero_static" => |op| {
             let found = call(NonZero {}, op.x()?, &[])?.transpose(&[1, 0]);
             let size: Dim = op.get("size")?;

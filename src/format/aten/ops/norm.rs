@@ -4,10 +4,10 @@ use super::super::memory::detached;
 use super::super::schema::{Size, TensorMeta};
 use super::super::site::call_all;
 use super::{Rule, Site, backward, call, one};
-use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RmsNorm};
+use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNorm, RmsNorm};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};
-use crate::shape::{Dim, Shape};
+use crate::shape::{Dim, Shape, other_axes, resolve_axis};
 use crate::tensor::DType;
 use crate::values;
 
@@ -32,6 +32,15 @@ pub fn rule(name: &str) -> Option<Rule> {
         },
         "native_group_norm_backward" => group_norm_backward,
         "instance_norm" => instance_norm,
+        "_weight_norm" => |op| {
+            let direction = op.x()?.widened();
+            let axes = match op.or("dim", 0)? {
+                -1 => direction.axes(),
+                kept => other_axes(direction.rank(), &[resolve_axis(kept, direction.rank())?]),
+            };
+            let norm = LpNorm { p: 2.0, axes: axes.iter().map(|&axis| axis as i64).collect(), keep_dims: true };
+            one((direction * (op.operand(1, direction.dtype())? / call(norm, direction, &[])?)).cast(op.dtype()?))
+        },
         "batch_norm"
         | "native_batch_norm"
         | "_native_batch_norm_legit"

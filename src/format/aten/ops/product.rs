@@ -9,9 +9,9 @@ use crate::decomp::linalg::det::Det;
 use crate::decomp::linalg::einsum::Einsum;
 use crate::decomp::linalg::matmul::{Gemm, matmul};
 use crate::decomp::norm::LpNorm;
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::ir::{Expr, Reduce, Scan, einsum, select};
-use crate::shape::Shape;
+use crate::shape::{Shape, resolve_axis};
 use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
@@ -53,6 +53,18 @@ pub fn rule(name: &str) -> Option<Rule> {
             let [a, b] = [factor(op, 0)?, factor(op, 1)?];
             let shape = a.shape().broadcast(b.shape())?;
             one(call(Cross { axis: Some(op.or("dim", -1)?) }, a.broadcast_to(shape), &[Some(b.broadcast_to(shape))])?)
+        },
+        "cosine_similarity" => |op| {
+            let [a, b] = [factor(op, 0)?, factor(op, 1)?].map(Expr::widened);
+            let shape = a.shape().broadcast(b.shape())?;
+            let axis = resolve_axis(op.or("dim", 1)?, shape.rank())?;
+            let least: f64 = op.or("eps", 1e-8)?;
+            let [a, b] = [a, b].map(|x| x.broadcast_to(shape));
+            let unit = |x| {
+                let length = call(LpNorm { p: 2.0, axes: vec![axis as i64], keep_dims: true }, x, &[])?;
+                Ok::<_, Error>(x / length.maximum(least))
+            };
+            one((unit(a)? * unit(b)?).sum(&[axis]).cast(op.dtype()?))
         },
         "linalg_det" | "det" => |op| one(call(Det {}, op.x()?, &[])?),
         "cdist" | "_cdist_forward" => |op| one(distances(op, op.x()?, op.get(1)?)?),
