@@ -88,7 +88,8 @@ class Case:
         return self.expected or run(self.model({}).SerializeToString(), self.feeds())
 
 
-def case(op: str, *inputs: Any, outputs: str = "y", **attributes: Any) -> Case:
+def case(op: str, *inputs: Any, **attributes: Any) -> Case:
+    outputs = attributes.pop("outputs", "y")
     return Case(op, list(inputs), attributes, outputs)
 
 
@@ -403,8 +404,8 @@ def fusions() -> Cases:
     matrix = normal(8, 8)
     yield Case("GemmFastGelu", [x, matrix, bias], {}, expected=[result("FastGelu", x @ matrix, bias)])
     for flags in itertools.product([0, 1], repeat=4):
-        options = dict(zip(["transA", "transB", "transBatchA", "transBatchB"], flags, strict=True))
-        yield case("FusedMatMul", normal(4, 4, 4, 4), normal(4, 4, 4, 4), alpha=0.3, **options)
+        transposes = dict(zip(["transA", "transB", "transBatchA", "transBatchB"], flags, strict=True))
+        yield case("FusedMatMul", normal(4, 4, 4, 4), normal(4, 4, 4, 4), alpha=0.3, **transposes)
     yield from [case("FusedMatMul", bias, x, transA=1, transB=1), case("TransposeMatMul", x, x, transA=1)]
     activations: dict[str, dict[str, float]] = {
         name: {} for name in ["Relu", "Sigmoid", "Tanh", "Softplus", "Softsign"]
@@ -412,7 +413,7 @@ def fusions() -> Cases:
     activations |= {name: {"alpha": 0.3} for name in ["LeakyRelu", "Elu", "ThresholdedRelu"]}
     activations |= {name: {"alpha": 0.3, "beta": 0.6} for name in ["HardSigmoid", "ScaledTanh", "ParametricSoftplus"]}
     for name, own in (activations | {"Selu": {"alpha": 0.3, "gamma": 2.0}}).items():
-        options = {f"activation_{key}": value for key, value in own.items()}
+        options: dict[str, Any] = {f"activation_{key}": value for key, value in own.items()}
         yield case("FusedGemm", x[0], matrix, bias, activation=name, transB=1, alpha=0.5, beta=2.0, **options)
     image, filters = normal(B, 4, 9, 8), normal(6, 2, 3, 2)
     window = {"group": 2, "strides": [2, 1], "pads": [1, 0, 1, 1]}
@@ -434,6 +435,9 @@ def linear_bytes() -> Cases:
 
         x, other = [codes(dtype, B, 4, 9, 8), *grid()], [codes(dtype, 4, 1, 8), *grid()]
         yield from (case(op, *x, *other, *grid()) for op in ("QLinearAdd", "QLinearMul"))
+        # Every sum lies halfway between two steps.
+        step, zero = np.array(2 / 255, np.float32), np.array(1, dtype)
+        yield case("QLinearAdd", x[0], step, zero, np.array(100, dtype), np.array(step / 2), zero, step, zero)
         yield case("QLinearSigmoid", *x[:2], None, scales(), None)
         yield from [case("QLinearSigmoid", *x, *grid()), case("QLinearLeakyRelu", *x, *grid(), alpha=0.3)]
         yield case("QLinearWhere", below(2, 9, 1) > 0, *x, *other, *grid())
@@ -443,11 +447,12 @@ def linear_bytes() -> Cases:
             yield case("QLinearSoftmax", *x, *shares, opset=opset, **axis)
         for last in (0, 1):
             yield case("QLinearGlobalAveragePool", *x, *grid(), channels_last=last)
-            for more in [
+            paddings: list[dict[str, Any]] = [
                 {"pads": [1, 0, 1, 1], "count_include_pad": last},
                 {"auto_pad": "SAME_UPPER"},
                 {"ceil_mode": 1},
-            ]:
+            ]
+            for more in paddings:
                 window = {"kernel_shape": [3, 2], "strides": [2, 2], "channels_last": last} | more
                 yield case("QLinearAveragePool", *x, *grid(), **window)
             filters = [factors(np.int8, 6, 4 if last else 2, 3, 2), scales(6) / 9, np.zeros(6, np.int8)]
@@ -460,6 +465,10 @@ def linear_bytes() -> Cases:
             a, b = [codes(dtype, 8, 8), *grid()], [factors(np.int8, 8, 8), scales(*columns), codes(np.int8, *columns)]
             to = grid() if flip_a else []
             yield case("QGemm", *a, *b, below(999, *columns), *to, transA=flip_a, transB=flip_b, alpha=0.1)
+
+
+def conversions() -> Cases:
+    dtype: Any
     for dtype in (np.uint8, np.int8, np.uint16, np.int16, ml_dtypes.int4, ml_dtypes.uint4):
         parameters = [Stored(scales(6)), Stored(codes(dtype, 6))]
         yield case("DequantizeLinear", Stored(codes(dtype, 4, 2, 6)), *parameters, axis=-1)
@@ -489,7 +498,7 @@ def dynamic_bytes() -> Cases:
 
 
 FAMILIES = [weights, gathers, grouped_queries, attentions, multi_heads, rotations, experts, norms, fusions]
-FAMILIES += [linear_bytes, dynamic_bytes]
+FAMILIES += [linear_bytes, conversions, dynamic_bytes]
 
 
 def compare(own: Case, found: list[Array], expected: list[Array]) -> None:

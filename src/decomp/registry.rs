@@ -133,6 +133,7 @@ static REGISTRY: LazyLock<RwLock<Vec<Arc<dyn Composite>>>> = LazyLock::new(|| {
         quantization::quantize::DynamicQuantize,
         quantization::quantize::Quantize,
         quantization::round::RoundToGrid,
+        quantization::sum::QuantizedAdd,
         random::Bernoulli,
         random::Dropout,
         random::Multinomial,

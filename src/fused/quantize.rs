@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayD, Dimension, IxDyn};
 
+use super::broadcast::zip;
 use super::narrow::{Codes, Format, Toward, round_float};
 use crate::tensor::{DType, Scalar, Tensor};
 
@@ -100,4 +101,12 @@ pub fn quantize_dynamically(x: &Tensor) -> Vec<Tensor> {
 pub fn through_bytes(x: &Tensor) -> Tensor {
     let parts = quantize_dynamically(x);
     Granularity { axis: 0, block: 0 }.dequantize([&parts[0], &parts[1]], Some(&parts[2]), x.dtype())
+}
+
+/// The sum of two tensors of bytes, in f32. The scales and zero points are the operands' and then the result's.
+pub fn add(operands: [&Tensor; 2], scales: [f32; 3], zeros: [f32; 3]) -> Tensor {
+    zip(operands, |codes| {
+        let [a, b] = [0, 1].map(|i| (codes[i].to_f64() as f32 - zeros[i]) * (scales[i] / scales[2]));
+        Scalar::Float(on_grid((a + b + zeros[2]).into(), 0.0, operands[0].dtype()))
+    })
 }

@@ -6,3 +6,4 @@ pub mod packed;
 pub mod products;
 pub mod quantize;
 pub mod round;
+pub mod sum;

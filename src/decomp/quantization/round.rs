@@ -27,11 +27,6 @@ pub fn saturated<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, dtype: DType) -> Expr<
     x.call_with(RoundToGrid { dtype, exact: false }, &[zero])
 }
 
-/// Floats that hold quantised integers, as those integers. A plain cast would stop their gradient.
-pub fn as_integers(x: Expr, dtype: DType) -> Expr {
-    x.call(RoundToGrid { dtype, exact: true })
-}
-
 impl Composite for RoundToGrid {
     fn decompose<'g>(&self, args: Args<'_, 'g>) -> Result<Values<'g>> {
         args.float("x")?;

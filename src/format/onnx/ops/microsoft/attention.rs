@@ -2,7 +2,7 @@
 
 use super::bytes::real_product;
 use super::{attention_scale, plus};
-use crate::decomp::linalg::matmul::Gemm;
+use crate::decomp::linalg::matmul::matmul;
 use crate::decomp::sequence::attention::{Attention, RotaryEmbedding, Scores, heads_first, rotary_tables};
 use crate::error::{Result, bail, ensure};
 use crate::format::onnx::ops::node::Node;
@@ -174,7 +174,7 @@ fn attend_merged<'g>(n: &Node<'_, '_, 'g>, mut operands: Operands<'g>) -> Result
 }
 
 fn projected<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
-    let merged = n.call_on(Gemm::default(), &[n.optional(0), n.optional(1), n.optional(2)])?[0];
+    let merged = plus(matmul(n.x()?, n.input(1)?)?, &[n.optional(2)]);
     let is_buffer = n.flag("past_present_share_buffer", false)? && n.optional(4).is_some();
     // It is read only beside a buffer.
     n.optional(6);

@@ -1,10 +1,12 @@
-//! Ops on 8-bit tensors. Products stay in integers. Any other op dequantises, computes in f32 and quantises again.
+//! Ops on 8-bit tensors. Products and sums have composites of their own. Any other op
+//! dequantises, computes in f32 and quantises again.
 
 use super::{plus, with_channels_first};
 use crate::decomp::activation::{LeakyRelu, Sigmoid};
 use crate::decomp::image::pool::{AdaptivePool, AvgPool};
 use crate::decomp::quantization::products::{IntegerMatMul, QuantizedConv};
 use crate::decomp::quantization::quantize::{Dequantize, DynamicQuantize, Quantize};
+use crate::decomp::quantization::sum::QuantizedAdd;
 use crate::decomp::reduction::softmax::Softmax;
 use crate::decomp::sequence::recurrent::Lstm;
 use crate::error::{Result, ensure};
@@ -23,7 +25,7 @@ pub fn declare(ops: &mut Table) {
     ops.op("DynamicQuantizeMatMul", dynamic_matmul);
     ops.op("MatMulIntegerToFloat", matmul_to_float);
     ops.op("QGemm", gemm);
-    ops.op("QLinearAdd", |n| stored(n, real(n, 0)? + real(n, 3)?, 6, n.x()?));
+    ops.op("QLinearAdd", |n| n.call(QuantizedAdd {}));
     ops.op("QLinearAveragePool", |n| pool(n, AvgPool::read(n)?));
     ops.op("QLinearConcat", concatenate);
     ops.op("QLinearConv", conv);

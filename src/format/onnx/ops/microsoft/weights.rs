@@ -2,13 +2,12 @@
 
 use super::plus;
 use crate::decomp::indexing::index::wrapped;
-use crate::decomp::linalg::matmul::Gemm;
 use crate::decomp::quantization::narrow::{Decode, Format, gather_stored};
 use crate::decomp::quantization::quantize::Dequantize;
 use crate::error::{Result, bail, ensure};
 use crate::format::onnx::ops::node::{Node, one};
 use crate::format::onnx::ops::table::Table;
-use crate::ir::{Expr, Type, Values, select};
+use crate::ir::{Expr, Type, Values, einsum, select};
 use crate::shape::{Dim, MAX_SIZE, resolve_axis};
 use crate::tensor::DType;
 
@@ -94,7 +93,7 @@ fn matmul_bits<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let of_columns = |x: Expr<'g>| groups.map_or(x, |groups| x.gather(groups.narrow(0, 0, depth), 1, 0));
     let zero = zero.map_or_else(|| unsigned.middle(n), of_columns);
     let weights = dequantize_blocks(codes, of_columns(scale), Some(zero), 1, if groups.is_some() { 1 } else { block });
-    n.call_on(Gemm { transpose_b: true, ..Gemm::default() }, &[Some(a), Some(weights), bias])
+    one(plus(einsum("...k,nk->...n", [a, weights]), &[bias]))
 }
 
 /// The blocks run through the whole matrix, and may span its rows.
@@ -109,8 +108,8 @@ fn matmul_bnb4<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g>> {
     let [rows, depth] = [Dim::from(positive(n, "N")?), positive(n, "K")?.into()];
     let levels = n.input(1)?.flatten().call(Decode { format }).narrow(0, 0, rows * depth);
     let weights = dequantize_blocks(levels, n.input(2)?.flatten(), None, 0, positive(n, "block_size")?);
-    let gemm = Gemm { transpose_b: n.flag("transB", true)?, ..Gemm::default() };
-    n.call_on(gemm, &[Some(n.x()?), Some(weights.reshape([rows, depth]))])
+    let product = if n.flag("transB", true)? { "...k,nk->...n" } else { "...n,nk->...k" };
+    one(einsum(product, [n.x()?, weights.reshape([rows, depth])]))
 }
 
 /// The codes and the zero points of a GatherBlockQuantized. Plain bytes hold several codes each.
