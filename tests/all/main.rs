@@ -18,12 +18,15 @@ mod hostile;
 #[cfg(feature = "cli")]
 mod manual;
 mod network;
+mod onnx_advice;
 mod onnx_errors;
 mod onnx_flow;
 mod onnx_keeping;
 mod onnx_models;
+mod onnx_narrow;
 mod onnx_preview;
 mod onnx_reading;
+mod onnx_runtime;
 mod onnx_sequences;
 mod onnx_sizes;
 mod open_graph;

@@ -12,11 +12,11 @@ fn from_x() -> Graph {
 #[test]
 fn one_error_lists_all_that_is_unsupported() {
     // The body is read twice, because what it carries turns out to be refused.
-    let body =
-        graph(&["i", "go", "z"], &["go", "next"]).op_with("next = Cast(z)", &[int("to", 17)]).op("_ = acme.Odd(z)");
+    let body = graph(&["i", "go", "z"], &["go", "next"]).op_with("text = Cast(z)", &[int("to", 8)]);
+    let body = body.op("next = acme.Odd(text)").op("dead = acme.Unused(z)");
     let model = graph(&["x: f32[n, 3]", "words: 8[2]", "axes: i64[1]", "count: i64[]"], &["y", "d"])
         .op("a = acme.Fancy(x)")
-        .op("b = acme.Fancy(x)")
+        .op("b = acme.Fancy(words)")
         .op_with("c = Loop(count, , x)", &[subgraph("body", body)])
         .op("d = SequenceConstruct(x)")
         .op("e = ReduceSum(x, axes)")

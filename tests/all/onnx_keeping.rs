@@ -7,16 +7,6 @@ use unfuse::{DType, GradOptions, Program, ReadOptions, Tensor};
 use crate::common::{assert_close, floats, parse, snapshot};
 use crate::onnx_models::*;
 
-fn keeping(ops: &[&str]) -> ReadOptions {
-    ReadOptions { keep: ops.iter().map(|&op| op.into()).collect(), ..Default::default() }
-}
-
-fn exported(program: &Program) -> unfuse::Result<Model> {
-    let folder = tempfile::tempdir().unwrap();
-    program.save(folder.path().join("kept.onnx"))?;
-    Ok(Model(Message(std::fs::read(folder.path().join("kept.onnx")).unwrap())))
-}
-
 /// Every dynamic size as 3, floats between 0 and 1, and integers of 0 and 1.
 fn inputs_for(program: &Program) -> Vec<Tensor> {
     let mut random = fastrand::Rng::with_seed(0);

@@ -193,6 +193,16 @@ impl Model {
     }
 }
 
+pub fn keeping(ops: &[&str]) -> ReadOptions {
+    ReadOptions { keep: ops.iter().map(|&op| op.into()).collect(), ..Default::default() }
+}
+
+pub fn exported(program: &Program) -> Result<Model> {
+    let folder = tempfile::tempdir().unwrap();
+    program.save(folder.path().join("kept.onnx"))?;
+    Ok(Model(Message(std::fs::read(folder.path().join("kept.onnx")).unwrap())))
+}
+
 /// `0, 1, 2, ..` as f32, in this shape.
 pub fn counting(shape: &[usize]) -> Tensor {
     Tensor::new(shape, (0..shape.iter().product()).map(|index: usize| index as f32).collect())
