@@ -122,7 +122,7 @@ pub fn dropout(x: Expr, ratio: f64) -> Result<Values> {
     let mask = |kept: bool| builder.scalar(DType::Bool, kept).broadcast_to(x.shape());
     match ratio {
         0.0 => Ok(values![x, mask(true)]),
-        1.0 => Ok(values![x * 0, mask(false)]),
+        1.0 => Ok(values![x * 0.0, mask(false)]),
         _ => {
             let ratio = builder.scalar(x.dtype().widened(), ratio);
             call_all(Dropout { stream: builder.fresh_stream(), seed: None }, x, &[Some(ratio)])

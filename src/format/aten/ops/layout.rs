@@ -283,7 +283,11 @@ fn extension(name: &str) -> Option<Extension> {
 
 /// The amounts come in pairs, from the last axis on.
 fn padded<'h>(op: &Site, x: Expr<'h>, amounts: Shape) -> Result<Expr<'h>> {
-    ensure!(amounts.len() % 2 == 0 && amounts.len() <= 2 * x.rank(), "the padding {amounts} does not fit {}", x.ty());
+    ensure!(
+        amounts.len().is_multiple_of(2) && amounts.len() <= 2 * x.rank(),
+        "the padding {amounts} does not fit {}",
+        x.ty()
+    );
     let side =
         |side: usize| (0..x.rank()).rev().map(|pair| *amounts.get(2 * pair + side).unwrap_or(&Dim::ZERO)).collect();
     let [low, high]: [Shape; 2] = [side(0), side(1)];
