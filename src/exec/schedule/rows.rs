@@ -14,6 +14,10 @@ const SMALL_ROW_BYTES: usize = 96 << 10;
 const LARGE_ROW_BYTES: usize = 1 << 20;
 const ENOUGH_ROWS: usize = 8;
 
+/// All that a group reads is live at once. So it may touch only so many bytes, or else so many times its largest tensor.
+const MAX_LIVE_BYTES: usize = 256 << 20;
+const MAX_LIVE_TENSORS: usize = 32;
+
 /// Totals that all rows add to are kept once for each task. A task must read this many times their size.
 pub const READS_PER_TOTAL: usize = 16;
 
@@ -39,6 +43,10 @@ pub fn count_rows(nests: &[&LoopNest], buffers: &[Buffer]) -> Option<usize> {
         }
     }
     let bytes = footprint(nests, buffers, |_| true);
+    let largest = nests.iter().flat_map(|nest| nest.views()).map(|view| buffers[view.buffer].bytes()).max()?;
+    if nests.len() > 1 && bytes > MAX_LIVE_BYTES.max(largest.saturating_mul(MAX_LIVE_TENSORS)) {
+        return None;
+    }
     let fits = |rows: usize| bytes / rows <= if rows >= ENOUGH_ROWS { LARGE_ROW_BYTES } else { SMALL_ROW_BYTES };
     // However long a product's rows are, a few of them are better than all.
     let finest = nests.iter().filter_map(|nest| nest.product.as_ref()).map(Product::positions).max();
