@@ -104,8 +104,8 @@ def _define(graph: onnx.GraphProto, name: str, kind: onnx.TypeProto, value: Any)
         graph.node.append(helper.make_node("SequenceEmpty", [], [name], dtype=dtype))
     elif kind.HasField("sequence_type"):
         items = {f"{name}/{position}": item for position, item in enumerate(value)}
-        for item in items:
-            _define(graph, item, kind.sequence_type.elem_type, items[item])
+        for item_name, item in items.items():
+            _define(graph, item_name, kind.sequence_type.elem_type, item)
         graph.node.append(helper.make_node("SequenceConstruct", list(items), [name]))
     else:
         graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))

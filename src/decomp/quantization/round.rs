@@ -9,22 +9,21 @@ use crate::{composite, values};
 
 composite! {
     /// `round(x) + zero` in `dtype`, with halves to even, saturated, and NaN as the lowest value. `zero` broadcasts onto
-    /// `x`. The gradient passes straight through, but is 0 where the result is saturated. `exact` promises that the sum
-    /// is an integer that fits, which leaves a cast.
-    pub struct RoundToGrid: "round_to_grid"("x", "zero?") { dtype: DType = DType::U8, exact: bool = false }
+    /// `x`. The gradient passes straight through, but is 0 where the result is saturated.
+    pub struct RoundToGrid: "round_to_grid"("x", "zero?") { dtype: DType = DType::U8 }
 }
 
 impl RoundToGrid {
     fn unsaturated<'g>(&self, args: Args<'_, 'g>) -> Expr<'g> {
         let x = args.get("x").widened();
-        let rounded = if self.exact { x } else { x.round() };
+        let rounded = x.round();
         args.optional("zero").map_or(rounded, |zero| rounded + zero.cast_like(x).broadcast_to(x.shape()))
     }
 }
 
 /// `round(x) + zero`, saturated to an integer type.
 pub fn saturated<'g>(x: Expr<'g>, zero: Option<Expr<'g>>, dtype: DType) -> Expr<'g> {
-    x.call_with(RoundToGrid { dtype, exact: false }, &[zero])
+    x.call_with(RoundToGrid { dtype }, &[zero])
 }
 
 impl Composite for RoundToGrid {
@@ -33,7 +32,7 @@ impl Composite for RoundToGrid {
         ensure!(self.dtype.is_integer(), "it rounds to an integer type, not to {}", self.dtype);
         let y = self.unsaturated(args);
         let lowest = self.dtype.lowest();
-        let y = if self.exact { y } else { select(y.gt(lowest), y.minimum(self.dtype.highest()), lowest) };
+        let y = select(y.gt(lowest), y.minimum(self.dtype.highest()), lowest);
         Ok(values![y.cast(self.dtype)])
     }
 
@@ -55,7 +54,7 @@ impl Gradient for RoundToGrid {
     fn pull_back<'g>(&self, Pullback { args, cotangents, .. }: Pullback<'_, 'g>) -> Vec<Option<Expr<'g>>> {
         let y = self.unsaturated(args);
         let fits = y.ge(self.dtype.lowest()) & y.le(self.dtype.highest());
-        let dx = cotangents[0].map(|dy| if self.exact { dy } else { select(fits, dy, 0.0) });
+        let dx = cotangents[0].map(|dy| select(fits, dy, 0.0));
         vec![dx, dx.zip(args.optional("zero")).map(|(dx, zero)| dx.sum_to(zero.shape()))]
     }
 
