@@ -39,6 +39,12 @@ pub struct Coded {
     zeros: Block,
 }
 
+struct Strip<'a, S: Simd> {
+    words: &'a [S::u32s],
+    scales: &'a [S::f32s],
+    zeros: &'a [S::f32s],
+}
+
 /// A matrix as the graph computes it.
 pub struct Parts {
     /// Bytes, with the layouts of the columns and the depths in them.
@@ -92,16 +98,15 @@ impl Coded {
         Ok(Some(Self { depth, columns, bits, block: depth / blocks, words, scales, zeros }))
     }
 
-    /// One strip's words, scales and zeros.
     #[inline(always)]
-    fn strip<S: Simd>(&self, strip: usize) -> (&[S::u32s], &[S::f32s], &[S::f32s]) {
+    fn strip<S: Simd>(&self, strip: usize) -> Strip<'_, S> {
         fn part<T: Pod>(block: &Block, strip: usize, len: usize) -> &[T] {
             let all: &[T] = cast_slice(block.as_ref());
             if all.len() == 1 { all } else { &all[strip * len..][..len] }
         }
         let blocks = self.depth / self.block;
         let words = part(&self.words, strip, self.depth * self.bits / u32::BITS as usize);
-        (words, part(&self.scales, strip, blocks), part(&self.zeros, strip, blocks))
+        Strip { words, scales: part(&self.scales, strip, blocks), zeros: part(&self.zeros, strip, blocks) }
     }
 
     /// The weights of a strip at these depths, whose ends are multiples of [`BLOCK_UNIT`].
@@ -113,7 +118,7 @@ impl Coded {
         depths: Range<usize>,
         mut weights: impl Iterator<Item = &'a mut S::f32s>,
     ) {
-        let (words, scales, zeros) = self.strip::<S>(strip);
+        let Strip { words, scales, zeros } = self.strip::<S>(strip);
         let per_word = u32::BITS as usize / self.bits;
         for (block, within) in super::pieces(depths, self.block) {
             let zero = zeros[block.min(zeros.len() - 1)];
@@ -133,7 +138,7 @@ impl Coded {
 
     #[inline(always)]
     fn times_in<S: Simd, const PER_WORD: usize>(&self, simd: S, row: &[f32], strip: usize) -> S::f32s {
-        let (words, scales, zeros) = self.strip::<S>(strip);
+        let Strip { words, scales, zeros } = self.strip::<S>(strip);
         let bits = u32::BITS as usize / PER_WORD;
         let run = self.block / PER_WORD;
         let mut total = simd.splat_f32s(0.0);
