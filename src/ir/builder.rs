@@ -81,6 +81,15 @@ impl Builder {
         Self::default()
     }
 
+    /// One with room for the graph of a model that has so many source nodes.
+    pub(crate) fn with_room(sources: usize) -> Self {
+        let mut state = State::default();
+        state.graph.nodes.reserve(2 * sources);
+        state.depends.reserve(2 * sources);
+        Arc::make_mut(&mut state.graph.sources).reserve(sources);
+        Self { state: state.into() }
+    }
+
     /// Adds an input.
     pub fn input(&self, name: impl Into<String>, ty: Type) -> Expr<'_> {
         let name = name.into();

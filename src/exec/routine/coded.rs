@@ -109,22 +109,41 @@ impl Coded {
         Strip { words, scales: part(&self.scales, strip, blocks), zeros: part(&self.zeros, strip, blocks) }
     }
 
-    /// The weights of a strip at these depths, whose ends are multiples of [`BLOCK_UNIT`].
+    /// The weights of a strip at these depths, whose ends are multiples of [`BLOCK_UNIT`]. They go `pitch` vectors apart.
     #[inline(always)]
-    pub(super) fn decode<'a, S: Simd>(
+    pub(super) fn decode<S: Simd>(
         &self,
         simd: S,
         strip: usize,
         depths: Range<usize>,
-        mut weights: impl Iterator<Item = &'a mut S::f32s>,
+        to: &mut [S::f32s],
+        pitch: usize,
+    ) {
+        match self.bits {
+            4 => self.decode_in::<S, 8>(simd, strip, depths, to, pitch),
+            _ => self.decode_in::<S, 4>(simd, strip, depths, to, pitch),
+        }
+    }
+
+    #[inline(always)]
+    fn decode_in<S: Simd, const PER_WORD: usize>(
+        &self,
+        simd: S,
+        strip: usize,
+        depths: Range<usize>,
+        to: &mut [S::f32s],
+        pitch: usize,
     ) {
         let Strip { words, scales, zeros } = self.strip::<S>(strip);
-        let per_word = u32::BITS as usize / self.bits;
+        let bits = u32::BITS as usize / PER_WORD;
+        let mut next = 0;
         for (block, within) in super::pieces(depths, self.block) {
             let zero = zeros[block.min(zeros.len() - 1)];
-            for &word in &words[(block * self.block + within.start) / per_word..][..within.len() / per_word] {
-                for (position, weight) in (0..per_word).zip(&mut weights) {
-                    *weight = simd.mul_f32s(centred(simd, word, self.bits, position, zero), scales[block]);
+            let scale = scales[block];
+            for &word in &words[(block * self.block + within.start) / PER_WORD..][..within.len() / PER_WORD] {
+                for position in 0..PER_WORD {
+                    to[next] = simd.mul_f32s(centred(simd, word, bits, position, zero), scale);
+                    next += pitch;
                 }
             }
         }

@@ -6,6 +6,7 @@ mod gather;
 mod generate;
 mod indices;
 mod lanes;
+mod left;
 mod multiply;
 mod pack;
 mod scatter;

@@ -1,7 +1,7 @@
 //! The matrix product: `c[row, column] = sum over k of a[rows(row) + depths[k]] * b[k, column]`.
 //!
-//! `a` is read one element at a time through offsets, so any strides will do, sliding windows among them, and it is
-//! never copied. `b` comes in panels, or as codes that a task makes panels of.
+//! `a` is read one element at a time through offsets, so any strides will do, sliding windows among them. A task
+//! copies its part only if the depths lie far apart. `b` comes in panels, or as codes that a task makes panels of.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,11 +11,13 @@ use pulp::{Arch, Simd, WithSimd};
 use smallvec::SmallVec;
 
 use super::lanes::Lane;
+use super::left::LeftCopy;
 use super::tile::{RegisterTile, TILE_ROWS, tile_shape};
 use super::{BLOCK_UNIT, Coded, Context, Elements, Panels, Routine, pieces};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Run};
+use crate::exec::memory::CACHE_LINE;
 use crate::tensor::{DType, Element};
 
 /// A task's rows of `a`, to this depth, stay in the second cache beside a panel.
@@ -30,6 +32,9 @@ const TASKS_PER_THREAD: usize = 16;
 const MIN_TASK_TILES: usize = 4;
 /// Up to so many rows each decode the codes for themselves.
 const FEW_ROWS: usize = 2;
+/// A copy of `a` pays if it meets so many vectors of columns, and is this deep.
+const COPY_VECTORS: usize = 16;
+const COPY_DEPTH: usize = 32;
 
 pub struct Multiply {
     /// `a`, and `c`, whose columns are dense.
@@ -99,7 +104,8 @@ impl Routine for Multiply {
         let products = (batches * tiles * TILE_ROWS * self.depths.len()).saturating_mul(panels * self.panels.width);
         let wanted = (products / TASK_PRODUCTS).clamp(1, TASKS_PER_THREAD * context.threads());
         let mut row_blocks = rows.div_ceil(MAX_ROWS);
-        let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels);
+        let least_panels = if self.copies_left(panels) { (2 * COPY_VECTORS).div_ceil(self.panels.vectors) } else { 1 };
+        let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels / least_panels).max(1);
         row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(MIN_TASK_TILES)));
         context.for_each_task(batches * row_blocks * panel_blocks, &|task, _| {
             let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
@@ -118,6 +124,16 @@ impl Routine for Multiply {
 impl Multiply {
     pub fn packed(&self) -> Option<BufferId> {
         if let Right::Packed(buffer) = self.right { Some(buffer) } else { None }
+    }
+
+    /// Whether a task with so many panels copies its part of `a`.
+    fn copies_left(&self, panels: usize) -> bool {
+        let Self { depths, panels: form, .. } = self;
+        let is_worth =
+            panels * form.vectors >= COPY_VECTORS && depths.len() >= COPY_DEPTH && self.len(Cut::Rows) > TILE_ROWS;
+        is_worth
+            && form.run * form.lane_depths() == 1
+            && depths[0].abs_diff(depths[1]) * form.dtype().size() >= CACHE_LINE
     }
 
     /// The positions along a cut in one batch.
@@ -190,8 +206,8 @@ impl MultiplyTask<'_> {
     #[inline(always)]
     fn row<A: Copy, C: Copy>(&self, row: usize) -> (Elements<A>, Elements<C>) {
         let Multiply { batches, rows, .. } = self.multiply;
-        let [a, c] = [0, 1].map(|side| batches[side].at(self.batch) + rows[side].at(row));
-        (self.a.cast().offset(a), self.c.cast().offset(c))
+        let start = |side: usize| batches[side].at(self.batch) + rows[side].at(row);
+        (self.a.cast().offset(start(0)), self.c.cast().offset(start(1)))
     }
 
     /// The strips of codes that some panels are made of.
@@ -239,7 +255,18 @@ impl MultiplyTask<'_> {
         let blocks = self.depths.len().div_ceil(block);
         let mut decoded = vec![simd.splat_f32s(0.0); coded.map_or(0, |_| block * panels.vectors)];
         let mut wide_totals = Vec::new();
+        let copies = height == TILE_ROWS && self.multiply.copies_left(self.panels.len());
+        let mut copy = copies.then(|| LeftCopy::with_room(a_rows.len(), block));
         for (number, depths) in depths[self.depths.clone()].chunks(block).enumerate() {
+            let copied_rows;
+            let (a_rows, depths) = match &mut copy {
+                Some(copy) => {
+                    // SAFETY: the offsets are those of a view of `a`.
+                    copied_rows = unsafe { copy.fill(&a_rows, depths) };
+                    (&copied_rows, &copy.offsets[..depths.len()])
+                }
+                None => (&a_rows, depths),
+            };
             let k = self.depths.start + number * block;
             let mut panel = self.panels.start;
             while panel < self.panels.end {
@@ -251,8 +278,7 @@ impl MultiplyTask<'_> {
                 };
                 if let Some(coded) = coded {
                     for (vector, strip) in self.strips(panel..panel + 1).enumerate() {
-                        let places = decoded[vector..].iter_mut().step_by(panels.vectors);
-                        coded.decode(simd, strip, k..k + depths.len(), places);
+                        coded.decode(simd, strip, k..k + depths.len(), &mut decoded[vector..], panels.vectors);
                     }
                     b = Elements(decoded.as_mut_ptr().cast());
                     next = b;
@@ -278,7 +304,7 @@ impl MultiplyTask<'_> {
                             _ if T::ROUNDS && panels.run > 1 => tile.run::<true, TILE_ROWS, 1>(simd, panels.vectors),
                             (1, 4) => tile.run::<false, 1, 4>(simd, panels.vectors),
                             (2, 2) => tile.run::<false, 2, 2>(simd, panels.vectors),
-                            (..=4, _) => tile.run::<false, 4, 1>(simd, panels.vectors),
+                            _ if tile.rows <= 4 => tile.run::<false, 4, 1>(simd, panels.vectors),
                             _ => tile.run::<false, TILE_ROWS, 1>(simd, panels.vectors),
                         }
                     }

@@ -54,6 +54,18 @@ fn quantised_weights_stay_codes() {
 }
 
 #[test]
+fn a_left_operand_whose_depths_lie_far_apart_is_copied() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (dtype, [depth, rows, columns]) in iproduct!([DType::F32, DType::F64], [[33, 17, 270], [530, 26, 257]]) {
+        let builder = Builder::new();
+        let inputs = [rows, columns].map(|width| whole(rng, dtype, &[depth, width], -3..4));
+        let [a, b] = [0, 1].map(|side| builder.input(format!("x{side}"), Type::of(&inputs[side])));
+        let outputs = [a, a.reverse(&[1])].map(|a| einsum("km,kn->mn", [a, b]));
+        Case::new(&builder, inputs.into(), &outputs).check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
 fn a_weight_of_halves_is_widened_as_it_is_packed() {
     let rng = &mut Rng::with_seed(SEED);
     for (dtype, rows) in iproduct!([DType::F16, DType::BF16], [1, 9]) {

@@ -64,7 +64,7 @@ fn rules(ops: &[Operation], scope: &Scope) -> Result<Vec<Option<ops::Rule>>> {
 }
 
 fn import(ops: &[Operation], metadata: Metadata, path: &Path, options: &ReadOptions) -> Result<Graph> {
-    let builder = Builder::new();
+    let builder = Builder::with_room(ops.len());
     metadata.into_iter().for_each(|(key, value)| builder.set_metadata(key, value));
     let scope = Scope::new(ops);
     let rules = rules(ops, &scope)?;

@@ -47,7 +47,7 @@ impl Survey<'_> {
         let builder = Builder::new();
         let mut scope = Scope::using(op.outputs.iter().map(|output| output.id).filter(|id| self.used.contains(id)));
         for &id in &op.inputs {
-            scope.set_list(id, self.stand_in(&builder, id).unwrap_or_default());
+            scope.set_list(id, &self.stand_in(&builder, id).unwrap_or_default());
         }
         let site = Site::new(op, &builder, &scope, &[]);
         let error = match rule(&site) {

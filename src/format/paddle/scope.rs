@@ -2,18 +2,18 @@
 
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::program::{Id, Operation, Output, with_nested};
 use crate::decomp::gradient::StopGradient;
 use crate::format::flow::{Sequence, Slot};
 use crate::ir::{Expr, Values};
-use crate::values;
 
 /// The values so far. A tensor is a list of one.
 #[derive(Default)]
 pub struct Scope<'g> {
-    values: FxHashMap<Id, Values<'g>>,
+    values: FxHashMap<Id, SmallVec<[Expr<'g>; 1]>>,
     arrays: FxHashMap<Id, Rc<Sequence<'g>>>,
     used: FxHashSet<Id>,
     complex: FxHashSet<Id>,
@@ -36,6 +36,8 @@ impl<'g> Scope<'g> {
     pub fn new(ops: &[Operation]) -> Self {
         let values = with_nested(ops).flat_map(Operation::values);
         Self {
+            values: FxHashMap::with_capacity_and_hasher(ops.len(), FxBuildHasher),
+            differentiable: FxHashSet::with_capacity_and_hasher(ops.len(), FxBuildHasher),
             complex: values.filter(|value| value.is_complex).map(|value| value.id).collect(),
             has_gradient_flags: has_gradient_flags(ops),
             ..Self::using(with_nested(ops).flat_map(|op| &op.inputs).copied())
@@ -63,14 +65,14 @@ impl<'g> Scope<'g> {
 
     pub fn set(&mut self, id: Id, slot: Slot<'g>) {
         match slot {
-            Slot::Value(tensor) => _ = self.values.insert(id, values![tensor]),
+            Slot::Value(tensor) => self.set_list(id, &[tensor]),
             Slot::Sequence(array) => _ = self.arrays.insert(id, array),
             Slot::Narrow(..) | Slot::Absent | Slot::Refused => {}
         }
     }
 
-    pub fn set_list(&mut self, id: Id, tensors: Values<'g>) {
-        self.values.insert(id, tensors);
+    pub fn set_list(&mut self, id: Id, tensors: &[Expr<'g>]) {
+        self.values.insert(id, tensors.into());
     }
 
     /// A result that only passes on what was computed in a block or put into an array. Its flag cuts nothing.
@@ -105,7 +107,7 @@ impl<'g> Scope<'g> {
         if op.name == "assign_out"
             && let [_, target @ (1..)] = op.inputs[..]
         {
-            self.values.insert(target, results.clone());
+            self.set_list(target, &results);
         }
         match op.outputs.first() {
             Some(list) if list.length.is_some() => self.insert(op, list, results),
@@ -130,6 +132,6 @@ impl<'g> Scope<'g> {
             let has_gradient = |x: &&mut Expr| x.dtype().is_float() && x.splat().is_none();
             tensors.iter_mut().filter(has_gradient).for_each(|x| *x = x.call(StopGradient {}));
         }
-        self.values.insert(output.id, tensors);
+        self.set_list(output.id, &tensors);
     }
 }

@@ -63,7 +63,7 @@ pub fn read(bytes: Bytes, path: Option<&Path>, options: &ReadOptions) -> Result<
 }
 
 fn translate(model: &ModelProto, path: Option<&Path>, options: &ReadOptions) -> Result<Graph> {
-    let builder = Builder::new();
+    let builder = Builder::with_room(model.graph.as_ref().map_or(0, |graph| graph.node.len()));
     let mut reader = Reader::new(model, &builder, path, options)?;
     match main_graph(&mut reader, model)? {
         Some(outputs) => builder.finish(outputs),
