@@ -7,7 +7,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use pulp::Arch;
 
-use super::{Context, Routine, pieces};
+use super::{Context, Routine};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Reindexing};
@@ -146,15 +146,21 @@ impl Pack {
         let count = self.panels.count();
         let width = self.panels.width;
         let blocks = depth.div_ceil(ROWS);
+        // The source is read in the order that it lies in.
+        let reads_rows = columns.runs().last().is_some_and(|run| run.stride == 1);
         context.for_ranges(batches.count() * count * blocks, ROWS * width / 2, &|range| {
-            for (panel, blocks) in pieces(range, blocks) {
+            for index in range {
+                let (panel, block) = match reads_rows {
+                    true => (index / (count * blocks) * count + index % count, index / count % blocks),
+                    false => (index / blocks, index % blocks),
+                };
                 let source = context.elements::<S>(self.source).offset(batches.at(panel / count));
                 let first = panel % count * width;
                 let mut offsets = [0; MAX_WIDTH];
                 let used = width.min(columns.count() - first);
                 offsets[..used].iter_mut().zip(first..).for_each(|(offset, column)| *offset = columns.at(column));
                 let is_dense = offsets[..used].windows(2).all(|pair| pair[1] == pair[0] + 1);
-                for row in blocks.start * ROWS..depth.min(blocks.end * ROWS) {
+                for row in block * ROWS..depth.min((block + 1) * ROWS) {
                     let held = self.panels.depths_of(row);
                     let from = [held.start, held.end - 1].map(|depth| source.offset(depths.at(depth)));
                     let to = context.elements::<T>(self.result).skip((panel * depth + row) * width);

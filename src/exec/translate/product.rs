@@ -14,6 +14,10 @@ const LARGE_RATIO: usize = 4;
 /// A product that is cut along its depths adds all its parts in f32, so it may be only so deep.
 const MAX_CUT_DEPTH: usize = 1 << 17;
 
+/// Threads share such a product only by its batches. With fewer than these, it joins a group only to spare a huge tensor.
+const CUT_BATCHES: usize = 4;
+const HUGE_LEN: usize = LARGE_LEN << if cfg!(test) { 1 } else { 5 };
+
 pub fn is_large(len: usize, others: [usize; 2]) -> bool {
     len >= LARGE_LEN && others.iter().all(|&other| len / LARGE_RATIO >= other)
 }
@@ -37,6 +41,7 @@ impl Translator<'_> {
             false => (Cut::Rows, buffers[0]),
             // Bytes lie in pairs of depths, which a cut might part.
             true if depths.count() > MAX_CUT_DEPTH || panels.dtype().is_byte() => return self.call(multiply),
+            true if batches[0].count() < CUT_BATCHES && left_len < HUGE_LEN => return self.call(multiply),
             true => (Cut::Depths, buffers[0]),
         };
         if cut == Cut::Depths {
