@@ -36,6 +36,13 @@ def rounded_once(kernel: Kernel) -> Kernel:
     return lambda *operands, **named: np.asarray(kernel(*map(widened, operands), **named)).astype(operands[0].dtype)
 
 
+def product(kernel: Kernel) -> Kernel:
+    """Bytes give i32, in `conv` always and in `dot` if it is `wide`."""
+    return lambda *pair, wide=True, **named: rounded_once(kernel)(
+        *(x.astype(np.int32) if wide and x.itemsize == 1 else x for x in pair), **named
+    )
+
+
 def random(dtype: str, shape: Axes, stream: int, seed: int) -> Array:
     def mix(z: Array) -> Array:  # SplitMix64
         z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
@@ -117,20 +124,18 @@ def scan(*operands: Array, op: str, axis: int) -> Array:
     return np.moveaxis(y, 0, axis)
 
 
-def dot(a: Array, b: Array, batch: tuple[Axes, Axes], contract: tuple[Axes, Axes], wide: bool) -> Array:
+def dot(a: Array, b: Array, batch: tuple[Axes, Axes], contract: tuple[Axes, Axes]) -> Array:
     def matrices(x: Array, side: int) -> tuple[Array, list[int]]:
         free = [axis for axis in range(x.ndim) if axis not in batch[side] + contract[side]]
         sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch[side], free, contract[side])]
         return x.transpose(*batch[side], *free, *contract[side]).reshape(sizes), [x.shape[axis] for axis in free]
 
-    a, b = (x.astype(np.int32) if wide else x for x in (a, b))
     (left, rows), (right, columns) = matrices(a, 0), matrices(b, 1)
     return (left @ right.swapaxes(1, 2)).reshape([a.shape[axis] for axis in batch[0]] + rows + columns)
 
 
 def conv(a: Array, b: Array, role: str, size: Axes, strides: Axes, dilations: Axes, pads: Axes, groups: int) -> Array:
     """Each tap of the kernel pairs a window of x with one of y. `role` says which tensor is summed from the others."""
-    a, b = (x.astype(np.int32) if x.itemsize == 1 else x for x in (a, b))
     channels = {"output": b.shape[0], "input": b.shape[1] * groups, "filter": a.shape[1] // groups}[role]
     result = np.zeros((b.shape[1] if role == "filter" else a.shape[0], channels, *size), a.dtype)
     x, w, y = {"output": (a, b, result), "input": (result, b, a), "filter": (a, result, b)}[role]
@@ -157,7 +162,7 @@ def conv(a: Array, b: Array, role: str, size: Axes, strides: Axes, dilations: Ax
 AS_IN_NUMPY = ("abs", "sign", "floor", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "add")
 ARITHMETIC: dict[str, Kernel] = {
     **{name: getattr(np, name) for name in AS_IN_NUMPY},
-    **{kernel.__name__: kernel for kernel in (div, rem, scatter, reduce, scan, dot, conv)},
+    **{kernel.__name__: kernel for kernel in (div, rem, scatter, reduce, scan)},
     "neg": np.negative,
     "round": np.rint,
     "sub": np.subtract,
@@ -172,6 +177,7 @@ ARITHMETIC: dict[str, Kernel] = {
 }
 OTHERS: dict[str, Kernel] = {
     **{kernel.__name__: kernel for kernel in (random, cast, broadcast, pad)},
+    **{kernel.__name__: product(kernel) for kernel in (dot, conv)},
     "select": np.where,
     "slice": window,
     "iota": lambda len: np.arange(len, dtype=np.int64),

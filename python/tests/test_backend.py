@@ -86,10 +86,10 @@ def in_dtype(dtype, op):
     return kernel
 
 
-def dot_of_eight_terms(a, b, batch, contract):
+def dot_of_eight_terms(a, b, contract, **attributes):
     for left, right in zip(*contract, strict=True):
         a, b = a.take(range(min(8, a.shape[left])), left), b.take(range(min(8, b.shape[right])), right)
-    return KERNELS["dot"](a, b, batch=batch, contract=contract)
+    return KERNELS["dot"](a, b, contract=contract, **attributes)
 
 
 def sum_in_its_own_dtype(x, op, axes):
