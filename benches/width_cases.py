@@ -175,7 +175,7 @@ COMPOSITES = [
     Case("cross", "x: f32[{r * c // 4}, 3], z: f32[{r * c // 4}, 3]", "cross(x, z, axis=1)", torch.linalg.cross),
     Case("stop_gradient", MATRIX, "stop_gradient(x)", torch.clone, has_gradient=False),
     Case("attention", HEADS, "attention(q, k, v)", f.scaled_dot_product_attention),
-    Case("attention causal", HEADS, "attention(q, k, v, causal=true)", lambda *qkv: f.scaled_dot_product_attention(*qkv, is_causal=True)),
+    Case("attention causal", HEADS, "attention(q, k, v, causal=true)", lambda q, k, v: f.scaled_dot_product_attention(q, k, v, is_causal=True)),
     Case("rotary_embedding", "x: f32[{n}, 8, {4 * k}, {k}], c: f32[{n}, {4 * k}, {k // 2}], s: f32[{n}, {4 * k}, {k // 2}]", "rotary_embedding(x, c, s)", rotary),
     Case("linear_attention", ", ".join(name + ": f32[{n}, {k}, {k}]" for name in "qkv"), "y, _a = linear_attention(q, k, v)", linear_attention),
     conv(IMAGE + ", w: f32[{k}, {k}, 3, 3]", "convolution 3x3", "pads=[1, 1, 1, 1]", padding=1),
