@@ -8,6 +8,11 @@ use bytes::Bytes;
 use itertools::Itertools;
 use safetensors::tensor::{Metadata, TensorInfo};
 use safetensors::{Dtype, SafeTensors};
+use winnow::Parser;
+use winnow::ascii::{dec_uint, space0};
+use winnow::binary::{le_u16, le_u32, length_take};
+use winnow::combinator::{alt, delimited, opt, preceded, separated};
+use winnow::token::take_till;
 
 use super::file::{self, Staged};
 use crate::error::{Result, ensure, error};
@@ -98,7 +103,6 @@ fn write_npy(tensors: &Tensors, out: &mut dyn Write) -> Result<()> {
     let tensor = tensors.values().exactly_one().map_err(several)?;
     let code = npy_code(tensor.dtype()).ok_or_else(|| refusal(error!("NumPy has no {}", tensor.dtype())))?;
     let shape = tensor.shape().iter().map(|size| format!("{size},")).join(" ");
-    // The library writes typed elements one at a time, and these bytes are in their final form.
     let mut header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape})}}").into_bytes();
     let magic = b"\x93NUMPY\x01\x00";
     let before = magic.len() + size_of::<u16>();
@@ -113,15 +117,42 @@ pub fn load_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     from_npy(&file::read(path.as_ref())?).map_err(|error| error.in_file(path))
 }
 
+/// What a `.npy` file says of its data, in a Python dict.
+struct NpyHeader<'a> {
+    descr: &'a str,
+    fortran_order: bool,
+    shape: Vec<usize>,
+}
+
+impl<'a> NpyHeader<'a> {
+    fn parse(bytes: &mut &'a [u8]) -> winnow::Result<Self> {
+        let narrow = preceded(b"\x01\x00", le_u16).map(u32::from);
+        let wide = preceded(alt((b"\x02\x00", b"\x03\x00")), le_u32);
+        let dict =
+            length_take(preceded(b"\x93NUMPY", alt((narrow, wide)))).try_map(str::from_utf8).parse_next(bytes)?;
+        let value = |key: &str| {
+            let after = dict.rsplit_once(key).map_or("", |(_, after)| after);
+            after.trim_start_matches(['\'', '"', ':', ' '])
+        };
+        let size = delimited(space0, dec_uint::<_, usize, _>, (opt('L'), space0));
+        Ok(Self {
+            descr: take_till(1.., ['\'', '"']).parse_next(&mut value("descr"))?,
+            fortran_order: alt(("True".value(true), "False".value(false))).parse_next(&mut value("fortran_order"))?,
+            shape: delimited('(', separated(0.., size, ','), (opt(','), space0, ')'))
+                .parse_next(&mut value("shape"))?,
+        })
+    }
+}
+
 fn from_npy(bytes: &Bytes) -> Result<Tensor> {
     let mut data = &bytes[..];
-    let header = npyz::NpyHeader::from_reader(&mut data).map_err(|cause| error!("it is not a .npy file: {cause}"))?;
-    let descr = header.dtype().descr();
-    let is_spelt = |code: String| ['<', '|'].iter().any(|order| descr == format!("'{order}{code}'"));
+    let NpyHeader { descr, fortran_order, shape } =
+        NpyHeader::parse(&mut data).map_err(|_| error!("it is not a .npy file: it has no whole header"))?;
+    ensure!(!descr.starts_with('['), "it holds records, and a tensor holds numbers or bools");
+    let is_spelt = |code: String| descr.strip_prefix(['<', '|']) == Some(&code);
     let dtype = DType::ALL.into_iter().find(|&dtype| npy_code(dtype).is_some_and(is_spelt));
-    let dtype = dtype.ok_or_else(|| error!("its dtype {descr} is not a little-endian number or bool"))?;
-    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
-    if header.order() == npyz::Order::C {
+    let dtype = dtype.ok_or_else(|| error!("its dtype '{descr}' is not a little-endian number or bool"))?;
+    if !fortran_order {
         return Tensor::from_bytes(dtype, &shape, bytes.slice_ref(data));
     }
     let reversed = Tensor::from_bytes(dtype, &shape.iter().rev().copied().collect_vec(), bytes.slice_ref(data))?;

@@ -112,6 +112,32 @@ fn weights_do_not_replace_the_constants_of_a_text() {
 }
 
 #[test]
+fn npy_headers_of_every_version_are_read() {
+    let workspace = Workspace::new();
+    let load = |version: u8, dict: &str| {
+        let length = (dict.len() as u32).to_le_bytes();
+        let length = &length[..if version == 1 { 2 } else { 4 }];
+        workspace.write("x.npy", [b"\x93NUMPY", &[version, 0][..], length, dict.as_bytes(), &[7, 8]].concat());
+        load_npy(workspace.path("x.npy")).map_err(|error| error.to_string())
+    };
+    for (version, dict) in [
+        (1, "{'descr': '|u1', 'fortran_order': False, 'shape': (1, 2), }  \n"),
+        (2, "{'shape': (1L, 2L,), 'fortran_order': True, 'descr': '<u1'}\n"),
+        (3, r#"{"descr":"|u1","fortran_order":False,"shape":(1,2)}"#),
+    ] {
+        assert_eq!(load(version, dict), Ok(Tensor::new(&[1, 2], vec![7u8, 8])), "{dict}");
+    }
+    for (dict, cause) in [
+        ("{'descr': '>i2', 'fortran_order': False, 'shape': ()}", "'>i2' is not a little-endian"),
+        ("{'descr': [('shape', '<i2')], 'fortran_order': False, 'shape': ()}", "records"),
+        ("{'descr': '|u1', 'fortran_order': False, 'shape': (-2,)}", "not a .npy file"),
+        ("{'descr': '|u1', 'shape': (2,)}", "not a .npy file"),
+    ] {
+        assert!(load(1, dict).unwrap_err().contains(cause), "{dict}");
+    }
+}
+
+#[test]
 fn one_output_goes_to_npy() {
     let workspace = workspace();
     workspace.stdout("run m.onnx -i in.safetensors -o y.npy");
