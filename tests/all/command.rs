@@ -10,6 +10,12 @@ use unfuse::{Program, Tensor, load_tensors, save_tensors};
 use crate::common::{assert_close, floats, snapshot, tensors};
 use crate::onnx_models::{counting, graph};
 
+/// The command under test. An emulated build is started through a script.
+pub const LOWER: &str = match option_env!("UNFUSE_TEST_LAUNCHER") {
+    Some(launcher) => launcher,
+    None => env!("CARGO_BIN_EXE_lower"),
+};
+
 /// A folder with a copy of `examples/`, to run the command in.
 pub struct Workspace(TempDir);
 
@@ -40,7 +46,7 @@ impl Workspace {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_lower"));
+        let mut command = Command::new(LOWER);
         command.current_dir(self.0.path()).args(arguments.split_whitespace());
         command
     }
@@ -247,11 +253,7 @@ fn a_write_that_fails_half_way_leaves_nothing() {
         workspace.write(name, "as it was");
         let before = files();
         let script = format!("trap '' XFSZ; ulimit -f 8; exec \"$0\" model.onnx --dim batch=2 -o {name}");
-        let output = Command::new("sh")
-            .current_dir(workspace.path(""))
-            .args(["-c", &script, env!("CARGO_BIN_EXE_lower")])
-            .output()
-            .unwrap();
+        let output = Command::new("sh").current_dir(workspace.path("")).args(["-c", &script, LOWER]).output().unwrap();
         assert_eq!((output.status.code(), files()), (Some(1), before), "{name}");
         assert_eq!(std::fs::read(workspace.path(name)).unwrap(), b"as it was");
     }
@@ -266,7 +268,7 @@ fn a_sort_without_memory_is_an_error() {
     // The operand and the result fit in 340 MB, and the keys do not fit beside them.
     let output = Command::new("sh")
         .current_dir(workspace.path(""))
-        .args(["-c", "ulimit -v 340000; exec \"$0\" run sort.uf --threads 1", env!("CARGO_BIN_EXE_lower")])
+        .args(["-c", "ulimit -v 340000; exec \"$0\" run sort.uf --threads 1", LOWER])
         .output()
         .unwrap();
     let error = String::from_utf8_lossy(&output.stderr);

@@ -166,6 +166,7 @@ mod unix {
     use std::process::Command;
 
     use super::*;
+    use crate::command::LOWER;
 
     #[test]
     fn a_private_file_stays_private_and_so_do_its_weights() {
@@ -212,7 +213,7 @@ mod unix {
         for setup in ["true", "trap '' INT"] {
             let script = format!("{setup}; exec \"$0\" m.onnx -o out.mlir");
             let mut shell = Command::new("sh");
-            shell.current_dir(workspace.path("")).args(["-c", &script, env!("CARGO_BIN_EXE_lower")]);
+            shell.current_dir(workspace.path("")).args(["-c", &script, LOWER]);
             let mut writer = shell.spawn().unwrap();
             while writer.try_wait().unwrap().is_none() && !has_hidden_file() {
                 std::thread::yield_now();
