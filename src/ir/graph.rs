@@ -362,7 +362,7 @@ impl Graph {
         self.with_regions().flat_map(|graph| graph.nodes.iter().filter(|node| graph.computes(node)))
     }
 
-    fn computes(&self, node: &Node) -> bool {
+    pub(crate) fn computes(&self, node: &Node) -> bool {
         let is_leaf = |node: &Node| matches!(node.prim(), Some(Prim::Const(_) | Prim::Dim { .. }));
         match &node.op {
             Op::Prim(Prim::Broadcast { .. }) => !is_leaf(&self[node.args[0]]),

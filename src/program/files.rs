@@ -105,7 +105,8 @@ impl Program {
             "svg" => file::write(path, |out| Ok(write!(out, "{}", self.to_svg())?)),
             "html" => {
                 let title = self.file.as_deref().unwrap_or(path).file_name().unwrap_or_default().to_string_lossy();
-                file::write(path, |out| Ok(write!(out, "{}", picture::html(&title, &self.source, graph))?))
+                let page = picture::html(&title, &self.source, self.without_target().as_deref(), graph);
+                file::write(path, |out| Ok(write!(out, "{page}")?))
             }
             "onnx" => format::onnx::write(graph, &self.target, path),
             "json" => format::paddle::write(graph, path),

@@ -10,6 +10,13 @@ use crate::error::Result;
 use crate::ir::Graph;
 use crate::target::{self, Target};
 
+/// All that it takes to lower a program again, to another target.
+#[derive(Clone)]
+pub(super) struct Unlowered {
+    graph: Arc<Graph>,
+    simplify: bool,
+}
+
 impl Program {
     /// Lowers it to what a target has. Its exports then hold nothing else.
     pub fn lower_to(&self, target: &Target) -> Result<Self> {
@@ -38,7 +45,16 @@ impl Program {
         if target.restricts() {
             program = program.pass("fit", |graph| target::fit_to(graph, target).map(Cow::into_owned))?;
         }
-        Ok(Self { target: Arc::new(target.clone()), ..program })
+        let has_a_say = target.restricts() || !target.functions.is_empty();
+        let unlowered = has_a_say.then(|| Unlowered { graph: self.graph.clone(), simplify });
+        Ok(Self { target: Arc::new(target.clone()), unlowered, ..program })
+    }
+
+    /// What lowering gives without its target, if it has one. A model may lower only with a target, whose ops stay whole.
+    pub(super) fn without_target(&self) -> Option<Arc<Graph>> {
+        let Unlowered { graph, simplify } = self.unlowered.clone()?;
+        let plain = Target::default().keeping(&self.target.keep);
+        Some(Self { graph, ..self.clone() }.lower_with(&plain, simplify).ok()?.graph)
     }
 
     /// A pass may bring back what the target lacks.

@@ -37,6 +37,8 @@ pub struct Program {
     file: Option<PathBuf>,
     /// What it was lowered to.
     target: Arc<Target>,
+    /// What that lowering started from, if it was the last step and the target had a say in it. For the report.
+    unlowered: Option<lower::Unlowered>,
     /// Whether later passes fold what depends on constants alone.
     is_frozen: bool,
     passes: Vec<Pass>,
@@ -92,6 +94,7 @@ impl Program {
             graph,
             file,
             target: Arc::default(),
+            unlowered: None,
             is_frozen: false,
             passes,
             runner: Arc::default(),
@@ -215,6 +218,7 @@ impl Program {
             source: self.source.clone(),
             file: self.file.clone(),
             target: self.target.clone(),
+            unlowered: None,
             is_frozen: self.is_frozen,
             passes,
             runner: Arc::default(),

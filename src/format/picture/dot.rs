@@ -2,8 +2,6 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use itertools::Itertools;
-
 use super::{COLOURS, Scene, printable};
 use crate::format::text::Listing;
 use crate::ir::{Graph, Value};
@@ -31,8 +29,12 @@ fn write_scene(scene: &Scene, prefix: &str, f: &mut Formatter) -> fmt::Result {
         let (_, fill, line) = COLOURS.into_iter().find(|colours| colours.0 == scene.class(value)).unwrap_or_default();
         let label = quoted(&scene.label(value));
         let tooltip = quoted(&scene.tooltip(value));
-        let width = if outputs.contains(&value) { 2.5 } else { 1.0 };
+        let width = if scene.graph.results(value).any(|result| outputs.contains(&result)) { 2.5 } else { 1.0 };
         format!("[label={label}, tooltip={tooltip}, fillcolor=\"{fill}\", color=\"{line}\", penwidth={width}]")
+    };
+    let carrying = |value: Value| {
+        let ty = scene.graph[value].ty;
+        quoted(&if scene.has_siblings(value) { format!("{}: {ty}", scene.name(value)) } else { ty.to_string() })
     };
     for (index, group) in scene.groups.iter().enumerate() {
         let mut edges = Vec::new();
@@ -46,21 +48,25 @@ fn write_scene(scene: &Scene, prefix: &str, f: &mut Formatter) -> fmt::Result {
                     from = format!("{from}_{}", value.index());
                     writeln!(f, "    {from} {};", shape(operand))?;
                 }
-                edges.push(format!("{from} -> {} [label={}]", id(value), quoted(&scene.graph[operand].ty.to_string())));
+                edges.push(format!("{from} -> {} [label={}]", id(value), carrying(operand)));
             }
         }
         writeln!(f, "  }}")?;
         edges.iter().try_for_each(|edge| writeln!(f, "  {edge};"))?;
     }
+    for (position, (value, label)) in scene.endings().into_iter().enumerate() {
+        writeln!(f, "  {prefix}e{position} [label={}, style=rounded];", quoted(&label))?;
+        writeln!(f, "  {} -> {prefix}e{position} [label={}];", id(scene.producer(value)), carrying(value))?;
+    }
     for &value in &scene.drawn {
-        for (position, (region, [statement, returns])) in scene.regions(value).enumerate() {
+        for (position, (region, role)) in scene.regions(value).enumerate() {
             let inner = format!("{}r{position}", id(value));
             writeln!(f, "  subgraph cluster_{inner} {{")?;
-            writeln!(f, "  label={} + \"\\l\" + {} + \"\\l\";", quoted(&statement), quoted(&returns))?;
+            writeln!(f, "  label={};", quoted(&format!("{}: {role}", scene.label(value))))?;
             write_scene(&region, &inner, f)?;
             writeln!(f, "  }}")?;
-            for output in region.outputs().into_iter().sorted() {
-                writeln!(f, "  {inner}n{} -> {} [style=dashed];", output.index(), id(value))?;
+            for ending in 0..region.graph.outputs().len() {
+                writeln!(f, "  {inner}e{ending} -> {} [style=dashed];", id(value))?;
             }
         }
     }

@@ -11,6 +11,10 @@ pub const EDGE_WIDTH: f64 = 2.0;
 
 pub type Point = (f64, f64);
 
+pub fn add(a: Point, b: Point) -> Point {
+    (a.0 + b.0, a.1 + b.1)
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pin {
     Top,
