@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
-use unfuse::{GradOptions, Program, Tensors, load_tensors};
+use unfuse::{GradOptions, Program, ReadOptions, Sizes, Tensors, load_tensors};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -48,6 +48,24 @@ fn a_training_step_is_pytorchs() {
             let is_close = found.scalars().zip(expected.scalars()).all(|(a, b)| (a.to_f64() - b.to_f64()).abs() < 1e-5);
             assert!(found.shape() == expected.shape() && is_close, "{name} is {found:?}, and not {expected:?}");
         }
+    }
+}
+
+#[test]
+fn a_guard_against_1_is_kept_unless_it_is_on_a_size() {
+    let folder = tempfile::tempdir().unwrap();
+    let loads = |guard: &str, batch: usize| {
+        let guarded = |json: &[u8]| {
+            let guards = format!(r#""guards_code": ["{guard}"]"#);
+            str::from_utf8(json).unwrap().replace(r#""guards_code": []"#, &guards).into()
+        };
+        let path = edited(folder.path(), guarded);
+        let name = Program::load(&path).unwrap().inputs()[0].1.shape[0].to_string();
+        Program::load_with(path, &ReadOptions { sizes: Sizes::default().dim(name, batch), keep: Vec::new() }).is_ok()
+    };
+    assert!(loads("L['x'].size()[0] != 1", 1));
+    for guard in ["(L['x'].size()[0] % 2) != 1", "(L['x'].size()[0] // 4) != 1"] {
+        assert!(loads(guard, 8) && !loads(guard, 5), "{guard}");
     }
 }
 

@@ -1,9 +1,12 @@
 //! What PyTorch's symbols are as our sizes, and the check of each value against the type that the file gives it.
 
-use rustc_hash::FxHashMap;
+use std::cell::LazyCell;
+
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::formula::{self, Leaf};
-use super::schema::{Size, TensorMeta};
+use super::schema::{Graph, Size, TensorMeta};
 use crate::error::{Result, ensure};
 use crate::ir::Expr;
 use crate::shape::{Dim, Guard, Shape};
@@ -63,6 +66,35 @@ impl<'a> Symbols<'a> {
             sizes.push(if own.known().is_some() { own } else { given });
         }
         Ok(value.reshape(Shape::from(sizes)))
+    }
+}
+
+/// A test for the guards that only say that a size of a traced tensor, or a product of its sizes, is not 1. PyTorch adds those
+/// to work out strides and broadcasts. Any other `!= 1` may come from a branch of the model.
+pub fn size_one_test(graph: &Graph) -> impl Fn(&str) -> bool {
+    const MAX_FACTORS: usize = 6;
+    let traced = |size: &Size| match size {
+        Size::Known(size) => Some(Dim::from(*size)),
+        Size::Formula { expr_str, .. } => evaluate(expr_str, |symbol| Some(Dim::named(symbol))),
+    };
+    let products = LazyCell::new(move || {
+        let dynamic = |meta: &TensorMeta| {
+            meta.sizes.iter().filter_map(traced).filter(|size| size.known().is_none()).take(MAX_FACTORS).collect_vec()
+        };
+        let factors = graph.tensor_values.values().map(dynamic).unique().flat_map(|sizes| sizes.into_iter().powerset());
+        // A stride counts an empty axis as 1.
+        let as_size_and_stride =
+            |sizes: Vec<Dim>| [sizes.iter().copied().product(), sizes.iter().map(|size| size.maximum(1)).product()];
+        factors.flat_map(as_size_and_stride).collect::<FxHashSet<Dim>>()
+    });
+    let leaf = move |leaf: Leaf| match leaf {
+        Leaf::Axis(input, axis) => traced(graph.tensor_values.get(input)?.sizes.get(axis)?),
+        Leaf::Input(input) => traced(graph.sym_int_values.get(input)?),
+        Leaf::Symbol(symbol) => Some(Dim::named(symbol)),
+    };
+    move |code| {
+        let excluded = code.strip_suffix(" != 1").and_then(|size| formula::evaluate(size, &leaf));
+        excluded.is_some_and(|size| products.contains(&size))
     }
 }
 
