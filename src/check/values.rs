@@ -8,7 +8,7 @@ use super::difference::{NOISE_MARGIN, coarsest, distances, largest_distance, noi
 use super::{CheckOptions, Lowered, Precision, Reference};
 use crate::error::{Error, Result, error};
 use crate::ir::{BeforeStep, Graph, Op, Value};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// Rounding is blamed for a mismatch if the plain evaluator is off by at least this share of what is allowed.
 const ROUNDING_SHARE: f64 = 0.1;
@@ -35,6 +35,11 @@ impl<'a> ValueCheck<'a> {
             let foreign =
                 node.args.iter().filter(|&&arg| graph[arg].origin != node.origin && !graph[arg].args.is_empty());
             foreign.for_each(|&arg| is_result[arg.index()] |= graph.splat(arg).is_none());
+        }
+        // An i32 may do for all that the graph does with an i64, and still not hold its value.
+        if !options.target.has_dtype(DType::I64) {
+            let narrowed = graph.iter().filter(|(_, node)| node.ty.dtype == DType::I64);
+            narrowed.for_each(|(value, _)| is_result[value.index()] = false);
         }
         graph.outputs().values().for_each(|output| is_result[output.index()] = true);
         let probes: Vec<_> = graph.iter().map(|(value, _)| value).filter(|value| is_result[value.index()]).collect();

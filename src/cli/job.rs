@@ -34,6 +34,11 @@ impl Job {
         console.doing("reading");
         let target = model.passes.target()?;
         let source = Program::load_with(&model.path, &ReadOptions { sizes, keep: model.passes.keep.clone() })?;
+        // A `.uf` file keeps to the target that it was lowered to, unless another is given.
+        let target = match model.passes.target {
+            Some(_) => target,
+            None => source.target().clone().keeping(&model.passes.keep),
+        };
         let mut program = source.clone();
         let mut weights = Tensors::new();
         if let Some(options) = model.grad_options() {

@@ -1,13 +1,13 @@
-//! Reads a [`Target`] from TOML.
+//! A [`Target`] as TOML: its own file, or the part of a `.uf` file that says what that was lowered to.
 
 use std::path::{Path, PathBuf};
 
 use itertools::Itertools;
 use toml::{Table, Value};
 
-use super::text::read_rules;
+use super::text::{is_function, read_rules};
 use super::{file, onnx};
-use crate::decomp::composites;
+use crate::decomp::{self, composites};
 use crate::error::{Result, ensure, error};
 use crate::target::{Target, vocabulary};
 use crate::tensor::DType;
@@ -24,16 +24,40 @@ impl Target {
         let bytes = file::read(path)?;
         let text = str::from_utf8(&bytes).map_err(|_| error!("it is not text").help("a target is a .toml file"));
         let folder = path.parent().unwrap_or(Path::new(""));
-        text.and_then(|text| read(text, folder)).map_err(|error| error.in_file(path))
+        text.and_then(|text| read(text, Some(folder))).map_err(|error| error.in_file(path))
     }
 
     /// Reads the text of such a file.
     pub fn parse(text: &str) -> Result<Self> {
-        read(text, Path::new(""))
+        read(text, Some(Path::new("")))
+    }
+
+    /// What a graph that is already lowered must keep to. Its rules have done their work, and are left out.
+    pub(crate) fn restrictions(&self) -> String {
+        let is_own_function = |name: &str| decomp::find(name).is_some_and(|op| is_function(&*op));
+        let ops = self.ops.as_ref().map(|ops| list(ops.iter().filter(|name| !is_own_function(name))));
+        let fields = [
+            ("ops", ops),
+            ("dtypes", self.dtypes.as_ref().map(|dtypes| list(dtypes.iter()))),
+            ("max_rank", self.max_rank.map(|rank| rank.to_string())),
+            ("static", self.is_static.then(|| true.to_string())),
+            ("opset", self.opset.map(|opset| opset.to_string())),
+        ];
+        fields.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?))).collect()
+    }
+
+    /// Reads what [`Self::restrictions`] gave.
+    pub(crate) fn from_restrictions(text: &str) -> Result<Self> {
+        read(text, None).map_err(|error| error!("its target: {}", error.cause()).help("correct or delete that block"))
     }
 }
 
-fn read(text: &str, folder: &Path) -> Result<Target> {
+fn list(names: impl Iterator<Item = impl std::fmt::Display>) -> String {
+    format!("[{}]", names.map(|name| format!("\"{name}\"")).join(", "))
+}
+
+/// Without a folder, it may name no file.
+fn read(text: &str, folder: Option<&Path>) -> Result<Target> {
     let table: Table = toml::from_str(text).map_err(|cause| {
         let offset = text.floor_char_boundary(cause.span().map_or(0, |span| span.start));
         error!("{}", cause.message()).at_offset(text, offset)
@@ -44,6 +68,8 @@ fn read(text: &str, folder: &Path) -> Result<Target> {
     let dtypes = field(&table, "dtypes", "a list of names, such as [\"f32\", \"bool\"]", names)?;
     let rank = |value: &Value| usize::try_from(value.as_integer()?).ok().filter(|&rank| rank > 0);
     let rules = field(&table, "rules", "the path of a .uf file", |value| value.as_str().map(PathBuf::from))?;
+    ensure!(rules.is_none() || folder.is_some(), "it cannot have rules");
+    let rules = folder.zip(rules).map(|(folder, rules)| folder.join(rules));
     let target = Target {
         ops: field(&table, "ops", "a list of names, such as [\"Add\", \"dot\"]", names)?.map(<_>::from_iter),
         keep: Vec::new(),
@@ -51,7 +77,7 @@ fn read(text: &str, folder: &Path) -> Result<Target> {
         max_rank: field(&table, "max_rank", "a number from 1 up", rank)?,
         is_static: field(&table, "static", "true or false", Value::as_bool)?.unwrap_or(false),
         opset: field(&table, "opset", "a number", Value::as_integer)?,
-        functions: rules.map(|rules| read_rules(&folder.join(rules))).transpose()?.unwrap_or_default(),
+        functions: rules.map(|rules| read_rules(&rules)).transpose()?.unwrap_or_default(),
     };
     if let Some(opset) = target.opset {
         let newest = onnx::NEWEST_OPSET;

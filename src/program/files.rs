@@ -6,9 +6,12 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::Program;
+use super::lower::refitted;
 use crate::error::{Result, error};
+use crate::format::text::Parsed;
 use crate::format::{self, Imported, ReadOptions, file, mistaken, picture, text};
 use crate::process::StandardFloatMode;
+use crate::target::Target;
 use crate::tensor::Tensors;
 
 impl Program {
@@ -23,22 +26,23 @@ impl Program {
         let path = path.as_ref();
         let bytes = file::read(path)?;
         let start = Instant::now();
-        let read = || -> Result<Imported> {
+        let read = || -> Result<Self> {
             mistaken::refuse(path, &bytes)?;
-            match file::suffix(path).as_str() {
+            let imported = match file::suffix(path).as_str() {
                 "onnx" => format::onnx::read(bytes, Some(path), options),
                 "json" => format::paddle::read(&bytes, path, options),
                 "pt2" => format::aten::read(bytes, options),
                 "uf" => {
-                    let graph = text::read(&bytes, path)?;
+                    let Parsed { graph, target } = text::read(&bytes, path)?;
                     let graph = if options.sizes.is_empty() { graph } else { graph.fixed(&options.sizes)? };
-                    Ok(Imported { graph, decoding: Default::default() })
+                    return Self::parsed(Parsed { graph, target }, Some(path), start);
                 }
                 _ => Err(error!("its suffix names no format")
                     .help("a model is .onnx, PyTorch's .pt2, Paddle's .json, or .uf")),
-            }
+            };
+            Self::imported(imported, Some(path), start)
         };
-        Self::imported(read(), Some(path), start).map_err(|error| error.in_file(path))
+        read().map_err(|error| error.in_file(path))
     }
 
     /// Reads an ONNX model that holds all of its weights.
@@ -65,20 +69,27 @@ impl Program {
     pub fn parse(text: &str) -> Result<Self> {
         let _mode = StandardFloatMode::enter();
         let start = Instant::now();
-        Ok(Self::new(text::parse(text)?, None, start.elapsed()))
+        Self::parsed(text::parse_alone(text)?, None, start)
     }
 
-    /// The program with its weights, for [`from_bytes`](Self::from_bytes) to read in another process.
+    /// The program with its weights and its target, for [`from_bytes`](Self::from_bytes) to read in another process.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let _mode = StandardFloatMode::enter();
-        text::to_bytes(&self.graph).map_err(|error| self.blame(error))
+        text::to_bytes(&self.graph, &self.target.restrictions()).map_err(|error| self.blame(error))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) gave.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let _mode = StandardFloatMode::enter();
         let start = Instant::now();
-        Ok(Self::new(text::from_bytes(&bytes.into())?, None, start.elapsed()))
+        Self::parsed(text::from_bytes(&bytes.into())?, None, start)
+    }
+
+    /// A text may have been edited since it was lowered, so it is fitted to its target again.
+    fn parsed(Parsed { graph, target }: Parsed, path: Option<&Path>, start: Instant) -> Result<Self> {
+        let target = Target::from_restrictions(&target)?;
+        let graph = refitted(graph, &target)?;
+        Ok(Self { target: target.into(), ..Self::new(graph, path.map(Path::to_owned), start.elapsed()) })
     }
 
     fn imported(imported: Result<Imported>, path: Option<&Path>, start: Instant) -> Result<Self> {
@@ -100,7 +111,7 @@ impl Program {
         let path = path.as_ref();
         let graph = &*self.graph;
         match file::suffix(path).as_str() {
-            "uf" => text::write(graph, path),
+            "uf" => text::write(graph, &self.target.restrictions(), path),
             "dot" => file::write(path, |out| Ok(write!(out, "{}", picture::dot(graph))?)),
             "svg" => file::write(path, |out| Ok(write!(out, "{}", self.to_svg())?)),
             "html" => {

@@ -57,8 +57,13 @@ impl Program {
         Some(Self { graph, ..self.clone() }.lower_with(&plain, simplify).ok()?.graph)
     }
 
-    /// A pass may bring back what the target lacks.
-    pub(super) fn refitted(&self, graph: Graph) -> Result<Graph> {
-        Ok(target::changed(target::fit_to(&graph, &self.target)?).unwrap_or(graph))
+    /// What it was lowered to.
+    pub(crate) fn target(&self) -> &Target {
+        &self.target
     }
+}
+
+/// A pass may bring back what the target lacks.
+pub(super) fn refitted(graph: Graph, target: &Target) -> Result<Graph> {
+    Ok(target::changed(target::fit_to(&graph, target)?).unwrap_or(graph))
 }

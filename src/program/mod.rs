@@ -207,7 +207,9 @@ impl Program {
     fn pass(&self, name: &'static str, pass: impl FnOnce(&Graph) -> Result<Graph>) -> Result<Self> {
         let _mode = StandardFloatMode::enter();
         let start = Instant::now();
-        let graph = pass(&self.graph).and_then(|graph| self.refitted(graph)).map_err(|error| self.blame(error))?;
+        let graph = pass(&self.graph)
+            .and_then(|graph| lower::refitted(graph, &self.target))
+            .map_err(|error| self.blame(error))?;
         let time = start.elapsed();
         if cfg!(debug_assertions) {
             graph.verify().unwrap_or_else(|error| panic!("{name} broke the graph: {error}"));

@@ -118,6 +118,36 @@ fn no_later_pass_undoes_a_fit() {
 }
 
 #[test]
+fn a_saved_program_keeps_to_its_target() {
+    let few = target("ops = ['Sqrt', 'Div', 'Softmax']\ndtypes = ['f32']\nmax_rank = 2\nstatic = true\nopset = 13");
+    let lowered = parse("fn main(x: f32[8]) { r = rsqrt(x) y = softmax(r) return y }").lower_to(&few).unwrap();
+    let workspace = crate::command::Workspace::new();
+    let exported = |program: &Program| {
+        program.save(workspace.path("model.onnx")).unwrap();
+        std::fs::read(workspace.path("model.onnx")).unwrap()
+    };
+    for copy in [reloaded(&lowered, "few.uf"), Program::from_bytes(lowered.to_bytes().unwrap()).unwrap()] {
+        assert_eq!(copy.to_string(), lowered.to_string());
+        assert_eq!(copy.to_bytes().unwrap(), lowered.to_bytes().unwrap());
+        assert!(exported(&copy) == exported(&lowered));
+    }
+
+    lowered.save(workspace.path("few.uf")).unwrap();
+    workspace.write("all.toml", "");
+    assert_eq!(workspace.stdout("few.uf"), lowered.to_string());
+    assert!(workspace.stdout("few.uf --target all.toml").contains("exp("));
+}
+
+#[test]
+fn a_text_is_fitted_to_the_target_that_it_states() {
+    let stating =
+        |keys: &str| Program::parse(&format!("target {{ {keys} }} fn main(x: f32[2]) {{ y = neg(x) return y }}"));
+    assert!(stating(r#"ops = ["mul"]"#).unwrap().op_counts().keys().eq(&["mul"]));
+    assert!(stating(r#"rules = "rules.uf""#).unwrap_err().to_string().contains("its target: it cannot have rules"));
+    assert!(stating("opset = 3").unwrap_err().to_string().contains("its target: its opset is 3"));
+}
+
+#[test]
 fn recurrent_layers_are_unrolled_without_a_loop() {
     let no_loops = Target::load("examples/no_loops.toml").unwrap();
     let layer = |steps| {
@@ -182,6 +212,14 @@ fn i64_is_narrowed_only_where_that_is_safe() {
     assert!(
         refusal("fn main(i: i64[3]) { y = mul(i, i) return y }", narrow).ends_with("help: add \"i64\" to its dtypes")
     );
+}
+
+#[test]
+fn check_takes_indices_that_a_target_narrows() {
+    let program =
+        parse("fn main(x: f32[2], i: i64[3]) { j = reshape(i, shape=[3, 1]) y = gather(x, j, axis=0) return y }");
+    let options = unfuse::CheckOptions { target: target(r#"dtypes = ["f32", "i32", "bool"]"#), ..Default::default() };
+    assert_eq!(program.check(&options).unwrap().trials.len(), 1);
 }
 
 #[test]

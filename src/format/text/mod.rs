@@ -15,7 +15,7 @@ use std::path::Path;
 use bytes::Bytes;
 
 pub use print::{Listing, spell_number};
-pub use read::{Sample, parse, sample};
+pub use read::{Parsed, Sample, parse, parse_alone, sample};
 pub use rules::{is_function, read_rules, replacement};
 
 use super::file::{self, Staged};
@@ -26,14 +26,15 @@ use crate::ir::{Graph, Op};
 const VERSION: i128 = 2;
 
 /// Reads the text of the file at `path`.
-pub fn read(bytes: &[u8], path: &Path) -> Result<Graph> {
+pub fn read(bytes: &[u8], path: &Path) -> Result<Parsed> {
     read::parse_with(decode(bytes)?, &|name| file::read_beside(path, Path::new(name)))
 }
 
-/// Writes the text, and its large tensors to `<path>.safetensors`.
-pub fn write(graph: &Graph, path: &Path) -> Result<()> {
+/// Writes the text, and its large tensors to `<path>.safetensors`. `target` is the TOML of what it was lowered to.
+pub fn write(graph: &Graph, target: &str, path: &Path) -> Result<()> {
     let beside = path.with_added_extension("safetensors");
-    let listing = readable(graph)?.stored_in(&beside.file_name().unwrap_or_default().to_string_lossy());
+    let listing =
+        readable(graph)?.lowered_to(target).stored_in(&beside.file_name().unwrap_or_default().to_string_lossy());
     let stored = listing.stored();
     let weights = (!stored.is_empty()).then(|| Staged::part_of(path, &beside, |out| weights::write(&stored, out)));
     let text = Staged::new(path, |out| Ok(write!(out, "{listing}")?))?;
@@ -41,8 +42,8 @@ pub fn write(graph: &Graph, path: &Path) -> Result<()> {
 }
 
 /// The text, a zero byte, which it never holds, and its file of weights.
-pub fn to_bytes(graph: &Graph) -> Result<Vec<u8>> {
-    let listing = readable(graph)?.stored_in("");
+pub fn to_bytes(graph: &Graph, target: &str) -> Result<Vec<u8>> {
+    let listing = readable(graph)?.lowered_to(target).stored_in("");
     let mut bytes = listing.to_string().into_bytes();
     // The weights start on a cache line.
     bytes.resize((bytes.len() + 1).next_multiple_of(64) - 1, b'\n');
@@ -51,7 +52,7 @@ pub fn to_bytes(graph: &Graph) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn from_bytes(bytes: &Bytes) -> Result<Graph> {
+pub fn from_bytes(bytes: &Bytes) -> Result<Parsed> {
     let end = bytes.iter().position(|&byte| byte == 0).ok_or_else(|| error!("these bytes are not a whole program"))?;
     read::parse_with(decode(&bytes[..end])?, &|_| Ok(bytes.slice(end + 1..)))
 }

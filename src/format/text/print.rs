@@ -24,6 +24,8 @@ pub struct Listing<'a> {
     /// The listings of each node's regions.
     regions: BTreeMap<Value, Vec<Self>>,
     weights_file: Option<String>,
+    /// The TOML of the target that the graph was lowered to.
+    target: &'a str,
 }
 
 /// The source that the last heading has named.
@@ -62,7 +64,7 @@ impl<'a> Listing<'a> {
     }
 
     fn unnamed(graph: &'a Graph) -> Self {
-        Self { graph, names: vec![None; graph.nodes().len()], regions: BTreeMap::new(), weights_file: None }
+        Self { graph, names: vec![None; graph.nodes().len()], regions: BTreeMap::new(), weights_file: None, target: "" }
     }
 
     fn name_the_rest(&mut self, fresh: &mut dyn Iterator<Item = String>) {
@@ -89,6 +91,11 @@ impl<'a> Listing<'a> {
             *regions = regions.drain(..).map(|region| region.stored_in(weights_file)).collect();
         }
         Self { weights_file: Some(weights_file.into()), ..self }
+    }
+
+    /// States the target that the graph was lowered to.
+    pub fn lowered_to(self, target: &'a str) -> Self {
+        Self { target, ..self }
     }
 
     /// The tensors that are too large to spell out.
@@ -262,6 +269,11 @@ impl Display for Listing<'_> {
                 writeln!(f, "digest {}", quoted(&weights::digest(&stored)))?;
             }
             writeln!(f)?;
+        }
+        if !self.target.is_empty() {
+            writeln!(f, "target {{")?;
+            self.target.lines().try_for_each(|line| writeln!(f, "  {line}"))?;
+            writeln!(f, "}}")?;
         }
         graph
             .metadata()

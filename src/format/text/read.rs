@@ -24,18 +24,32 @@ use crate::{decomp, values};
 /// Gives the bytes of the file of weights that a text names.
 type OpenWeights<'a> = &'a dyn Fn(&str) -> Result<Bytes>;
 
-/// Parses a program that holds all of its numbers.
+/// What a text holds.
+pub struct Parsed {
+    pub graph: Graph,
+    /// The TOML of the target that it was lowered to, which is empty if there was none.
+    pub target: String,
+}
+
+/// The graph of a text that holds all of its numbers.
 pub fn parse(text: &str) -> Result<Graph> {
+    parse_alone(text).map(|parsed| parsed.graph)
+}
+
+/// Parses a text that holds all of its numbers.
+pub fn parse_alone(text: &str) -> Result<Parsed> {
     parse_with(text, &|name| Err(error!("its weights are in {name:?}").help("load the program from its file")))
 }
 
-pub fn parse_with(text: &str, open_weights: OpenWeights) -> Result<Graph> {
+pub fn parse_with(text: &str, open_weights: OpenWeights) -> Result<Parsed> {
     let builder = Builder::new();
     let mut reader = Reader::new(text, &builder)?;
     reader.header(open_weights)?;
+    let target = reader.target()?.to_owned();
+    reader.metadata()?;
     let outputs = reader.function()?;
     let graph = builder.finish(outputs)?;
-    graph.verify_names().map(|()| graph)
+    graph.verify_names().map(|()| Parsed { graph, target })
 }
 
 /// One of a composite's sample calls, as a program.
@@ -155,6 +169,18 @@ impl<'t, 'g> Reader<'t, 'g> {
             let expected = weights::Expected { name: &name, digest: digest.as_deref(), version };
             self.stored = weights::read(&open_weights(&name)?, expected)?;
         }
+        Ok(())
+    }
+
+    fn target(&mut self) -> Result<&'t str> {
+        if !self.cursor.eat("target")? {
+            return Ok("");
+        }
+        self.builder.mark_fitted();
+        self.cursor.braced_text()
+    }
+
+    fn metadata(&mut self) -> Result<()> {
         while self.cursor.eat("metadata")? {
             let key = self.cursor.name()?;
             self.cursor.expect("=")?;

@@ -116,6 +116,12 @@ impl<'t, 'g> Cursor<'t, 'g> {
         Ok(start)
     }
 
+    /// Moves past a pair of braces, and gives the text between them.
+    pub fn braced_text(&mut self) -> Result<&'t str> {
+        let start = self.skip_block()?.end;
+        Ok(&self.text[start..self.previous_end - 1])
+    }
+
     fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.depth == MAX_DEPTH {
             return Err(self.locate(self.offset, error!("the nesting is over the limit of {MAX_DEPTH}")));
