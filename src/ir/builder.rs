@@ -75,6 +75,14 @@ pub(super) struct State {
     keep: Option<Keep>,
 }
 
+impl State {
+    /// Makes room for what so many nodes usually become.
+    pub(super) fn reserve_for(&mut self, nodes: usize) {
+        self.graph.nodes.reserve(2 * nodes);
+        self.depends.reserve(2 * nodes);
+    }
+}
+
 impl Builder {
     /// An empty builder.
     pub fn new() -> Self {
@@ -84,8 +92,7 @@ impl Builder {
     /// One with room for the graph of a model that has so many source nodes.
     pub(crate) fn with_room(sources: usize) -> Self {
         let mut state = State::default();
-        state.graph.nodes.reserve(2 * sources);
-        state.depends.reserve(2 * sources);
+        state.reserve_for(sources);
         Arc::make_mut(&mut state.graph.sources).reserve(sources);
         Self { state: state.into() }
     }

@@ -247,8 +247,7 @@ impl Builder {
         state.graph.fitted = graph.fitted;
         state.graph.is_region = graph.is_region;
         state.graph.varying = graph.varying.clone();
-        state.graph.nodes.reserve(2 * graph.nodes.len());
-        state.depends.reserve(2 * graph.nodes.len());
+        state.reserve_for(graph.nodes.len());
         drop(state);
         graph.inputs.values().for_each(|&input| builder.reserve_names(graph[input].ty));
         if graph.is_region {

@@ -144,6 +144,11 @@ pub fn other_axes(rank: usize, axes: &[usize]) -> Axes {
     (0..rank).filter(|axis| !axes.contains(axis)).collect()
 }
 
+/// Axes as a composite's attribute holds them.
+pub fn signed(axes: &[usize]) -> Vec<i64> {
+    axes.iter().map(|&axis| axis as i64).collect()
+}
+
 /// These axes in rising order.
 pub fn sorted(axes: impl IntoIterator<Item = usize>) -> Axes {
     let mut axes: Axes = axes.into_iter().collect();

@@ -11,7 +11,6 @@ use super::squares::with_squares_apart;
 use super::{Target, changed, fit_to};
 use crate::error::{Error, Result};
 use crate::ir::{Graph, Prim};
-use crate::shape::Dim;
 use crate::tensor::DType;
 
 pub(super) const RULES: &[Rule] = &rules![
@@ -94,12 +93,7 @@ fn worked_around(graph: &Graph, target: &Target) -> Result<Graph> {
         rules.retain(|rule| rule.name != "bytes::unsigned");
     }
     let ranges = AllRanges::new(graph);
-    // A constant in place of an empty result would take the check of its indices with it.
-    let checks_indices_alone = |graph: &Graph| {
-        let mut empty = graph.nodes().iter().filter(|node| node.ty.shape.contains(&Dim::ZERO));
-        empty.any(|node| ranges.of(graph).unproved(graph, node).is_some())
-    };
-    if graph.with_regions().any(checks_indices_alone) {
+    if ranges.checks_indices_alone(graph) {
         rules.retain(|rule| rule.name != "empty::result");
     }
     fit_with(graph, &rules, |graph, node, operands| {

@@ -15,7 +15,6 @@ use super::{Target, changed, fit_to, random};
 use crate::decomp::decompose;
 use crate::error::{Result, error};
 use crate::ir::{Graph, Loop, Node, Op, Prim};
-use crate::shape::Dim;
 use crate::tensor::DType;
 
 /// The dtypes that a Paddle program has.
@@ -108,13 +107,10 @@ fn in_its_types(graph: &Graph) -> Result<Option<Graph>> {
 
 fn worked_around(graph: &Graph) -> Result<Graph> {
     let ranges = AllRanges::new(graph);
-    // A constant in place of an empty result would take the check of its indices with it.
-    let checks_indices = graph.with_regions().any(|graph| {
-        let mut empty = graph.nodes().iter().filter(|node| node.ty.shape.contains(&Dim::ZERO));
-        empty.any(|node| ranges.of(graph).unproved(graph, node).is_some())
-    });
     let mut rules = RULES.to_vec();
-    rules.retain(|rule| !checks_indices || rule.name != "empty::result");
+    if ranges.checks_indices_alone(graph) {
+        rules.retain(|rule| rule.name != "empty::result");
+    }
     fit_with(graph, &rules, |graph, node, operands| {
         // The rule for a batch refuses a negative index itself.
         if indexing(graph, node).is_some() && !matches!(node.prim(), Some(Prim::Gather { batch: 1.., .. })) {

@@ -53,6 +53,14 @@ impl<'a> AllRanges<'a> {
         Self(regions.chain([(std::ptr::from_ref(graph), Ranges::new(graph, None, every_value))]).collect(), PhantomData)
     }
 
+    /// Whether an empty result has indices to check. A constant in its place would take the check with it.
+    pub fn checks_indices_alone(&self, graph: &Graph) -> bool {
+        graph.with_regions().any(|graph| {
+            let mut empty = graph.nodes().iter().filter(|node| node.ty.shape.contains(&Dim::ZERO));
+            empty.any(|node| self.of(graph).unproved(graph, node).is_some())
+        })
+    }
+
     pub fn of(&self, graph: &Graph) -> &Ranges {
         &self.0[&std::ptr::from_ref(graph)]
     }

@@ -233,3 +233,9 @@ fn weights_that_do_not_fit_the_program_are_refused() {
     let files = [&whole[..whole.len() - 1], &[&whole[..], &[0]].concat(), &resized];
     snapshot("errors", "paddle_weights", &files.map(refusal).concat());
 }
+
+#[test]
+fn a_scalar_flattens_to_one_element() {
+    let flatten = op("flatten", &[1], json!({"start_axis": 0, "stop_axis": -1}), &[1]);
+    assert_eq!(load(vec![input("x", &[]), flatten]).unwrap().outputs()[0].1.to_string(), "f32[1]");
+}

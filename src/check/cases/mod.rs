@@ -46,7 +46,7 @@ impl Case {
         std::fs::create_dir_all(folder)
             .map_err(|cause| Error::from(cause).context("cannot make the folder").in_file(folder))?;
         onnx::write(&self.graph, target, &folder.join("model.onnx"))?;
-        text::write(&self.graph, &folder.join("model.uf"))?;
+        text::write(&self.graph, "", &folder.join("model.uf"))?;
         tensors::save_tensors(&self.inputs, folder.join("inputs.safetensors"))?;
         tensors::save_tensors(&self.outputs, folder.join("outputs.safetensors"))?;
         let Tolerance { relative, absolute } = self.tolerance;

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 pub use crate::fused::window::Padding;
 use crate::ir::{Builder, Expr};
 use crate::shape::{Dim, Shape};
@@ -80,6 +80,18 @@ impl Window<'_> {
         let fits = |slide: &Slide| slide.output.known().is_none_or(|output| output >= 0);
         ensure!(slides.iter().all(fits), "the kernel {kernel:?} does not fit in {input:?} with its padding");
         Ok(slides)
+    }
+
+    /// The windows of `x[N, C, H, W]` as columns: `[N, C taps, windows]`.
+    pub fn columns<'g>(&self, x: Expr<'g>, kernel: &[Dim]) -> Result<Expr<'g>> {
+        let [down, across] = &self.slides(spatial(x.shape())?, kernel)?[..] else {
+            bail!("x must be [N, C, H, W], but it is {}", x.ty());
+        };
+        let cut = |x: Expr<'g>, axis: usize, slide: &Slide| {
+            x.pad_axis(axis, slide.low, slide.high, 0).gather(slide.taps(x.builder()), axis, 0)
+        };
+        let taps = cut(cut(x, 3, across), 2, down).transpose(&[0, 1, 3, 5, 2, 4]);
+        Ok(taps.merge_axes(4..6).merge_axes(1..4))
     }
 }
 

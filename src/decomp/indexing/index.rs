@@ -3,7 +3,7 @@
 
 use crate::decomp::math::elementary::floor_mod;
 use crate::error::{Result, ensure};
-use crate::ir::{Expr, Prim, Reduce, Type, keywords, select};
+use crate::ir::{Expr, Prim, Reduce, Scan, Type, keywords, select};
 use crate::shape::{Axes, Dim, Guard, Shape};
 use crate::tensor::{DType, Scalar};
 
@@ -174,4 +174,16 @@ pub fn reverse_sequences<'g>(x: Expr<'g>, lengths: Expr<'g>) -> Expr<'g> {
     let step = x.builder().iota(x.dim(1));
     let lengths = lengths.assume_shape([x.dim(0)].into()).unsqueeze(&[1]);
     x.gather(select(step.lt(lengths), lengths - 1 - step, step), 1, 1)
+}
+
+/// For each position below `total`, how many of these i64 ends lie at or before it. No end lies beyond `total`.
+pub fn runs_ended(ends: Expr, total: Dim) -> Expr {
+    let none = ends.builder().full(Type::new(DType::I64, [total + 1]), 0);
+    none.scatter(ends, ends.full_like(1), 0, 0, Some(Reduce::Sum)).scan(Scan::Sum, 0).narrow(0, 0, total)
+}
+
+/// For each position below `total`, the run that it lies in. The runs have these i64 lengths, and a position after them
+/// all gets their count.
+pub fn runs_of(lengths: Expr, total: Dim) -> Expr {
+    runs_ended(lengths.scan(Scan::Sum, 0).minimum(total), total)
 }

@@ -10,7 +10,7 @@ use crate::decomp::{Fused, given};
 use crate::error::{Result, ensure};
 use crate::fused::recurrent::{Cell, Extras, Gate, Layer};
 pub use crate::fused::recurrent::{Direction, GateFunction};
-use crate::ir::{Args, Composite, Expr, Repeat, Type, Values, einsum, select, stack};
+use crate::ir::{Args, Composite, Expr, Repeat, Type, Values, concat, einsum, select, stack};
 use crate::shape::{Dim, Shape};
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
@@ -307,4 +307,16 @@ fn run_layer<'g>(layer: &Layer, args: Args<'_, 'g>) -> Result<Values<'g>> {
         if layer.batch_first { both.move_axis(axis + 1, 0) } else { both }.cast(ty.dtype)
     };
     Ok(types.iter().enumerate().map(joined).collect())
+}
+
+/// A weight or a bias of PyTorch or Paddle with its gates in our order, which is ONNX's. Theirs is input, forget, candidate,
+/// output for the 4 gates of an LSTM, and reset, update, candidate for the 3 of a GRU.
+pub fn in_our_gate_order(stacked: Expr, gates: usize) -> Expr {
+    let order: &[usize] = match gates {
+        4 => &[0, 3, 1, 2],
+        3 => &[1, 0, 2],
+        _ => &[0],
+    };
+    let units = stacked.dim(0) / order.len();
+    concat(&order.iter().map(|&gate| stacked.narrow(0, units * gate, units)).collect::<Values>(), 0)
 }

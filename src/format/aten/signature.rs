@@ -7,6 +7,7 @@ use super::archive::State;
 use super::formula::{self, Leaf};
 use super::memory::Place;
 use super::schema::{Argument, Exported, Graph, InputSpec, OutputSpec};
+use super::symbols::size_one_test;
 use super::value::Value;
 use super::walk::{Reader, as_size};
 use crate::error::{Result, bail, ensure, error};
@@ -178,7 +179,7 @@ impl<'a, 'g: 'a> Reader<'a, 'g> {
             Leaf::Symbol(symbol) => self.symbols.get(symbol),
         };
         let is_of_storage = |code: &str| code.contains(".stride()") || code.contains(".storage_offset()");
-        let excludes_one = |code: &str| code.ends_with(" != 1") && !code.contains(" and ");
+        let excludes_one = size_one_test(&exported.graph_module.graph);
         for code in exported.guards_code.iter().filter(|code| !is_of_storage(code) && !excludes_one(code)) {
             let truth = formula::evaluate(code, &leaf).ok_or_else(|| {
                 error!("it holds only where {code:?}, which unfuse cannot check")

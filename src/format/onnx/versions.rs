@@ -7,15 +7,13 @@ use crate::tensor::DType;
 /// The opset that kept ops are written in, unless one needs a later one or a target names another.
 pub const USUAL_OPSET: i64 = 21;
 
-/// A target may list these too, though we may not read them.
-const OTHER_OPS: &str = "Compress ConcatFromSequence ImageDecoder Loop NonMaxSuppression NonZero Optional \
-    OptionalGetElement OptionalHasElement RegexFullMatch Scan SequenceAt SequenceConstruct SequenceEmpty SequenceErase \
-    SequenceInsert SequenceLength SequenceMap SplitToSequence StringConcat StringNormalizer StringSplit TfIdfVectorizer \
-    Unique";
+/// A target may list these too, though we do not read them.
+const UNREAD_OPS: [&str; 6] =
+    ["ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "TfIdfVectorizer"];
 
 /// The op types of the standard domain.
 pub fn op_types() -> impl Iterator<Item = &'static str> {
-    super::supported().into_iter().chain(OTHER_OPS.split_whitespace())
+    super::supported().into_iter().chain(UNREAD_OPS)
 }
 
 /// Whether an attribute that an older opset may lack only states its default.

@@ -324,13 +324,6 @@ fn blocks<'g>(op: &Site<'_, '_, 'g>) -> Result<Values<'g>> {
     let is_sum = op.name == "col2im";
     let spare: &[usize] = if op.x()?.rank() + usize::from(is_sum) == 3 { &[0] } else { &[] };
     let x = op.x()?.unsqueeze(spare);
-    if is_sum {
-        return one(sum_blocks(x, &op.get::<Shape>(1)?, &block, &window)?.squeeze(spare));
-    }
-    let [rows, columns] = &window.slides(spatial(x.shape())?, &block)?[..] else { bail!("it needs images") };
-    let cut = |x: Expr<'g>, axis: usize, slide: &Slide| {
-        x.pad_axis(axis, slide.low, slide.high, 0).gather(slide.taps(op.builder), axis, 0)
-    };
-    let taps = cut(cut(x, 3, columns), 2, rows).transpose(&[0, 1, 3, 5, 2, 4]);
-    one(taps.merge_axes(4..6).merge_axes(1..4).squeeze(spare))
+    let y = if is_sum { sum_blocks(x, &op.get::<Shape>(1)?, &block, &window)? } else { window.columns(x, &block)? };
+    one(y.squeeze(spare))
 }

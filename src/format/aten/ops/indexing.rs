@@ -5,7 +5,7 @@ use super::super::site::call_all;
 use super::arithmetic::times;
 use super::{Rule, Site, backward, call, one, with_an_axis, zeros};
 use crate::decomp::indexing::advanced;
-use crate::decomp::indexing::index::{Combine, gather_elements, one_hot, scatter_elements, take, wrapped};
+use crate::decomp::indexing::index::{Combine, gather_elements, one_hot, runs_ended, scatter_elements, take, wrapped};
 use crate::decomp::indexing::selection::{Compress, NonZero};
 use crate::decomp::indexing::tables::Embedding;
 use crate::decomp::indexing::unique::Unique;
@@ -142,12 +142,6 @@ fn embedding_bag<'g>(op: &Site<'_, '_, 'g>) -> Result<Values<'g>> {
         _ => select(sizes.eq(0), 0, totals(rows, Reduce::Max)),
     };
     one(result.cast(op.dtype()?))
-}
-
-/// For each position below `total`, how many of these ends lie at or before it.
-fn runs_ended(ends: Expr, total: Dim) -> Expr {
-    let marks = ends.builder().scalar(DType::I64, 0).broadcast_to([total + 1]);
-    marks.scatter(ends, ends.full_like(1), 0, 0, Some(Reduce::Sum)).scan(Scan::Sum, 0).narrow(0, 0, total)
 }
 
 /// Applies `scatter` as the op's name or its argument `reduce` says.

@@ -7,7 +7,7 @@ use super::{Rule, Site, backward, call, one};
 use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNorm, RmsNorm};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Args, Composite, Expr, Gradient, Pullback, Values};
-use crate::shape::{Dim, Shape, other_axes, resolve_axis};
+use crate::shape::{Dim, Shape, other_axes, resolve_axis, signed};
 use crate::tensor::DType;
 use crate::values;
 
@@ -38,7 +38,7 @@ pub fn rule(name: &str) -> Option<Rule> {
                 -1 => direction.axes(),
                 kept => other_axes(direction.rank(), &[resolve_axis(kept, direction.rank())?]),
             };
-            let norm = LpNorm { p: 2.0, axes: axes.iter().map(|&axis| axis as i64).collect(), keep_dims: true };
+            let norm = LpNorm { p: 2.0, axes: signed(&axes), keep_dims: true };
             one((direction * (op.operand(1, direction.dtype())? / call(norm, direction, &[])?)).cast(op.dtype()?))
         },
         "batch_norm"

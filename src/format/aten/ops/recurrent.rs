@@ -3,23 +3,12 @@
 use super::super::site::call_all;
 use super::creation::dropout;
 use super::{Rule, Site};
-use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
+use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn, in_our_gate_order};
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Values, concat, stack};
 
 pub fn rule(name: &str) -> Option<Rule> {
     matches!(name, "lstm" | "gru" | "rnn_tanh" | "rnn_relu").then_some(layers)
-}
-
-/// The gates of a weight or a bias in the composites' order, which is ONNX's.
-fn reordered<'g>(name: &str, stacked: Expr<'g>) -> Expr<'g> {
-    let order: &[usize] = match name {
-        "lstm" => &[0, 3, 1, 2],
-        "gru" => &[1, 0, 2],
-        _ => &[0],
-    };
-    let size = stacked.dim(0) / order.len();
-    concat(&order.iter().map(|&gate| stacked.narrow(0, size * gate, size)).collect::<Values>(), 0)
 }
 
 fn layers<'g>(op: &Site<'_, '_, 'g>) -> Result<Values<'g>> {
@@ -37,12 +26,17 @@ fn layers<'g>(op: &Site<'_, '_, 'g>) -> Result<Values<'g>> {
     let ratio: f64 = op.get("dropout")?;
     let ratio = if op.get("train")? { ratio } else { 0.0 };
     let time = usize::from(op.get::<bool>("batch_first")?);
+    let gates = match op.name {
+        "lstm" => 4,
+        "gru" => 3,
+        _ => 1,
+    };
 
     let mut x = op.x()?.move_axis(time, 0);
     let mut last_states = vec![Values::new(); states.len()];
     for (layer, parameters) in parameters.chunks(each * directions).enumerate() {
         let stacked = |position: usize| {
-            stack(&parameters.chunks(each).map(|own| reordered(op.name, own[position])).collect::<Values>(), 0)
+            stack(&parameters.chunks(each).map(|own| in_our_gate_order(own[position], gates)).collect::<Values>(), 0)
         };
         let bias = (each == 4).then(|| concat(&[stacked(2), stacked(3)], 1));
         let first = states.iter().map(|state| Some(state.narrow(0, layer * directions, directions)));

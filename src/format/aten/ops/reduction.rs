@@ -10,7 +10,7 @@ use crate::decomp::reduction::softmax::LogSumExp;
 use crate::decomp::reduction::variance::Variance;
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Reduce, Scan, Values, concat, select};
-use crate::shape::{Axes, Dim, resolve_axes, resolve_axis, sorted};
+use crate::shape::{Axes, Dim, resolve_axes, resolve_axis, signed, sorted};
 use crate::tensor::DType;
 use crate::values;
 
@@ -59,10 +59,6 @@ pub fn rule(name: &str) -> Option<Rule> {
         "diff" => diff,
         _ => return None,
     })
-}
-
-fn signed(axes: &[usize]) -> Vec<i64> {
-    axes.iter().map(|&axis| axis as i64).collect()
 }
 
 /// Runs `f` on the axes that `dim` names, or on all. Its results get the dtypes of the op's, and `keepdim` is honoured.

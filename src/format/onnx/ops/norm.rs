@@ -7,7 +7,7 @@ use super::table::Table;
 use crate::decomp::norm::{BatchNorm, GroupNorm, InstanceNorm, LayerNorm, LpNormalize, Lrn, MeanVarianceNorm, RmsNorm};
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Type, Values};
-use crate::shape::{Axes, Shape, resolve_axis};
+use crate::shape::{Axes, Shape, resolve_axis, signed};
 use crate::tensor::DType;
 
 /// The type of a norm's statistics. Ours are f32, or f64 for f64.
@@ -170,7 +170,7 @@ fn experimental_mean_variance_norm<'g>(n: &Node<'_, '_, 'g>) -> Result<Values<'g
     if !n.flag("normalize_variance", true)? {
         return one(x - x.mean(&axes).spread(x.shape(), &axes));
     }
-    n.call(MeanVarianceNorm { axes: axes.iter().map(|&axis| axis as i64).collect(), epsilon: 0.0 })
+    n.call(MeanVarianceNorm { axes: signed(&axes), epsilon: 0.0 })
 }
 
 fn write_mean_variance_norm<'g>(norm: &MeanVarianceNorm, call: KeptCall<'_, 'g>) -> Written<'g> {

@@ -201,12 +201,7 @@ fn unfold<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let [strides, dilations, pads]: [Vec<i64>; 3] = [op.attr("strides")?, op.attr("dilations")?, op.attr("paddings")?];
     let window =
         Window { strides: &strides, dilations: &dilations, pads: &pads, padding: Padding::Explicit, ceil: false };
-    let slides = window.slides(spatial(x.shape())?, &Shape::from(op.attr::<Vec<i64>>("kernel_sizes")?))?;
-    let [rows, columns] = &slides[..] else { bail!("x must be [N, C, H, W], but it is {}", x.ty()) };
-    let slid = |x: Expr<'g>, slide: &Slide, axis| {
-        x.pad_axis(axis, slide.low, slide.high, 0).gather(slide.taps(op.builder), axis, 0)
-    };
-    one(slid(slid(x, columns, 3), rows, 2).transpose(&[0, 1, 3, 5, 2, 4]).merge_axes(4..6).merge_axes(1..4))
+    one(window.columns(x, &Shape::from(op.attr::<Vec<i64>>("kernel_sizes")?))?)
 }
 
 /// The images are clips of `seg_num` frames. One share of the channels comes from the frame before, and one from the next.

@@ -5,13 +5,13 @@ use itertools::{Itertools, izip};
 use super::{Rule, Site, one};
 use crate::decomp::indexing::crop::Crop;
 use crate::decomp::indexing::diagonal::{Diag, Diagonal, triangle};
-use crate::decomp::indexing::index::take;
+use crate::decomp::indexing::index::{runs_of, take};
 use crate::decomp::indexing::reshape::{axes_of_size_one, reshape_to, tile};
 use crate::decomp::indexing::roll::Roll;
 use crate::decomp::indexing::slice::{slice_clamped, split};
 use crate::error::{Result, ensure, error};
 use crate::format::paddle::{PLAIN_SIZES, SIGNED_SIZE};
-use crate::ir::{Expr, Reduce, Scan, Type, Values, concat, stack};
+use crate::ir::{Expr, Values, concat, stack};
 use crate::shape::{Axes, Dim, Shape, Symbol, resolve_axis};
 use crate::tensor::DType;
 
@@ -80,7 +80,7 @@ pub fn rule(name: &str) -> Option<Rule> {
             let axis = op.axis_attr("axis")?;
             op.ignore(&["output_size"]);
             let repeats = op.joined(1)?.broadcast_to([x.dim(axis)]);
-            one(x.gather(owners(repeats, repeats.sum(&[0]).to_size("count")), axis, 0))
+            one(x.gather(runs_of(repeats, repeats.sum(&[0]).to_size("count")), axis, 0))
         },
         "roll" => |op| op.call_on(Roll { shifts: op.sizes(1)?, axes: op.attr("axis")? }, &[0]),
 
@@ -100,14 +100,6 @@ pub fn rule(name: &str) -> Option<Rule> {
 pub fn broadcast_all<'g>(tensors: &[Expr<'g>]) -> Result<Vec<Expr<'g>>> {
     let shape = tensors.iter().try_fold(Shape::scalar(), |shape, x| shape.broadcast(x.shape()))?;
     Ok(tensors.iter().map(|x| x.broadcast_to(shape)).collect())
-}
-
-/// For each of `total` positions, the number of the run that it lies in. The runs have these i64 lengths, and a position
-/// after them all gets their count.
-pub fn owners(lengths: Expr, total: Dim) -> Expr {
-    let ends = lengths.scan(Scan::Sum, 0).minimum(total);
-    let none = lengths.builder().full(Type::new(DType::I64, [total + 1]), 0);
-    none.scatter(ends, ends.full_like(1), 0, 0, Some(Reduce::Sum)).scan(Scan::Sum, 0).narrow(0, 0, total)
 }
 
 /// How many tensors its result is declared to have, which an attribute `num` only repeats.
@@ -143,6 +135,7 @@ fn reshape<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 fn flatten<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     let x = op.input(0)?;
     if x.rank() == 0 {
+        op.ignore(&["start_axis", "stop_axis"]);
         return one(x.flatten());
     }
     let first = op.axis_attr("start_axis")?;

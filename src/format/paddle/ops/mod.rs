@@ -1,4 +1,4 @@
-//! What each of Paddle's ops is in our terms. A rule only translates operands and attributes.
+//! What each of Paddle's ops is in our terms.
 
 mod arithmetic;
 mod arrays;

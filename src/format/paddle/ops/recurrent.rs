@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{Rule, Site};
 use crate::decomp::random::Dropout;
-use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn};
+use crate::decomp::sequence::recurrent::{Direction, GateFunction, Gru, Lstm, Rnn, in_our_gate_order};
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Values, concat, select, stack};
 use crate::shape::Dim;
@@ -31,16 +31,12 @@ impl Cell {
         })
     }
 
-    /// A weight or a bias with its gates in our order. Paddle's is input, forget, candidate, output, or reset, update,
-    /// candidate.
-    fn reordered(self, weight: Expr) -> Expr {
-        let order: &[usize] = match self {
-            Self::Plain(_) => &[0],
-            Self::Gru => &[1, 0, 2],
-            Self::Lstm => &[0, 3, 1, 2],
-        };
-        let units = weight.dim(0) / order.len();
-        concat(&order.iter().map(|&gate| weight.narrow(0, units * gate, units)).collect_vec(), 0)
+    fn gates(self) -> usize {
+        match self {
+            Self::Plain(_) => 1,
+            Self::Gru => 3,
+            Self::Lstm => 4,
+        }
     }
 
     fn call<'g>(self, op: &Site<'_, 'g>, directions: usize, operands: &[Option<Expr<'g>>]) -> Result<Values<'g>> {
@@ -75,7 +71,7 @@ fn stacked<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
     for layer in 0..layers {
         let both_ways = |pairs: &[Expr<'g>], which: usize| {
             let own = pairs.chunks(2).skip(layer * directions).take(directions);
-            stack(&own.map(|pair| cell.reordered(pair[which])).collect_vec(), 0)
+            stack(&own.map(|pair| in_our_gate_order(pair[which], cell.gates())).collect_vec(), 0)
         };
         let own_part = |first: &Expr<'g>| {
             let whole = first.shape().get(1..).map(|rest| [&[Dim::from(layers * directions)], rest].concat());

@@ -6,7 +6,7 @@ use crate::decomp::reduction::order::{TopK, arg_extreme, cumulative};
 use crate::decomp::reduction::softmax::LogSumExp;
 use crate::error::{Result, ensure};
 use crate::ir::{Expr, Reduce, Scan, Values};
-use crate::shape::{Axes, Dim, resolve_axes, resolve_axis};
+use crate::shape::{Axes, Dim, resolve_axes, resolve_axis, signed};
 use crate::tensor::DType;
 
 pub fn rule(name: &str) -> Option<Rule> {
@@ -46,10 +46,6 @@ pub fn rule(name: &str) -> Option<Rule> {
         "argsort" => |op| sorted(op, None, op.attr("descending")?),
         _ => return None,
     })
-}
-
-fn signed(axes: &[usize]) -> Vec<i64> {
-    axes.iter().map(|&axis| axis as i64).collect()
 }
 
 fn is_set(op: &Site, names: &[&str]) -> Result<bool> {

@@ -1,11 +1,11 @@
 //! The ops that read an image at positions that are data, and the decoding of a detector's boxes.
 
-use super::layout::owners;
 use super::{Rule, Site};
 use crate::decomp::image::region::{RoiAlign, RoiPool};
 use crate::decomp::image::resize::Interpolation;
 use crate::decomp::image::sample::{AffineGrid, DeformConv, GridSample, Outside};
 use crate::decomp::image::yolo::YoloBox;
+use crate::decomp::indexing::index::runs_of;
 use crate::error::{Result, bail, ensure};
 use crate::ir::{Expr, Values, concat};
 use crate::shape::Shape;
@@ -78,5 +78,5 @@ fn grid_sample<'g>(op: &Site<'_, 'g>) -> Result<Values<'g>> {
 fn image_of_each_box<'g>(op: &Site<'_, 'g>) -> Result<Expr<'g>> {
     let counts = op.input(2)?;
     ensure!(counts.dtype().is_integer(), "the numbers of boxes must be integers, but they are {}", counts.ty());
-    Ok(owners(counts.assume_shape([op.input(0)?.dim(0)].into()).cast(DType::I64), op.input(1)?.dim(0)))
+    Ok(runs_of(counts.assume_shape([op.input(0)?.dim(0)].into()).cast(DType::I64), op.input(1)?.dim(0)))
 }

@@ -8,7 +8,7 @@ use super::json::{Attribute, Kind};
 use super::net::{Attributes, Handle, Net};
 use super::sizes::{PLAIN, Sizes};
 use crate::ir::{Binary, Bitwise, Compare, Conv, ConvRole, Prim, Reduce, Scan, Type, Unary};
-use crate::shape::{Axes, Dim, Shape};
+use crate::shape::{Axes, Dim, Shape, signed};
 use crate::target::onnx::fixed_pads;
 use crate::tensor::{DType, Tensor};
 
@@ -168,7 +168,7 @@ impl Speller<'_> {
         let dropped = ("keepdim", Attribute::Bool(false));
         if ty.dtype == DType::Bool {
             let name = if matches!(op, Reduce::Max | Reduce::Sum) { "any" } else { "all" };
-            let axes = axes.iter().map(|&axis| axis as i64).collect_vec();
+            let axes = signed(axes);
             return self.net.op(name, &[x], &[("axis", Attribute::I64s(&axes)), dropped], ty);
         }
         let attributes: Attributes = match op {

@@ -11,7 +11,7 @@ use super::net::{Attributes, Handle, Net, vector};
 use super::primitives::binary_op;
 use crate::format::paddle::{PLAIN_SIZES, SIGNED_SIZE};
 use crate::ir::{Binary, Type};
-use crate::shape::{Atom, Dim, Shape, Symbol};
+use crate::shape::{Atom, Dim, Shape, Symbol, signed};
 use crate::target::sizes::{SizeArithmetic, compute};
 use crate::tensor::DType;
 
@@ -140,7 +140,7 @@ impl<'n> Sizes<'n> {
 
     /// From a start to an end on each of these axes. They are dropped if the result's type lacks them.
     pub fn slice(&self, x: Handle, axes: &[usize], [starts, ends]: [Handle; 2], ty: Type) -> Handle {
-        let axes = axes.iter().map(|&axis| axis as i64).collect_vec();
+        let axes = signed(axes);
         let attributes = [
             PLAIN,
             ("axes", Attribute::I64s(&axes)),
