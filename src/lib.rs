@@ -1,4 +1,4 @@
-//! Takes tensor programs apart: lowers ONNX, Paddle and text to 50 primitives, derives their gradients, checks them
+//! Takes tensor programs apart: lowers ONNX, PyTorch, Paddle and text to 50 primitives, derives their gradients, checks them
 //! against fused kernels, runs them, and writes ONNX, StableHLO, Paddle and pictures.
 //!
 //! [`Program`] is the whole pipeline. [`build`] is for making programs in Rust, and composites of your own.
