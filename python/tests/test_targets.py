@@ -1,5 +1,6 @@
 """Exports for a target, on ONNX Runtime."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +93,14 @@ def test_a_kept_composite_is_found_where_the_source_spells_it_out() -> None:
     spelt_out = unfuse.parse(str(fused.lower()))
     assert "softmax" not in {node.op for node in spelt_out.nodes}
     assert "softmax" in {node.op for node in spelt_out.lower(keep=["softmax"]).nodes}
+
+
+def test_a_pickle_keeps_its_target(tmp_path: Path) -> None:
+    program = unfuse.parse("fn main(x: f32[2, 3]) { y = softplus(x) return y }")
+    lowered = program.lower_to(unfuse.Target.parse(f"opset = 13\nops = {OPS}"))
+    lowered.save(tmp_path / "first.onnx")
+    pickle.loads(pickle.dumps(lowered)).save(tmp_path / "second.onnx")
+    for name in "first.onnx", "second.onnx":
+        model = onnx.load(tmp_path / name)
+        assert model.opset_import[0].version == 13
+        assert {node.op_type for node in model.graph.node} <= set(OPS)
