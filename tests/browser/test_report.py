@@ -164,6 +164,8 @@ def test_a_large_graph_fits_zooms_and_pans(report):
     assert not lies_within(sheet, window)
     page.locator("#lowered").get_by_role("button", name="Fit all").click()
     assert lies_within(sheet, window)
+    press(page, "ArrowDown")
+    expect_selected(page, "h0")
 
     search(page, f"h{LAYERS // 2}")
     press(page, "Enter", "Escape")
@@ -189,6 +191,18 @@ def test_a_large_graph_fits_zooms_and_pans(report):
     assert middle(chosen(page)) == pytest.approx((x - 60, y - 90), abs=2) and page.url == address
     press(page, "Shift+ArrowUp")
     assert middle(chosen(page)) == pytest.approx((x - 60, y - 10), abs=2)
+
+
+def test_a_dashed_box_leads_to_its_value_and_a_double_click_zooms_in(report):
+    page = report(*CLASSIFIER)
+    page.locator("#lowered").get_by_role("button", name="Fit all").click()
+    page.locator("#lowered .frame").first.dblclick(position={"x": 3, "y": 3})
+    expect(page.locator("#lowered .percentage")).to_have_text("85%")
+
+    page = report(NESTED)
+    page.locator("#lowered .far text", has_text="v3").first.click()
+    expect_selected(page, "v3")
+    expect(chosen(page)).to_be_in_viewport()
 
 
 def test_a_long_list_is_reached_to_its_end(report):

@@ -16,7 +16,7 @@ function needs() {
   ];
 }
 
-/** The ops that some source nodes lost to the target, those that they gained, and those that differ in type or attributes. */
+/** The ops that some source nodes lost and gained, and those that only differ in type or attributes. */
 function exchange(group) {
   const [before, after] = [plain, lowered].map((graph) => {
     const nodes = group.flatMap((source) => nodesOf(source, graph)).filter((node) => node.changed);

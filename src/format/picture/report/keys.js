@@ -79,7 +79,8 @@ const KEYS_IN_SEARCH = {
 
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || byId("help").open) return;
-  const isInGraph = event.target.matches("body, .window");
+  const pressesButton = event.key === "Enter" && event.target.matches("button");
+  const isInGraph = !event.target.closest("aside") && !pressesButton;
   const keys = event.target === byId("search") ? KEYS_IN_SEARCH : isInGraph ? KEYS_IN_GRAPH : KEYS_ANYWHERE;
   const action = (event.shiftKey && keys[`Shift+${event.key}`]) || keys[event.key];
   if (!action) return;

@@ -1,6 +1,6 @@
 //! The report: one page that needs no network, with the source graph beside the lowered one.
 //!
-//! The pictures are laid out here. The scripts only move them, mark them, and show the [records](records).
+//! The pictures are laid out here. The scripts only move them, mark them, and show the [`records`].
 
 mod records;
 

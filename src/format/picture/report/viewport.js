@@ -3,6 +3,8 @@
 const MAX_SCALE = 4;
 /** Below this, text is too small to read, and drawing it is most of the work. */
 const LEGIBLE_SCALE = 0.3;
+/** Below this, so are the boxes. */
+const DISTANT_SCALE = 0.1;
 /** The least scale at which a graph opens, and to which a double click zooms. */
 const READING_SCALE = 0.85;
 /** In pixels: the room around what is shown, and how far a press moves before it is a drag. */
@@ -61,7 +63,8 @@ class Viewport {
     this.space.style.height = `${this.height * scale + clientHeight}px`;
     this.sheet.style.transform = `translate(${clientWidth / 2}px, ${clientHeight / 2}px) scale(${scale})`;
     this.cull();
-    this.sheet.classList.toggle("distant", scale < LEGIBLE_SCALE);
+    this.sheet.classList.toggle("illegible", scale < LEGIBLE_SCALE);
+    this.sheet.classList.toggle("distant", scale < DISTANT_SCALE);
     this.window.scrollTo(this.view.x * scale, this.view.y * scale);
     this.onZoom(scale);
   }
@@ -75,7 +78,7 @@ class Viewport {
     this.cull();
   }
 
-  /** The browser would find out by itself which tiles are far out of sight, but only after it has drawn them all once more. */
+  /** The browser skips tiles that are out of sight by itself, but after a zoom it first draws them all once more. */
   cull() {
     const { x, y, scale } = this.view;
     const [across, down] = [this.window.clientWidth / scale, this.window.clientHeight / scale];
@@ -95,7 +98,6 @@ class Viewport {
 
   /** Where an element is on the sheet. */
   placeOf(target) {
-    target.closest(".away")?.classList.remove("away");
     const { left, top, width, height } = target.getBoundingClientRect();
     const origin = this.sheet.getBoundingClientRect();
     const { scale } = this.view;
