@@ -1,6 +1,6 @@
 //! Damaged, hostile and unsupported ONNX models, with the errors exactly as a user sees them.
 
-use unfuse::{Program, ReadOptions, Sizes, Tensor};
+use unfuse::{ReadOptions, Sizes, Tensor};
 
 use crate::common::snapshot;
 use crate::onnx_models::*;
@@ -136,7 +136,7 @@ fn external_data_stays_within_the_folder_of_the_model() {
     let load = |location: &str, offset: &str| {
         let model = from_x().stored(external("w", 3, location, offset)).op("y = Add(x, w)").model(17);
         std::fs::write(folder.join("model.onnx"), &model.0).unwrap();
-        Program::load(folder.join("model.onnx")).map_err(|error| error.to_string())
+        unfuse::Program::load(folder.join("model.onnx")).map_err(|error| error.to_string())
     };
     for location in ["../outside.bin", outside.to_str().unwrap(), "link.bin", "up/outside.bin"] {
         assert!(load(location, "0").unwrap_err().contains("lies outside the model's folder"), "{location}");
