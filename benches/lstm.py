@@ -1,14 +1,11 @@
 """Times a lowered LSTM against ONNX Runtime's fused one: `python benches/lstm.py`."""
 
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
+import measure
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 import unfuse
@@ -28,31 +25,22 @@ def model(inputs: int, units: int) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
 
 
-def median_ms(call: Callable[[], object]) -> float:
-    # The other runtime's threads spin for a while after its last call.
-    time.sleep(0.3)
-    times: list[float] = []
-    while len(times) < 15 or sum(times) < 0.5:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
-
-
 def compare(steps: int, batch: int, inputs: int, units: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "lstm.onnx"
         onnx.save(model(inputs, units), path)
         program = unfuse.load(path).lower()
-        session = onnxruntime.InferenceSession(path)
+        session = measure.onnx_runtime_session(path)
     feeds = {"x": np.random.default_rng(1).standard_normal((steps, batch, inputs), np.float32)}
     np.testing.assert_allclose(program.run(feeds)["y"], session.run(None, feeds)[0], atol=1e-4)
-    ours = median_ms(lambda: program.run(feeds))
-    theirs = median_ms(lambda: session.run(None, feeds))
-    print(f"| {steps} | {batch} | {inputs} | {units} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} |")
+    measure.settle()
+    ours = measure.median_ms(lambda: program.run(feeds), seconds=0.5, calls=15)
+    measure.settle()
+    theirs = measure.median_ms(lambda: session.run(None, feeds), seconds=0.5, calls=15)
+    measure.print_row(f"{steps:,}", batch, inputs, units, ours, theirs, theirs / ours)
 
 
 if __name__ == "__main__":
-    print("| steps | batch | inputs | units | ours, ms | ONNX Runtime, ms | ratio |")
+    measure.print_header("steps", "batch", "inputs", "units", "ours, ms", "ONNX Runtime, ms", "ratio")
     for sizes in SIZES:
         compare(*sizes)

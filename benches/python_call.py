@@ -5,19 +5,14 @@
 It needs the package, onnx and onnxruntime. The Rust side is `lower bench` of the same build.
 """
 
-import json
-import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import measure
 import numpy as np
 import onnx
-import onnxruntime as ort
 
 import unfuse
 
@@ -28,24 +23,16 @@ MODEL = """
     }"""
 
 
-def median_microseconds(call: Callable[[], object]) -> float:
-    times, end = [], time.perf_counter() + 1
-    while (start := time.perf_counter()) < end:
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e6
-
-
 def from_rust(model: Path, inputs: dict[str, np.ndarray]) -> float:
-    command = [sys.executable, "-m", "unfuse", "bench", str(model), "--json"]
+    flags = []
     for name, array in inputs.items():
         np.save(model.with_name(name), array)
-        command += ["-i", f"{name}={model.with_name(name)}.npy"]
-    return json.loads(subprocess.check_output(command))["median_ms"] * 1e3
+        flags += ["-i", f"{name}={model.with_name(name)}.npy"]
+    return measure.bench_ms([sys.executable, "-m", "unfuse"], model, *flags, seconds=1)
 
 
 def main() -> None:
-    print("| x | Rust | Python | ONNX Runtime from Python |\n| --- | --- | --- | --- |")
+    measure.print_header("x", "Rust", "Python", "ONNX Runtime from Python")
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.onnx"
         onnx.save(onnx.parser.parse_model(MODEL), model)
@@ -53,10 +40,11 @@ def main() -> None:
             normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
             shapes = {"x": (rows, 768), "scale": (768,), "bias": (768,)}
             inputs = {name: np.asarray(normal(shape)) for name, shape in shapes.items()}
+            measure.settle()
             rust = from_rust(model, inputs)
-            python = median_microseconds(partial(unfuse.load(model).run, inputs))
-            peer = median_microseconds(partial(ort.InferenceSession(model).run, None, inputs))
-            print(f"| `[{rows}, 768]` | {rust:.1f} µs | {python:.1f} µs | {peer:.1f} µs |")
+            python = measure.median_ms(partial(unfuse.load(model).run, inputs), seconds=1)
+            peer = measure.median_ms(partial(measure.onnx_runtime_session(model).run, None, inputs), seconds=1)
+            measure.print_row(f"`[{rows}, 768]`", *(f"{ms * 1e3:.1f} µs" for ms in (rust, python, peer)))
 
 
 if __name__ == "__main__":

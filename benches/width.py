@@ -13,11 +13,11 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
+import measure
 import torch
+from measure import KEEP_MEMORY, median_ms
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from width_cases import CASES, SIZES, Case
@@ -25,8 +25,6 @@ from width_cases import CASES, SIZES, Case
 DTYPES = {"f16": torch.half, "bf16": torch.bfloat16, "f32": torch.float, "f64": torch.double}
 DTYPES |= {"i8": torch.int8, "i64": torch.long}
 INPUT = re.compile(r"(\w+): (\w+)\[([^]]*)\](?: in (-?\d+(?:\.\d+)?)\.\.(-?[\d.]+))?")
-# Else PyTorch would pay for fresh pages at each large output.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 34), "MALLOC_TRIM_THRESHOLD_": str(1 << 34), "MALLOC_ARENA_MAX": "1"}
 
 
 def spelt(text: str, sizes: dict[str, int]) -> str:
@@ -36,16 +34,6 @@ def spelt(text: str, sizes: dict[str, int]) -> str:
 def sample(dtype: str, shape: str, low: str, high: str) -> Tensor:
     values = torch.empty(json.loads(f"[{shape}]"), dtype=torch.double).uniform_(float(low or -3), float(high or 3))
     return values.to(DTYPES[dtype])
-
-
-def median_ms(call: Callable[[], object], seconds: float) -> float:
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 7 or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[2:]) * 1e3
 
 
 def time_case(case: Case, size: str, args: argparse.Namespace, folder: Path) -> dict[str, list[float]]:
@@ -59,13 +47,12 @@ def time_case(case: Case, size: str, args: argparse.Namespace, folder: Path) -> 
 
     def time_lower(*flags: str, **more: Tensor) -> float:
         save_file(inputs | more, feeds)
-        command = [args.lower, "bench", model, *flags, "-i", feeds, "--json", "--seconds", str(args.seconds)]
-        return float(json.loads(subprocess.check_output(command))["median_ms"])
+        return measure.bench_ms(args.lower, model, *flags, "-i", feeds, seconds=args.seconds)
 
     y = case.peer(*inputs.values())
     times = {"fwd": [median_ms(lambda: case.peer(*inputs.values()), args.seconds), time_lower()]}
     if size == "small" and not case.is_random:
-        subprocess.run([args.lower, "run", model, "-i", feeds, "-o", results], check=True)
+        subprocess.run([*args.lower, "run", model, "-i", feeds, "-o", results], check=True)
         tolerance = 5e-2 if y.element_size() == 2 else 1e-3
         torch.testing.assert_close(load_file(results)["y"], y, rtol=tolerance, atol=tolerance * y.abs().max().item())
     if case.has_gradient:
@@ -86,9 +73,7 @@ def time_case(case: Case, size: str, args: argparse.Namespace, folder: Path) -> 
 def main() -> None:
     if not KEEP_MEMORY.keys() <= os.environ.keys():
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | KEEP_MEMORY)
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("only", nargs="?", default="", help="a regular expression for the names of the rows")
-    parser.add_argument("--lower", default="target/release/lower", help="default: %(default)s")
+    parser = measure.arguments(__doc__, lower=True)
     parser.add_argument("--seconds", type=float, default=0.1, help="for each cell (default: %(default)s)")
     args = parser.parse_args()
 
