@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::fused::pool as kernel;
 use crate::fused::window::Sliding;
 use crate::ir::{Args, Composite, Expr, Values, keywords, select};
-use crate::shape::{Axes, Dim, Guard, Shape};
+use crate::shape::{Dim, Guard, Shape};
 use crate::tensor::{Scalar, Tensor};
 use crate::{composite, values};
 
@@ -106,18 +106,29 @@ pub fn first_largest(x: Expr, axis: usize) -> Expr {
     x.take_along(x.argmax(axis).unsqueeze(&[axis]), axis).squeeze(&[axis])
 }
 
-/// The first largest of the taps. Padding ties with -inf, so the padding before the input loses to any later tap.
-fn largest_tap<'g>(taps: impl Iterator<Item = Expr<'g>>, axis: usize, slide: &Slide) -> Option<Expr<'g>> {
-    let larger = |(earlier, best): (usize, Expr<'g>), (k, tap): (usize, Expr<'g>)| {
+/// The first largest of the taps, and the one of `places` that goes with it.
+/// Padding ties with the lowest number, so the padding before the input loses to any later tap.
+fn largest_tap<'g>(
+    taps: impl Iterator<Item = Expr<'g>>,
+    places: Option<Vec<Expr<'g>>>,
+    axis: usize,
+    slide: &Slide,
+) -> (Expr<'g>, Option<Expr<'g>>) {
+    let place = |k: usize| places.as_ref().map(|places| places[k]);
+    let mut taps = taps.enumerate();
+    let mut best = taps.next().expect("a kernel is not empty").1;
+    let mut best_place = place(0);
+    for (k, tap) in taps {
         let mut stays = tap.le(best) | best.is_nan();
-        let padding_left = slide.low - earlier * slide.dilation;
-        if best.dtype().is_float() && !padding_left.surely_at_most(0) {
+        let padding_left = slide.low - (k - 1) * slide.dilation;
+        if (best.dtype().is_float() || places.is_some()) && !padding_left.surely_at_most(0) {
             let is_real = best.builder().iota(slide.output).ge(padding_left.div_ceil(slide.stride));
             stays = stays & is_real.broadcast_in(best.shape(), &[axis]);
         }
-        (k, select(stays, best, tap))
-    };
-    taps.enumerate().reduce(larger).map(|(_, largest)| largest)
+        best = select(stays, best, tap);
+        best_place = best_place.zip(place(k)).map(|(kept, new)| select(stays, kept, new));
+    }
+    (best, best_place)
 }
 
 /// For each row of `taps[O, K]`, the position along the axis of the first largest element that the row names.
@@ -127,11 +138,42 @@ fn winners<'g>(x: Expr<'g>, axis: usize, taps: Expr<'g>) -> Expr<'g> {
 }
 
 impl MaxPool {
-    /// Each element's own flat index.
-    fn numbered<'g>(&self, x: Expr<'g>) -> Expr<'g> {
-        let flipped = |axis| if self.indices == Indices::ColumnMajor && axis >= 2 { x.rank() + 1 - axis } else { axis };
-        let order: Axes = (0..x.rank()).map(flipped).collect();
-        x.builder().iota(x.shape().numel()).reshape(x.shape().pick(&order)).transpose(&order)
+    /// The largest element of each window along one axis. `places` count within a channel, and that axis adds `step` for each
+    /// position. They are a scalar 0 until some axis has added to them.
+    fn along<'g>(
+        &self,
+        x: Expr<'g>,
+        places: Option<Expr<'g>>,
+        (axis, slide): (usize, &Slide),
+        step: Dim,
+    ) -> (Expr<'g>, Option<Expr<'g>>) {
+        let builder = x.builder();
+        let taps_of = |x: Expr<'g>| unrolled(padded(x, axis, slide, self.ceil, x.dtype().lowest()), axis, slide);
+        // A dilated window may miss the input, and then has no place.
+        if let Some(taps) = taps_of(x).filter(|_| places.is_none() || slide.dilation == 1) {
+            let shape = x.shape().with(axis, slide.output);
+            let places = places.and_then(|places| {
+                let own = |k: usize| {
+                    ((builder.iota(slide.output) * slide.stride as i64 + (-slide.low + k)) * step)
+                        .broadcast_in(shape, &[axis])
+                };
+                match places.rank() {
+                    0 => Some((0..slide.kernel.known()? as usize).map(own).collect()),
+                    _ => Some(taps_of(places)?.enumerate().map(|(k, earlier)| earlier + own(k)).collect()),
+                }
+            });
+            return largest_tap(taps, places, axis, slide);
+        }
+        // A tap in the padding moves to the nearest tap in the input, so a winner is always a real element.
+        let taps = slide.taps(builder) - slide.low;
+        let dilation = slide.dilation as i64;
+        let steps_in = |gap: Expr<'g>| (gap.maximum(0) + (dilation - 1)) / dilation * dilation;
+        let chosen = winners(x, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)));
+        let place = |earlier: Expr<'g>| match earlier.rank() {
+            0 => chosen * step,
+            _ => chosen * step + earlier.take_along(chosen, axis),
+        };
+        (x.take_along(chosen, axis), places.map(place))
     }
 }
 
@@ -140,23 +182,18 @@ impl Composite for MaxPool {
         let mut y = args.get("x");
         let builder = args.builder();
         let slides = self.slides(y.shape())?;
-        let mut indices = (self.indices != Indices::None).then(|| self.numbered(y));
-        for (axis, slide) in slides.iter().enumerate().rev().map(|(axis, slide)| (2 + axis, slide)) {
+        let pixels = |slides: &[Slide]| slides.iter().map(|slide| slide.input).product::<Dim>();
+        let mut places = (self.indices != Indices::None).then(|| builder.size(0));
+        for (axis, slide) in slides.iter().enumerate().rev() {
             let reaches = Guard::AtMost(slide.low.maximum(slide.high), slide.extent() - 1);
             builder.require(reaches, || "the padding must be smaller than the kernel".into())?;
-            let taps = unrolled(padded(y, axis, slide, self.ceil, y.dtype().lowest()), axis, slide);
-            if let Some(largest) = taps.filter(|_| indices.is_none()).and_then(|taps| largest_tap(taps, axis, slide)) {
-                y = largest;
-                continue;
-            }
-            // A tap in the padding moves to the nearest tap in the input, so a winner is always a real element.
-            let taps = slide.taps(builder) - slide.low;
-            let step = slide.dilation as i64;
-            let steps_in = |gap: Expr<'g>| (gap.maximum(0) + (step - 1)) / step * step;
-            let chosen = winners(y, axis, taps + steps_in(-taps) - steps_in(taps - (slide.input - 1)));
-            y = y.take_along(chosen, axis);
-            indices = indices.map(|indices| indices.take_along(chosen, axis));
+            let step = pixels(if self.indices == Indices::ColumnMajor { &slides[..axis] } else { &slides[axis + 1..] });
+            (y, places) = self.along(y, places, (2 + axis, slide), step);
         }
+        let indices = places.map(|places| {
+            let channels = builder.iota(y.dim(0) * y.dim(1)).reshape([y.dim(0), y.dim(1)]);
+            places + (channels * pixels(&slides)).broadcast_in(y.shape(), &[0, 1])
+        });
         Ok([y].into_iter().chain(indices).collect())
     }
 
@@ -175,6 +212,8 @@ impl Composite for MaxPool {
             "f32[1, 2, 5, 4]; kernel=[3, 2], strides=[2, 2], pads=[1, 0, 1, 0]",
             "f32[n, 1, h, w]; kernel=[2, 3], strides=[2, 2], pads=[1, 1, 0, 1], ceil=true, indices=column_major",
             "f32[1, 1, 20]; kernel=[9], strides=[4], dilations=[2], pads=[3, 2]",
+            "i8[2, 2, 6, 5] in -128..-125; kernel=[2, 3], dilations=[2, 1], pads=[0, 2, 0, 1], indices=row_major",
+            "f32[1, 2, 4, 5]; kernel=[3, 2], dilations=[1, 2], pads=[2, 1, 1, 0], indices=row_major",
         ]
     }
 
