@@ -27,6 +27,11 @@ Leave = Callable[[Node, str], None]
 # After so many nodes of one part have been refused, PyTorch gets all of it.
 MAX_REFUSALS = 16
 
+aten = torch.ops.aten
+
+# The views that have each element of their base once.
+REARRANGING = {aten.t.default, aten.permute.default, aten.view.default, aten._unsafe_view.default}
+
 
 def split(module: GraphModule, leave: Leave) -> GraphModule:
     parts: dict[Node, _Part] = {}
@@ -79,11 +84,18 @@ def _is_left(node: Node, leave: Leave) -> bool:
 
 def is_view(node: Node) -> bool:
     node = _producer(node)
-    if node.target is torch.ops.aten.as_strided.default:
+    if node.target is aten.as_strided.default:
         # It reads its base's memory, and ours has the traced layout only if that has no gaps.
         base = node.args[0]
         return base.op != "call_function" or is_view(base) or is_non_overlapping_and_dense_or_false(value_of(base))
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
+
+
+def _stands_for_its_base(node: Node, members: set[Node]) -> bool:
+    """Whether a view is all of a result that nothing else reads. It can then be the result, which spares PyTorch a call."""
+    while node.target in REARRANGING and node in members and len(node.args[0].users) == 1:
+        node = node.args[0]
+    return node in members and not is_view(node) and is_non_overlapping_and_dense_or_false(value_of(node))
 
 
 class _Part:
@@ -92,11 +104,12 @@ class _Part:
         members = set(nodes)
         # Views are computed wherever they are needed, so one that only leaves is no work of ours.
         leaving = {node for node in nodes if not members.issuperset(node.users)}
+        results = {node for node in leaving if node.target in REARRANGING and _stands_for_its_base(node, members)}
+        work = results | {node for node in nodes if not is_view(node)}
         for node in reversed(nodes):
-            if node in leaving and is_view(node):
+            if node in leaving and node not in work:
                 leaving.update(node.all_input_nodes)
-        self.outputs = [node for node in nodes if node in leaving and not is_view(node) and _is_value(node)]
-        work = {node for node in nodes if not is_view(node)}
+        self.outputs = [node for node in nodes if node in leaving and node in work and _is_value(node)]
         for node in reversed(nodes):
             if node in work:
                 work.update(members.intersection(node.all_input_nodes))
