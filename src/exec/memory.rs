@@ -100,3 +100,28 @@ pub fn prefetch(address: *const u8) {
     }
     let _ = address;
 }
+
+/// Copies bytes to memory that will not be read soon, past the cache where the machine can. `row::finish_streams` follows.
+///
+/// # Safety
+/// So many bytes at `to` are the caller's to write.
+#[inline(always)]
+pub unsafe fn stream(to: *mut u8, bytes: &[u8]) {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
+    let mut copied = 0;
+    // SAFETY: the caller's. Every x86-64 processor has SSE2, and the streamed stores are aligned.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::x86_64::{__m128i, _mm_stream_si128};
+            const WIDTH: usize = size_of::<__m128i>();
+            copied += (to.addr().wrapping_neg() % WIDTH).min(bytes.len());
+            to.copy_from_nonoverlapping(bytes.as_ptr(), copied);
+            for &vector in bytes[copied..].as_chunks::<WIDTH>().0 {
+                _mm_stream_si128(to.add(copied).cast(), bytemuck::cast(vector));
+                copied += WIDTH;
+            }
+        }
+        to.add(copied).copy_from_nonoverlapping(bytes[copied..].as_ptr(), bytes.len() - copied);
+    }
+}

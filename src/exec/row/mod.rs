@@ -49,6 +49,10 @@ impl Kind {
         matches!(self, Self::F64 | Self::I64)
     }
 
+    pub fn size(self) -> usize {
+        if self.is_wide() { 8 } else { 4 }
+    }
+
     pub fn is_integer(self) -> bool {
         matches!(self, Self::I32 | Self::I64)
     }
@@ -183,13 +187,17 @@ impl RowProgram {
     /// The `width` of lines that are as long as any.
     pub const WIDE: usize = 1024;
 
-    /// For each instruction, the last one that reads it.
-    fn last_uses(&self) -> Vec<Id> {
-        let mut last: Vec<Id> = (0..self.insts.len()).collect();
+    /// For each instruction, those that read it, in order and once each.
+    fn readers(&self) -> Vec<SmallVec<[Id; 4]>> {
+        let mut readers = vec![SmallVec::new(); self.insts.len()];
         for (id, inst) in self.insts.iter().enumerate() {
-            inst.args.iter().for_each(|&arg| last[arg] = id);
+            for &arg in &inst.args {
+                if readers[arg].last() != Some(&id) {
+                    readers[arg].push(id);
+                }
+            }
         }
-        last
+        readers
     }
 }
 

@@ -103,6 +103,35 @@ fn extremes_and_orders_see_every_special_value() {
     }
 }
 
+#[test]
+fn strided_lines_of_any_dtype_end_anywhere() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (dtype, len) in iproduct!(DType::ALL, [5, 8, 19, 30]) {
+        let x = Tensor::from_scalars(dtype, &[2, 3 * len], (0..6 * len).map(|_| Scalar::Int(rng.i128(-99..99))));
+        let case = Case::of(&[x], |x| {
+            let spaced = [2, 3].map(|step| x[0].strided(1, step - 1, len, step));
+            vec![spaced[0].eq(spaced[1]), spaced[0], spaced[1].reverse(&[1]), x[0].narrow(1, 1, len).cast(DType::F32)]
+        });
+        case.check_on(&backends(), 0.0);
+    }
+}
+
+/// Every term is live until the last is computed, which is more than any registers hold.
+#[test]
+fn a_long_formula_may_hold_many_values() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (dtype, len) in iproduct!([DType::F32, DType::F64, DType::I32], [13, 64, 1100]) {
+        let inputs = [0, 1].map(|_| Tensor::from_scalars(dtype, &[3, len], (0..3 * len).map(|_| rng.i64(-4..5))));
+        let case = Case::of(&inputs, |x| {
+            let terms: Vec<_> = (2..13).map(|k| x[0] * k - x[1]).collect();
+            let largest = terms.iter().fold(x[1], |largest, &term| largest.maximum(term));
+            let y = terms.iter().rev().fold(x[0], |sum, &term| select(term.lt(largest), term - sum, sum));
+            vec![y, y.sum(&[1]), (y * y).max(&[1]), y.sum(&[0])]
+        });
+        case.check_on(&backends(), 0.0);
+    }
+}
+
 /// The JIT falls back to the interpreter in silence, so equal results alone would not show that it ran.
 #[test]
 #[cfg(target_arch = "x86_64")]
@@ -112,10 +141,6 @@ fn the_jit_takes_the_float_maths_at_any_stride() {
     let backends = backends().into_iter().filter(|backend| backend.jit && !matches!(backend.arch, pulp::Arch::Scalar));
     let ops = [Unary::Exp, Unary::Expm1, Unary::Log1p, Unary::Tanh, Unary::Erf, Unary::Rsqrt, Unary::Sign];
     for (backend, op, &dtype, step) in iproduct!(backends, ops, &DType::ALL[9..], [1, -1, 2, 7]) {
-        // Sixteen registers are too few for some of these in f64.
-        if dtype == DType::F64 && matches!(backend.arch, pulp::Arch::V3(_)) {
-            continue;
-        }
         let mut builder = RowBuilder::default();
         let kind = Kind::of(dtype);
         let access = |operand, dtype| Access { operand, offset: 0, dtype };

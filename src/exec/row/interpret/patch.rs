@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use half::f16;
 
-use super::{Arguments, Tile};
+use super::compute::{Arguments, CHUNK, Source, Tile};
 use crate::exec::memory;
 use crate::exec::number::Number;
 use crate::ir::Reduce;
@@ -31,30 +31,36 @@ impl Patch {
 
     /// The same elements as one line, if the lines follow each other.
     #[inline(always)]
-    fn joined(self) -> Self {
+    pub fn joined(self) -> Self {
         match self.line == self.lane * self.lanes as isize {
             true => Self { lanes: self.lanes * self.lines, lines: 1, ..self },
             false => self,
         }
     }
 
+    /// The patch itself, if it is whole chunks of aligned elements of this size.
+    #[inline(always)]
+    pub fn as_source(self, size: usize) -> Option<Source> {
+        let is_dense = self.lines == 1 && self.lane == size as isize && self.lanes.is_multiple_of(CHUNK);
+        (is_dense && self.start.addr().is_multiple_of(size)).then(|| Source::dense(self.start))
+    }
+
     /// # Safety
     /// The patch is readable, and its elements are `S`.
     #[inline(always)]
     unsafe fn read<S: Copy, T: Pod>(self, out: &mut Tile, widen: impl Fn(S) -> T) {
-        let patch = self.joined();
-        for (line, out) in out.as_mut::<T>().chunks_mut(patch.lanes).take(patch.lines).enumerate() {
-            let first = patch.at::<S>(line, 0);
+        for (line, out) in out.as_mut::<T>().chunks_mut(self.lanes).take(self.lines).enumerate() {
+            let first = self.at::<S>(line, 0);
             // SAFETY: these are the patch's elements.
             unsafe {
-                if patch.lane == 0 {
+                if self.lane == 0 {
                     out.fill(widen(first.read_unaligned()));
-                } else if patch.lane == size_of::<S>() as isize {
+                } else if self.lane == size_of::<S>() as isize {
                     out.iter_mut().enumerate().for_each(|(lane, out)| *out = widen(first.add(lane).read_unaligned()));
                 } else {
                     out.iter_mut()
                         .enumerate()
-                        .for_each(|(lane, out)| *out = widen(patch.at::<S>(line, lane).read_unaligned()));
+                        .for_each(|(lane, out)| *out = widen(self.at::<S>(line, lane).read_unaligned()));
                 }
             }
         }
@@ -66,15 +72,14 @@ impl Patch {
     /// The patch is writable, and its elements are `S`. There is a value for each and no more.
     #[inline(always)]
     unsafe fn update<S: Copy, T: Copy>(self, values: &[T], f: impl Fn(S, T) -> S) {
-        let patch = self.joined();
-        for (line, values) in values.chunks(patch.lanes).enumerate() {
-            let first = patch.at::<S>(line, 0);
+        for (line, values) in values.chunks(self.lanes).enumerate() {
+            let first = self.at::<S>(line, 0);
             // SAFETY: these are the patch's elements.
             let apply = |element: *mut S, value| unsafe { *element = f(*element, value) };
-            if patch.lane == size_of::<S>() as isize {
+            if self.lane == size_of::<S>() as isize {
                 values.iter().enumerate().for_each(|(lane, &value)| apply(first.wrapping_add(lane), value));
             } else {
-                values.iter().enumerate().for_each(|(lane, &value)| apply(patch.at(line, lane), value));
+                values.iter().enumerate().for_each(|(lane, &value)| apply(self.at(line, lane), value));
             }
         }
     }
@@ -131,6 +136,22 @@ impl Patch {
         }
     }
 
+    /// Stores past the cache.
+    ///
+    /// # Safety
+    /// As for `store`, on dense elements of the argument's own dtype.
+    #[inline(always)]
+    pub(super) unsafe fn stream(self, args: &Arguments) {
+        let bytes: &[u8] = match args.inst.kind.is_wide() {
+            true => bytemuck::cast_slice(args.get::<u64>(0)),
+            false => bytemuck::cast_slice(args.get::<u32>(0)),
+        };
+        for (line, bytes) in bytes.chunks(bytes.len() / self.lines).enumerate() {
+            // SAFETY: these are the patch's elements.
+            unsafe { memory::stream(self.at(line, 0), bytes) };
+        }
+    }
+
     /// # Safety
     /// As for `store`.
     #[inline(never)]
@@ -155,16 +176,23 @@ impl Patch {
     /// As for `update`, on elements of the values' type.
     #[inline(always)]
     pub(super) unsafe fn accumulate<T: Number>(self, op: Reduce, values: &[T]) {
-        let identity = T::from_scalar(op.identity(T::DTYPE));
         // SAFETY: a reduction's memory holds its kind's own dtype.
         unsafe {
             match op {
-                Reduce::Sum => self.accumulate_with(values, identity, T::plus),
-                Reduce::Prod => self.accumulate_with(values, identity, T::times),
-                Reduce::Max => self.accumulate_with(values, identity, T::larger),
-                Reduce::Min => self.accumulate_with(values, identity, T::smaller),
+                Reduce::Sum => self.accumulate_with(values, T::ZERO, |x| x, T::plus),
+                Reduce::Prod => self.accumulate_with(values, T::ONE, |x| x, T::times),
+                Reduce::Max => self.accumulate_with(values, T::LOWEST, |x| x, T::larger),
+                Reduce::Min => self.accumulate_with(values, T::HIGHEST, |x| x, T::smaller),
             }
         }
+    }
+
+    /// # Safety
+    /// As for `update`, on elements of f64.
+    #[inline(always)]
+    pub(super) unsafe fn add_widened(self, values: &[f32]) {
+        // SAFETY: the caller's.
+        unsafe { self.accumulate_with(values, 0.0, f64::from, f64::plus) }
     }
 
     /// # Safety
@@ -176,20 +204,26 @@ impl Patch {
     }
 
     /// # Safety
-    /// As for `update`, on elements of the values' type.
+    /// As for `update`, on elements of `T`.
     #[inline(always)]
-    unsafe fn accumulate_with<T: Copy>(self, values: &[T], identity: T, f: impl Fn(T, T) -> T) {
+    unsafe fn accumulate_with<V: Copy, T: Copy>(
+        self,
+        values: &[V],
+        identity: T,
+        widen: impl Fn(V) -> T,
+        f: impl Fn(T, T) -> T,
+    ) {
         if self.lane != 0 || self.lanes < PARTIAL_TOTALS {
             // SAFETY: as in `accumulate`.
-            return unsafe { self.update(values, f) };
+            return unsafe { self.update(values, |total, value| f(total, widen(value))) };
         }
         for (line, values) in values.chunks(self.lanes).enumerate() {
             let (vectors, rest) = values.as_chunks::<PARTIAL_TOTALS>();
             let mut partial = [identity; PARTIAL_TOTALS];
             for vector in vectors {
-                (0..PARTIAL_TOTALS).for_each(|lane| partial[lane] = f(partial[lane], vector[lane]));
+                (0..PARTIAL_TOTALS).for_each(|lane| partial[lane] = f(partial[lane], widen(vector[lane])));
             }
-            rest.iter().zip(&mut partial).for_each(|(&value, partial)| *partial = f(*partial, value));
+            rest.iter().zip(&mut partial).for_each(|(&value, partial)| *partial = f(*partial, widen(value)));
             for half in HALVINGS {
                 (0..half).for_each(|lane| partial[lane] = f(partial[lane], partial[lane + half]));
             }
@@ -201,10 +235,9 @@ impl Patch {
 
     #[inline(always)]
     pub(super) fn prefetch(self) {
-        let patch = self.joined();
-        for line in 0..patch.lines {
-            for offset in (0..patch.lanes as isize * patch.lane).step_by(memory::CACHE_LINE) {
-                memory::prefetch(patch.at::<u8>(line, 0).wrapping_offset(offset));
+        for line in 0..self.lines {
+            for offset in (0..self.lanes as isize * self.lane).step_by(memory::CACHE_LINE) {
+                memory::prefetch(self.at::<u8>(line, 0).wrapping_offset(offset));
             }
         }
     }

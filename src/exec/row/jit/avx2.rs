@@ -2,10 +2,13 @@
 //!
 //! It has no product of 64-bit integers, and no conversion between them and floats, so programs with those go to the interpreter.
 
+use std::ops::Range;
+
 use iced_x86::Code::{self, *};
 use iced_x86::MemoryOperand;
 use iced_x86::Register::{self, R9D};
 
+use super::PARTIAL;
 use super::asm::{Address, Asm, emit, xmm, ymm};
 use super::isa::{Isa, Memory, Vector, by_width, combining, fused_multiply_add, predicate};
 use crate::exec::row::{Kind, RowOp};
@@ -21,7 +24,7 @@ const SPARE: [u32; 2] = [14, 15];
 
 /// Fills a register with an element of 1, 2, 4 or 8 bytes.
 const SPREAD: [Code; 4] =
-    [VEX_Vpbroadcastb_ymm_xmmm8, VEX_Vpbroadcastw_ymm_xmmm16, VEX_Vpbroadcastd_ymm_xmmm32, VEX_Vpbroadcastq_ymm_xmmm64];
+    [VEX_Vpbroadcastb_ymm_xmmm8, VEX_Vpbroadcastw_ymm_xmmm16, VEX_Vbroadcastss_ymm_m32, VEX_Vbroadcastsd_ymm_m64];
 
 impl Isa for Avx2 {
     fn lanes(&self) -> usize {
@@ -43,9 +46,6 @@ impl Isa for Avx2 {
 
     fn load(&self, asm: &mut Asm, to: Vector, from: Memory) -> Option<()> {
         let Memory { address, dtype, stride, partial, .. } = from;
-        if stride != 0 && !is_direct(from, to.kind) {
-            return None;
-        }
         let widen = match dtype {
             DType::F32 | DType::I32 | DType::F64 | DType::I64 | DType::U64 => VEX_Vmovups_ymm_ymmm256,
             DType::F16 => VEX_Vcvtph2ps_ymm_xmmm128,
@@ -58,8 +58,9 @@ impl Isa for Avx2 {
         for (half, &register) in to.registers().iter().enumerate() {
             let value = ymm(register);
             let elements = address.plus(4 * half as isize * stride);
-            if stride == 0 {
-                emit!(asm, SPREAD[dtype.size().ilog2() as usize], value, elements);
+            if !is_direct(from, to.kind) {
+                let lanes = self.lanes() / to.registers().len();
+                gather(asm, register, from, half * lanes..(half + 1) * lanes);
                 if widen != VEX_Vmovups_ymm_ymmm256 {
                     emit!(asm, widen, value, xmm(register));
                 }
@@ -177,6 +178,43 @@ impl Isa for Avx2 {
 fn is_direct(memory: Memory, kind: Kind) -> bool {
     let size = memory.dtype.size();
     memory.stride == size as isize && (!memory.partial || size == kind.dtype().size())
+}
+
+/// Puts the elements of some lanes side by side at the start of a register, as they are stored.
+///
+/// Passing them through the stack would stall, since no load is served by several earlier stores.
+fn gather(asm: &mut Asm, register: u32, Memory { address, dtype, stride, partial, .. }: Memory, lanes: Range<usize>) {
+    let size = dtype.size();
+    let [to, spare] = [register, SPARE[0]].map(ymm);
+    let spread = SPREAD[size.ilog2() as usize];
+    if stride == 0 {
+        return emit!(asm, spread, to, address.plus(0));
+    }
+    if (size, stride, lanes.len()) == (4, 8, 8) && !partial {
+        // The second load ends at the last element.
+        emit!(asm, VEX_Vmovups_ymm_ymmm256, to, address.plus(0));
+        emit!(asm, VEX_Vshufps_ymm_ymm_ymmm256_imm8, to, to, address.plus(28), 0b11_01_10_00);
+        return emit!(asm, VEX_Vpermpd_ymm_ymmm256_imm8, to, to, 0b11_01_10_00);
+    }
+    let done = asm.label();
+    for (place, lane) in (0u32..).zip(lanes) {
+        if partial && lane > 0 {
+            emit!(asm, Cmp_rm64_imm8, PARTIAL, lane as i32);
+            asm.jump(Jbe_rel32_64, done);
+        }
+        let element = address.plus(lane as isize * stride);
+        match size {
+            _ if place == 0 => emit!(asm, spread, to, element),
+            1 => emit!(asm, VEX_Vpinsrb_xmm_xmm_r32m8_imm8, xmm(register), xmm(register), element, place),
+            2 => emit!(asm, VEX_Vpinsrw_xmm_xmm_r32m16_imm8, xmm(register), xmm(register), element, place),
+            _ => {
+                let words = if size == 4 { 1 << place } else { 3 << (2 * place) };
+                emit!(asm, spread, spare, element);
+                emit!(asm, VEX_Vblendps_ymm_ymm_ymmm256_imm8, to, to, spare, words);
+            }
+        }
+    }
+    asm.place(done);
 }
 
 /// Stores lanes of 32 bits that fit an integer of 8 or 16.

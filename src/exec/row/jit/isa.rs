@@ -32,6 +32,13 @@ pub struct Memory {
     pub stream: bool,
 }
 
+impl Memory {
+    /// A whole dense vector.
+    pub fn whole(address: Address, dtype: DType) -> Self {
+        Self { address, dtype, stride: dtype.size() as isize, partial: false, stream: false }
+    }
+}
+
 /// An instruction set. A result may be in the registers of an argument of its width. `None` means "no encoding",
 /// and a load or a store that says so has emitted nothing.
 pub trait Isa {

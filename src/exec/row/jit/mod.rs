@@ -1,13 +1,13 @@
-//! The x86-64 back end: turns a row program into one loop nest that keeps every value in registers.
+//! The x86-64 back end: turns a row program into one loop nest.
 //!
-//! This file lays out the loops and allots the registers, and an [`Isa`] encodes each operation. The main loop
-//! interleaves several copies of the program, as the registers allow, to hide the latency of long polynomials.
-//! A program that does not fit, or that has an operation with no encoding, is left to the interpreter.
+//! This file lays out the loops, and an [`Isa`] encodes each operation. The main loop interleaves several copies of the
+//! program, to hide the latency of long polynomials. A program with an operation that has no encoding is left to the interpreter.
 
 mod asm;
 mod avx2;
 mod avx512;
 mod isa;
+mod registers;
 
 use std::mem::offset_of;
 
@@ -15,12 +15,14 @@ use iced_x86::Code::*;
 use iced_x86::Register::{
     self, R8, R9, R10, R10D, R10L, R10W, R11, R12, R13, R14, R15, RAX, RBP, RBX, RDI, RDX, RSI, RSP,
 };
+use itertools::Itertools;
 use memmap2::Mmap;
 use pulp::Arch;
 use smallvec::SmallVec;
 
 use self::asm::{Address, Asm, emit};
 use self::isa::{Isa, Memory, Vector};
+use self::registers::{Registers, SPILL_END};
 use super::{Access, Cursor, Id, Inst, Kind, RowOp, RowProgram};
 use crate::exec::memory::CACHE_LINE;
 use crate::ir::Reduce;
@@ -35,14 +37,16 @@ const PARTIAL: Register = R9;
 /// These hold the first operands' pointers. The rest are read from `CURSORS` at each use.
 const HELD: [Register; 7] = [R11, RBX, RBP, R12, R13, R14, R15];
 
-/// Room on the stack for the elements of one vector, side by side. R10 takes them there and back.
-const STAGE_BYTES: i32 = 128;
-
-/// The numbers of interleaved copies of a program to try, until one fits the registers.
+/// The numbers of interleaved copies of a program to try, until one is worth its moves to and from the stack.
 const COPIES: [usize; 6] = [8, 6, 4, 3, 2, 1];
 /// More copies pay only for more than `LONG_PROGRAM` instructions, on lines that are much longer than they are.
 const USUAL_COPIES: usize = 4;
 const LONG_PROGRAM: usize = 32;
+const REGISTERS_PER_COPY: usize = 4;
+/// The running totals of all the reductions of a long program. Its copies share them.
+const SHARED_TOTALS: usize = 2;
+/// The most copies that are added in f32 before they are widened.
+const WIDENED_TOGETHER: usize = 4;
 
 type Entry = unsafe extern "sysv64" fn(cursors: *mut Cursor, lanes: usize, lines: usize, pool: *const u8);
 
@@ -72,7 +76,7 @@ pub fn compile(program: &RowProgram, arch: Arch) -> Option<Compiled> {
         _ => return None,
     };
     let most = if program.insts.len() > LONG_PROGRAM && program.width == RowProgram::WIDE {
-        COPIES[0]
+        (isa.registers() as usize).div_ceil(REGISTERS_PER_COPY)
     } else {
         (program.width / isa.lanes() / 2).clamp(1, USUAL_COPIES)
     };
@@ -81,25 +85,22 @@ pub fn compile(program: &RowProgram, arch: Arch) -> Option<Compiled> {
     asm.finish().map(|(pages, pool)| Compiled { pages, pool })
 }
 
-/// A value in each copy of the program.
-type Copies = SmallVec<[Vector; 4]>;
+type Vectors = SmallVec<[Vector; 4]>;
 
 struct Emitter<'a> {
     program: &'a RowProgram,
     isa: &'a dyn Isa,
     asm: Asm,
-    last_uses: Vec<Id>,
-    /// The free registers, as bits.
-    free: u32,
-    /// The registers of each live value, and the running totals of each reduction along the lanes.
-    values: Vec<Copies>,
+    registers: Registers<'a>,
+    readers: Vec<SmallVec<[Id; 4]>>,
+    /// The running totals of each reduction along the lanes.
+    totals: Vec<Vectors>,
 }
 
 impl<'a> Emitter<'a> {
     fn new(program: &'a RowProgram, isa: &'a dyn Isa) -> Self {
-        let free = (1 << isa.registers()) - 1;
-        let values = vec![Copies::new(); program.insts.len()];
-        Self { program, isa, asm: Asm::new(), last_uses: program.last_uses(), free, values }
+        let totals = vec![Vectors::new(); program.insts.len()];
+        Self { program, isa, asm: Asm::new(), registers: Registers::new(isa), readers: program.readers(), totals }
     }
 
     fn function(mut self, copies: usize) -> Option<Asm> {
@@ -107,7 +108,11 @@ impl<'a> Emitter<'a> {
         let held = &HELD[..operands.len().min(HELD.len())];
         let saved = held.get(1..).unwrap_or_default();
         saved.iter().for_each(|&register| emit!(self.asm, Push_r64, register));
-        emit!(self.asm, Sub_rm64_imm32, RSP, STAGE_BYTES);
+        let callers_stack = Address::new(RSP, SPILL_END).plus(0);
+        emit!(self.asm, Mov_r64_rm64, RAX, RSP);
+        emit!(self.asm, Sub_rm64_imm32, RSP, SPILL_END as i32 + 8);
+        emit!(self.asm, And_rm64_imm32, RSP, -(CACHE_LINE as i32));
+        emit!(self.asm, Mov_rm64_r64, callers_stack, RAX);
         for (operand, &register) in held.iter().enumerate() {
             emit!(self.asm, Mov_r64_rm64, register, slot(operand));
         }
@@ -125,7 +130,7 @@ impl<'a> Emitter<'a> {
         }
         emit!(self.asm, Dec_rm64, LINES);
         self.asm.jump(Jne_rel32_64, next_line);
-        emit!(self.asm, Add_rm64_imm32, RSP, STAGE_BYTES);
+        emit!(self.asm, Mov_r64_rm64, RSP, callers_stack);
         saved.iter().rev().for_each(|&register| emit!(self.asm, Pop_r64, register));
         emit!(self.asm, VEX_Vzeroupper);
         emit!(self.asm, Retnq);
@@ -141,17 +146,22 @@ impl<'a> Emitter<'a> {
                 _ => None,
             })
             .collect();
+        let is_long = self.program.insts.len() > LONG_PROGRAM;
         for &(id, op, access) in &reductions {
             let kind = Kind::of(access.dtype);
-            let totals = if self.is_widening_sum(id) { 1 } else { copies };
-            self.values[id] = (0..totals).map(|_| self.allot(kind)).collect::<Option<_>>()?;
-            for register in self.values[id].clone().iter().flat_map(Vector::registers) {
+            let totals = match self.is_widening_sum(id) {
+                true => 1,
+                false if is_long => (SHARED_TOTALS / reductions.len()).clamp(1, copies),
+                false => copies,
+            };
+            self.totals[id] = (0..totals).map(|_| self.allot(kind)).collect::<Option<_>>()?;
+            for register in self.totals[id].clone().iter().flat_map(Vector::registers) {
                 self.constant(*register, kind, kind.bits(op.identity(access.dtype)));
             }
         }
         self.vectors(copies)?;
         for (id, op, access) in reductions {
-            let totals = self.values[id].clone();
+            let totals = self.totals[id].clone();
             for from in (1..totals.len()).rev() {
                 self.isa.accumulate(&mut self.asm, op, totals[from / 2], totals[from], false)?;
             }
@@ -184,6 +194,11 @@ impl<'a> Emitter<'a> {
         self.asm.place(whole);
         if copies > 1 {
             self.whole_vectors(copies)?;
+            // Only a long program has the time for moves.
+            let insts = self.program.insts.len();
+            if self.registers.moves > if insts > LONG_PROGRAM { copies * insts / 2 } else { 0 } {
+                return None;
+            }
         }
         self.whole_vectors(1)?;
         emit!(self.asm, Mov_r64_rm64, PARTIAL, LANES);
@@ -224,30 +239,27 @@ impl<'a> Emitter<'a> {
             if self.is_uniform(id) {
                 continue;
             }
-            let mut distinct = inst.args.clone();
-            distinct.sort_unstable();
-            distinct.dedup();
-            let (uniform, varying): (SmallVec<[Id; 4]>, _) =
-                distinct.into_iter().partition(|&arg| self.is_uniform(arg));
-            for &arg in &uniform {
-                self.values[arg] = Copies::from_elem(self.broadcast(arg)?, copies);
-            }
-            if !matches!(inst.op, RowOp::Accumulate(..)) {
-                self.values[id].clear();
-            }
-            let is_widening_sum = self.is_widening_sum(id);
-            if is_widening_sum {
-                self.widening_sum(id, partial)?;
-            }
-            for copy in 0..copies {
-                let dying = varying.iter().filter(|&&arg| self.last_uses[arg] == id);
-                let mut dying: Copies = dying.map(|&arg| self.values[arg][copy]).collect();
-                if !is_widening_sum {
-                    self.instruction(id, copy, partial, &mut dying)?;
+            let mut uniform = SmallVec::<[(Id, Vector); 4]>::new();
+            for &arg in inst.args.iter().unique() {
+                if self.is_uniform(arg) {
+                    uniform.push((arg, self.broadcast(arg)?));
                 }
-                dying.into_iter().for_each(|vector| self.release(vector));
             }
-            uniform.into_iter().for_each(|arg| self.release(self.values[arg][0]));
+            let read = |emitter: &mut Self, arg: Id, copy: usize| match uniform.iter().find(|(id, _)| *id == arg) {
+                Some(&(_, vector)) => Some(vector),
+                None => emitter.registers.read(&mut emitter.asm, (arg, copy)),
+            };
+            let together = if self.is_widening_sum(id) { 1 << copies.min(WIDENED_TOGETHER).ilog2() } else { 1 };
+            for first in (0..copies).step_by(together) {
+                let turns = (first..copies.min(first + together)).cartesian_product(&inst.args);
+                let args: Vectors = turns.map(|(copy, &arg)| read(self, arg, copy)).collect::<Option<_>>()?;
+                match self.is_widening_sum(id) {
+                    true => self.widening_sum(id, &args, partial)?,
+                    false => self.instruction(id, first, &args, partial)?,
+                }
+                self.registers.finish_reading();
+            }
+            uniform.into_iter().for_each(|(_, vector)| self.registers.release(vector));
         }
         Some(())
     }
@@ -257,19 +269,16 @@ impl<'a> Emitter<'a> {
         matches!(op, RowOp::Accumulate(_, access) if Kind::of(access.dtype) != kind)
     }
 
-    /// Adds all copies of an f32 to one f64 total. Widening costs several instructions, so the copies are first added
+    /// Adds some copies of an f32 to one f64 total. Widening costs several instructions, so the copies are first added
     /// in pairs, and those in pairs: that is exact for equal numbers.
-    fn widening_sum(&mut self, id: Id, partial: bool) -> Option<()> {
-        let copies = self.values[self.program.insts[id].args[0]].clone();
-        for group in copies.chunks(1 << copies.len().ilog2()) {
-            let narrow = self.allot(Kind::F32)?;
-            let sum = self.add_in_pairs(group, narrow)?;
-            let wide = self.allot(Kind::F64)?;
-            self.isa.compute(&mut self.asm, RowOp::Convert, wide, &[sum])?;
-            self.isa.accumulate(&mut self.asm, Reduce::Sum, self.values[id][0], wide, partial)?;
-            self.release(wide);
-            self.release(narrow);
-        }
+    fn widening_sum(&mut self, id: Id, copies: &[Vector], partial: bool) -> Option<()> {
+        let narrow = self.allot(Kind::F32)?;
+        let sum = self.add_in_pairs(copies, narrow)?;
+        let wide = self.allot(Kind::F64)?;
+        self.isa.compute(&mut self.asm, RowOp::Convert, wide, &[sum])?;
+        self.isa.accumulate(&mut self.asm, Reduce::Sum, self.totals[id][0], wide, partial)?;
+        self.release(wide);
+        self.release(narrow);
         Some(())
     }
 
@@ -288,9 +297,8 @@ impl<'a> Emitter<'a> {
     }
 
     /// One copy of an instruction. Its result may take over the registers of an argument that dies here.
-    fn instruction(&mut self, id: Id, copy: usize, partial: bool, dying: &mut Copies) -> Option<()> {
-        let Inst { op, kind, ref args } = self.program.insts[id];
-        let args: Copies = args.iter().map(|&arg| self.values[arg][copy]).collect();
+    fn instruction(&mut self, id: Id, copy: usize, args: &[Vector], partial: bool) -> Option<()> {
+        let Inst { op, kind, .. } = self.program.insts[id];
         match op {
             RowOp::Prefetch(_) if partial => {}
             RowOp::Prefetch(access) => {
@@ -305,7 +313,8 @@ impl<'a> Emitter<'a> {
             }
             RowOp::Store(access) => self.store(access, copy, partial, args[0])?,
             RowOp::Accumulate(op, access) if self.program.operands[access.operand].lane == 0 => {
-                self.isa.accumulate(&mut self.asm, op, self.values[id][copy], args[0], partial)?;
+                let total = self.totals[id][copy % self.totals[id].len()];
+                self.isa.accumulate(&mut self.asm, op, total, args[0], partial)?;
             }
             RowOp::Accumulate(op, access) => {
                 let total = self.load(access, copy, partial)?;
@@ -315,15 +324,12 @@ impl<'a> Emitter<'a> {
             }
             RowOp::Load(access) => {
                 let to = self.load(access, copy, partial)?;
-                self.values[id].push(to);
+                self.registers.define((id, copy), to, &self.readers[id]);
             }
             _ => {
-                let to = match dying.iter().position(|arg| arg.kind.is_wide() == kind.is_wide()) {
-                    Some(position) => Vector { kind, ..dying.remove(position) },
-                    None => self.allot(kind)?,
-                };
-                self.isa.compute(&mut self.asm, op, to, &args)?;
-                self.values[id].push(to);
+                let to = self.registers.inherit(kind).or_else(|| self.allot(kind))?;
+                self.isa.compute(&mut self.asm, op, to, args)?;
+                self.registers.define((id, copy), to, &self.readers[id]);
             }
         }
         Some(())
@@ -427,22 +433,17 @@ impl<'a> Emitter<'a> {
     }
 
     fn allot(&mut self, kind: Kind) -> Option<Vector> {
-        let mut vector = Vector { kind, halves: [0; 2] };
-        for half in 0..vector.registers().len() {
-            vector.halves[half] = std::num::NonZero::new(self.free)?.trailing_zeros();
-            self.free &= self.free - 1;
-        }
-        Some(vector)
+        self.registers.allot(&mut self.asm, kind)
     }
 
     fn release(&mut self, vector: Vector) {
-        vector.registers().iter().for_each(|register| self.free |= 1 << register);
+        self.registers.release(vector);
     }
 }
 
-/// A whole dense vector of the same dtype on the stack.
-fn staged(Memory { dtype, .. }: Memory) -> Memory {
-    Memory { address: Address::new(RSP, 0), dtype, stride: dtype.size() as isize, partial: false, stream: false }
+/// The same elements side by side, at the start of the stack frame. R10 takes them there and back.
+fn staged(memory: Memory) -> Memory {
+    Memory::whole(Address::new(RSP, 0), memory.dtype)
 }
 
 /// Where the caller keeps an operand's pointer.
