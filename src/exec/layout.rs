@@ -132,6 +132,19 @@ impl Layout {
         position + index as isize * outermost.stride
     }
 
+    /// Fills a slice with the positions of the elements from this index on.
+    pub fn positions_from<'a>(&self, first: usize, positions: &'a mut [isize]) -> &'a [isize] {
+        let Run { size, stride } = self.runs.last().copied().unwrap_or(Run { size: 1, stride: 0 });
+        let mut filled = 0;
+        while filled < positions.len() {
+            let start = self.at(first + filled);
+            let end = positions.len().min(filled + size - (first + filled) % size);
+            positions[filled..end].iter_mut().zip(0..).for_each(|(position, step)| *position = start + step * stride);
+            filled = end;
+        }
+        positions
+    }
+
     /// Appends the positions of all elements to an empty vector.
     pub fn list_positions(&self, positions: &mut Vec<isize>) {
         positions.push(self.offset);

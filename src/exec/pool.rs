@@ -61,8 +61,8 @@ impl Idle {
     fn take(&mut self, len: usize) -> Result<Block> {
         // The newest of equals is the likeliest to be in the cache.
         let lengths = self.blocks.iter().map(Block::len).enumerate().rev();
-        let best =
-            lengths.filter(|(_, found)| (len..=2 * len + CACHE_LINE).contains(found)).min_by_key(|&(_, found)| found);
+        let fitting = lengths.filter(|(_, found)| (len..=2 * len + CACHE_LINE).contains(found));
+        let best = fitting.clone().find(|&(_, found)| found == len).or_else(|| fitting.min_by_key(|&(_, found)| found));
         if let Some(block) = best.and_then(|(position, _)| self.blocks.remove(position)) {
             self.bytes -= block.len();
             return Ok(block);

@@ -6,61 +6,70 @@ use pulp::Simd;
 use super::Elements;
 use crate::tensor::Element;
 
-/// The type of a lane of a panel, with its arithmetic in an instruction set.
-pub trait Lane<S: Simd>: Pod {
+/// The type of a lane of a panel, with its arithmetic in each instruction set.
+pub trait Lane: Pod {
     /// An element of the left operand.
     type Left: Pod;
     type Sum: Element + Pod;
-    type Vector: Pod;
+    type Vector<S: Simd>: Pod;
 
-    const LANES: usize = size_of::<Self::Vector>() / size_of::<Self::Sum>();
     /// Whether sums round, so that a long one must go on in a wider type.
     const ROUNDS: bool;
+
+    #[inline(always)]
+    fn lanes<S: Simd>() -> usize {
+        size_of::<Self::Vector<S>>() / size_of::<Self::Sum>()
+    }
 
     /// What a lane takes of the left operand, in every lane.
     ///
     /// # Safety
     /// As many elements are readable as a lane has depths.
-    unsafe fn splat(simd: S, left: Elements<Self::Left>) -> Self::Vector;
+    unsafe fn splat<S: Simd>(simd: S, left: Elements<Self::Left>) -> Self::Vector<S>;
 
     /// # Safety
-    /// `LANES` lanes are readable.
-    unsafe fn load(simd: S, lanes: Elements<Self>) -> Self::Vector;
+    /// A vector's lanes are readable.
+    unsafe fn load<S: Simd>(simd: S, lanes: Elements<Self>) -> Self::Vector<S>;
 
-    fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
-    fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, sums: Self::Vector<S>) -> Self::Vector<S>;
+    fn add_lanes<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
     fn add(a: Self::Sum, b: Self::Sum) -> Self::Sum;
-    fn total(simd: S, lanes: Self::Vector) -> Self::Sum;
+    fn total<S: Simd>(simd: S, lanes: Self::Vector<S>) -> Self::Sum;
 }
 
 macro_rules! float {
     ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident, $total:ident) => {
-        impl<S: Simd> Lane<S> for $T {
+        impl Lane for $T {
             type Left = Self;
             type Sum = Self;
-            type Vector = S::$Vector;
+            type Vector<S: Simd> = S::$Vector;
 
             const ROUNDS: bool = true;
 
             #[inline(always)]
-            unsafe fn splat(simd: S, left: Elements<Self>) -> Self::Vector {
+            unsafe fn splat<S: Simd>(simd: S, left: Elements<Self>) -> Self::Vector<S> {
                 // SAFETY: the caller's.
                 simd.$splat(unsafe { left.get(0) })
             }
 
             #[inline(always)]
-            unsafe fn load(_: S, lanes: Elements<Self>) -> Self::Vector {
+            unsafe fn load<S: Simd>(_: S, lanes: Elements<Self>) -> Self::Vector<S> {
                 // SAFETY: the caller's.
                 unsafe { lanes.cast().get(0) }
             }
 
             #[inline(always)]
-            fn mul_add(simd: S, a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector {
+            fn mul_add<S: Simd>(
+                simd: S,
+                a: Self::Vector<S>,
+                b: Self::Vector<S>,
+                sums: Self::Vector<S>,
+            ) -> Self::Vector<S> {
                 simd.$mul_add(a, b, sums)
             }
 
             #[inline(always)]
-            fn add_lanes(simd: S, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+            fn add_lanes<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S> {
                 simd.$add(a, b)
             }
 
@@ -70,7 +79,7 @@ macro_rules! float {
             }
 
             #[inline(always)]
-            fn total(simd: S, lanes: Self::Vector) -> Self {
+            fn total<S: Simd>(simd: S, lanes: Self::Vector<S>) -> Self {
                 simd.$total(lanes)
             }
         }
@@ -81,21 +90,21 @@ float!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s, reduce_sum_f32s);
 float!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s, reduce_sum_f64s);
 
 /// Bytes are multiplied as i16. An instruction that adds products of bytes in i16 would saturate.
-impl<S: Simd, Byte: Pod + Into<i16>> Lane<S> for [Byte; 2] {
+impl<Byte: Pod + Into<i16>> Lane for [Byte; 2] {
     type Left = i16;
     type Sum = i32;
-    type Vector = S::i32s;
+    type Vector<S: Simd> = S::i32s;
 
     const ROUNDS: bool = false;
 
     #[inline(always)]
-    unsafe fn splat(simd: S, left: Elements<i16>) -> S::i32s {
+    unsafe fn splat<S: Simd>(simd: S, left: Elements<i16>) -> S::i32s {
         // SAFETY: the caller's.
         simd.splat_i32s(unsafe { left.cast().get(0) })
     }
 
     #[inline(always)]
-    unsafe fn load(simd: S, lanes: Elements<Self>) -> S::i32s {
+    unsafe fn load<S: Simd>(simd: S, lanes: Elements<Self>) -> S::i32s {
         let mut wide = [simd.splat_i32s(0)];
         for (position, half) in cast_slice_mut::<_, i16>(&mut wide).iter_mut().enumerate() {
             // SAFETY: the caller's.
@@ -105,12 +114,12 @@ impl<S: Simd, Byte: Pod + Into<i16>> Lane<S> for [Byte; 2] {
     }
 
     #[inline(always)]
-    fn mul_add(simd: S, a: S::i32s, b: S::i32s, sums: S::i32s) -> S::i32s {
+    fn mul_add<S: Simd>(simd: S, a: S::i32s, b: S::i32s, sums: S::i32s) -> S::i32s {
         simd.add_i32s(sums, pair_products(simd, a, b))
     }
 
     #[inline(always)]
-    fn add_lanes(simd: S, a: S::i32s, b: S::i32s) -> S::i32s {
+    fn add_lanes<S: Simd>(simd: S, a: S::i32s, b: S::i32s) -> S::i32s {
         simd.add_i32s(a, b)
     }
 
@@ -120,7 +129,7 @@ impl<S: Simd, Byte: Pod + Into<i16>> Lane<S> for [Byte; 2] {
     }
 
     #[inline(always)]
-    fn total(_: S, lanes: S::i32s) -> i32 {
+    fn total<S: Simd>(_: S, lanes: S::i32s) -> i32 {
         cast_slice(&[lanes]).iter().copied().fold(0, i32::wrapping_add)
     }
 }

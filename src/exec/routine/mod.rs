@@ -1,6 +1,7 @@
 //! The steps that are not row programs. Each one's tasks write disjoint elements.
 
 mod along;
+mod block;
 mod coded;
 mod gather;
 mod generate;
@@ -25,6 +26,7 @@ pub use self::pack::{Pack, Panels};
 pub use self::scatter::Scatter;
 use super::buffer::{BufferId, View};
 use super::context::Context;
+use super::memory::{self, CACHE_LINE};
 use crate::error::{Error, Result};
 
 /// A task should be worth about this many simple operations on an element, or more.
@@ -103,6 +105,13 @@ impl<T: Copy> Elements<T> {
     #[inline(always)]
     fn skip(self, count: usize) -> Self {
         Self(self.0.wrapping_add(count))
+    }
+
+    /// Asks for so many elements to be brought near. They need not exist.
+    #[inline(always)]
+    fn prefetch(self, count: usize) {
+        let bytes = self.cast::<u8>();
+        (0..count * size_of::<T>()).step_by(CACHE_LINE).for_each(|offset| memory::prefetch(bytes.skip(offset).0));
     }
 
     /// # Safety

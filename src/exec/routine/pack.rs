@@ -4,10 +4,11 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 use pulp::Arch;
 
-use super::{Context, Routine};
+use super::{Context, Elements, Routine};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Reindexing};
@@ -15,7 +16,9 @@ use crate::exec::memory;
 use crate::tensor::DType;
 
 /// Rows are copied this many at a time, so that a transposed source is read in whole cache lines.
-const ROWS: usize = 16;
+const ROWS: usize = 32;
+/// The side of the squares that are moved at once.
+const SQUARE: usize = 4;
 /// The elements in a row of the widest panel.
 const MAX_WIDTH: usize = 64;
 /// The relative time of one step along the depth, for a panel of 1, 2, 3 and 4 vectors.
@@ -140,7 +143,7 @@ pub struct Pack {
 impl Pack {
     /// # Safety
     /// As for `Routine::run`. `S` is the source's dtype, and `T` a lane, which is made of a row's first depth and its last.
-    unsafe fn copy<S: Copy, T: Copy + Default>(&self, context: &Context, lane: impl Fn([S; 2], usize) -> T + Sync) {
+    unsafe fn copy<S: Pod, T: Copy + Default>(&self, context: &Context, lane: impl Fn([S; 2], usize) -> T + Sync) {
         let [batches, depths, columns] = &self.panels.source;
         let depth = self.panels.depth();
         let count = self.panels.count();
@@ -148,35 +151,103 @@ impl Pack {
         let blocks = depth.div_ceil(ROWS);
         // The source is read in the order that it lies in.
         let reads_rows = columns.runs().last().is_some_and(|run| run.stride == 1);
-        context.for_ranges(batches.count() * count * blocks, ROWS * width / 2, &|range| {
+        context.for_ranges(batches.count() * count * blocks, ROWS * width / SQUARE, &|range| {
             for index in range {
                 let (panel, block) = match reads_rows {
                     true => (index / (count * blocks) * count + index % count, index / count % blocks),
                     false => (index / blocks, index % blocks),
                 };
-                let source = context.elements::<S>(self.source).offset(batches.at(panel / count));
+                let from = context.elements::<S>(self.source).offset(batches.at(panel / count));
+                let to = context.elements::<T>(self.result).skip((panel * depth + block * ROWS) * width);
+                let rows = block * ROWS..depth.min((block + 1) * ROWS);
                 let first = panel % count * width;
                 let mut offsets = [0; MAX_WIDTH];
-                let used = width.min(columns.count() - first);
-                offsets[..used].iter_mut().zip(first..).for_each(|(offset, column)| *offset = columns.at(column));
-                let is_dense = offsets[..used].windows(2).all(|pair| pair[1] == pair[0] + 1);
-                for row in block * ROWS..depth.min((block + 1) * ROWS) {
-                    let held = self.panels.depths_of(row);
-                    let from = [held.start, held.end - 1].map(|depth| source.offset(depths.at(depth)));
-                    let to = context.elements::<T>(self.result).skip((panel * depth + row) * width);
-                    // SAFETY: the layouts are those of a view of the source, and each row of a panel is written once.
-                    unsafe {
-                        let at = |offset: isize| lane(from.map(|from| from.offset(offset).get(0)), held.len());
-                        match is_dense {
-                            true => (0..used).for_each(|i| to.set(i, at(offsets[0] + i as isize))),
-                            false => (0..used).for_each(|i| to.set(i, at(offsets[i]))),
+                let offsets = columns.positions_from(first, &mut offsets[..width.min(columns.count() - first)]);
+                // SAFETY: the layouts are those of a view of the source, and each row of a panel is written once.
+                unsafe {
+                    if offsets.len() < width {
+                        (0..rows.len() * width).for_each(|element| to.set(element, T::default()));
+                    }
+                    if self.panels.paired.is_none() {
+                        let mut starts = [0; ROWS];
+                        let starts = depths.positions_from(rows.start, &mut starts[..rows.len()]);
+                        // The processor's own guesses do not follow so many short streams.
+                        if reads_rows {
+                            starts.iter().for_each(|&row| from.offset(row + offsets[0]).skip(width).prefetch(width));
+                            to.skip(depth * width).prefetch(ROWS * width);
+                        } else {
+                            offsets
+                                .iter()
+                                .for_each(|&column| from.offset(starts[0] + column).skip(ROWS).prefetch(ROWS));
+                            to.skip(ROWS * width).prefetch(ROWS * width);
                         }
-                        (used..width).for_each(|i| to.set(i, T::default()));
+                        copy_rows(from, [starts, offsets], to, width, |x| lane([x; 2], 1));
+                        continue;
+                    }
+                    for (row, held) in rows.map(|row| self.panels.depths_of(row)).enumerate() {
+                        let pair = [held.start, held.end - 1].map(|depth| from.offset(depths.at(depth)));
+                        for (column, &offset) in offsets.iter().enumerate() {
+                            to.set(row * width + column, lane(pair.map(|from| from.offset(offset).get(0)), held.len()));
+                        }
                     }
                 }
             }
         });
     }
+}
+
+/// Copies the elements at each sum of a row's offset and a column's to rows of this width.
+/// Where the source is dense either way, it goes by squares, whose lines move as vectors.
+///
+/// # Safety
+/// Those elements are readable, and those rows are this task's.
+unsafe fn copy_rows<S: Pod, T: Copy>(
+    from: Elements<S>,
+    [rows, columns]: [&[isize]; 2],
+    to: Elements<T>,
+    width: usize,
+    convert: impl Fn(S) -> T,
+) {
+    let is_dense = |offsets: &[isize]| offsets.windows(2).all(|pair| pair[1] == pair[0] + 1);
+    let whole = |offsets: &[isize]| offsets.len() - offsets.len() % SQUARE;
+    // SAFETY: the caller's.
+    unsafe {
+        let read = |row: usize, column: usize| from.offset(rows[row] + columns[column]).cast::<[S; SQUARE]>().get(0);
+        let write = |row: usize, column: usize, line: [S; SQUARE]| {
+            to.skip(row * width + column).cast().set(0, line.map(&convert));
+        };
+        let mut done = [0, 0];
+        if is_dense(columns) {
+            done = [rows.len(), whole(columns)];
+            for row in 0..rows.len() {
+                (0..done[1]).step_by(SQUARE).for_each(|column| write(row, column, read(row, column)));
+            }
+        } else if is_dense(rows) {
+            done = [whole(rows), whole(columns)];
+            for column in (0..done[1]).step_by(SQUARE) {
+                for row in (0..done[0]).step_by(SQUARE) {
+                    let square: [_; SQUARE] = std::array::from_fn(|next| read(row, column + next));
+                    transposed(square).into_iter().zip(row..).for_each(|(line, row)| write(row, column, line));
+                }
+            }
+        }
+        for (row, &start) in rows.iter().enumerate() {
+            for (column, &offset) in columns.iter().enumerate().skip(if row < done[0] { done[1] } else { 0 }) {
+                to.set(row * width + column, convert(from.offset(start + offset).get(0)));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn transposed<S: Pod>(square: [[S; SQUARE]; SQUARE]) -> [[S; SQUARE]; SQUARE] {
+    #[cfg(target_arch = "x86_64")]
+    if let Ok([mut a, mut b, mut c, mut d]) = bytemuck::try_cast::<_, [std::arch::x86_64::__m128; 4]>(square) {
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { std::arch::x86_64::_MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d) };
+        return bytemuck::cast([a, b, c, d]);
+    }
+    std::array::from_fn(|position| square.map(|line| line[position]))
 }
 
 impl Routine for Pack {

@@ -1,117 +1,218 @@
-//! The innermost loop of a matrix product. A tile of six rows by one panel's width stays in registers. Fewer rows take more
+//! The innermost loops of a matrix product. A tile of six rows by one panel's width stays in registers. Fewer rows take more
 //! panels at once, since a processor needs about eight independent sums to stay busy.
 
 use bytemuck::Zeroable;
-use pulp::Simd;
+use pulp::{Simd, WithSimd};
 
 use super::Elements;
 use super::lanes::Lane;
 use crate::exec::memory;
 
 pub const TILE_ROWS: usize = 6;
+/// The last rows go in tiles of this height, where that leaves fewer of a tile's rows idle.
+const SHORT_TILE_ROWS: usize = 4;
 
-/// The rows of a tile, and the panels that it takes at once.
-pub fn tile_shape(rows: usize, is_deep: bool) -> (usize, usize) {
+/// How many panels so many rows take at once.
+pub fn span(rows: usize) -> usize {
     match rows {
-        _ if is_deep => (TILE_ROWS, 1),
-        1 => (1, 4),
-        2 => (2, 2),
-        3 | 4 | 7 | 8 | 16 => (4, 1),
-        _ => (TILE_ROWS, 1),
+        1 => 4,
+        2 | 3 => 2,
+        _ => 1,
     }
 }
 
-pub struct RegisterTile<'a, S: Simd, T: Lane<S>> {
-    /// A tile with more rows than these repeats the last.
-    pub a: &'a [Elements<T::Left>],
+/// Where a row starts in the left operand and in the result.
+pub struct Row<T: Lane> {
+    pub a: Elements<T::Left>,
+    pub c: Elements<T::Sum>,
+}
+
+/// The products of some rows with some depths of a panel, or of a [`span`] of panels.
+///
+/// Whoever makes one vouches for it. Each row of `a` is readable at each depth: a whole vector if it `is_deep`, else a lane.
+/// Each panel has `vectors` vectors for each depth. Each row of `c` is this task's to write, from `first_column` on, over
+/// what `columns` lanes give.
+pub struct Sweep<'a, T: Lane> {
+    pub rows: &'a [Row<T>],
     pub depths: &'a [isize],
     pub b: Elements<T>,
+    pub panels: usize,
     /// The elements from one panel to the next.
     pub panel_len: usize,
-    /// What to prefetch, a vector for each step.
-    pub ahead: Elements<T>,
-    pub c: &'a [Elements<T::Sum>],
+    pub vectors: usize,
+    /// What the next sweep will read.
+    pub next: Elements<T>,
     pub first_column: usize,
-    pub rows: usize,
     pub columns: usize,
+    /// Whether vectors run along the depths, so that the lanes of each add up to one element of `c`.
+    pub is_deep: bool,
     /// Whether `c` already holds the sums of the depths before.
     pub adds: bool,
 }
 
-impl<S: Simd, T: Lane<S>> RegisterTile<'_, S, T> {
+impl<T: Lane> Sweep<'_, T> {
     /// # Safety
-    /// As for `sum`, with so many vectors.
-    #[inline(always)]
-    pub unsafe fn run<const DEEP: bool, const ROWS: usize, const PANELS: usize>(self, simd: S, vectors: usize) {
-        // SAFETY: the caller's.
-        unsafe {
-            match vectors {
-                1 => self.sum::<DEEP, ROWS, PANELS, 1>(simd),
-                2 => self.sum::<DEEP, ROWS, PANELS, 2>(simd),
-                3 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 3>(simd),
-                4 if const { S::REGISTER_COUNT >= 32 } => self.sum::<DEEP, ROWS, PANELS, 4>(simd),
-                _ => unreachable!("the panels were made for this instruction set"),
+    /// The sweep is as its type says, and its panels were made for this instruction set.
+    pub unsafe fn run<S: Simd>(&self, simd: S) {
+        let (count, panels) = (self.rows.len(), self.panels);
+        let short_tiles = [0, 2, 2, 1, 1, 0][count % TILE_ROWS];
+        let tall = count.next_multiple_of(2).saturating_sub(short_tiles * SHORT_TILE_ROWS).min(count);
+        match panels {
+            _ if T::ROUNDS && self.is_deep => self.in_tiles::<S, true, TILE_ROWS, 1>(simd, 0, count),
+            4 => self.in_tiles::<S, false, 1, 4>(simd, 0, count),
+            2 if count == 2 => self.in_tiles::<S, false, 2, 2>(simd, 0, count),
+            2 => self.in_tiles::<S, false, 3, 2>(simd, 0, count),
+            _ => {
+                self.in_tiles::<S, false, TILE_ROWS, 1>(simd, 0, tall);
+                self.in_tiles::<S, false, SHORT_TILE_ROWS, 1>(simd, tall, count);
             }
         }
     }
 
-    /// If it is `DEEP`, vectors run along the depths, and the lanes of each add up to one element of `c`.
+    /// Each shape of tile is a function of its own, which has all the registers for itself.
+    fn in_tiles<S: Simd, const DEEP: bool, const ROWS: usize, const PANELS: usize>(
+        &self,
+        simd: S,
+        start: usize,
+        end: usize,
+    ) {
+        match self.vectors {
+            _ if start == end => {}
+            1 => simd.vectorize(Tiles::<T, DEEP, ROWS, PANELS, 1>(self, start, end)),
+            2 => simd.vectorize(Tiles::<T, DEEP, ROWS, PANELS, 2>(self, start, end)),
+            3 if const { S::REGISTER_COUNT >= 32 } => {
+                simd.vectorize(Tiles::<T, DEEP, ROWS, PANELS, 3>(self, start, end))
+            }
+            4 if const { S::REGISTER_COUNT >= 32 } => {
+                simd.vectorize(Tiles::<T, DEEP, ROWS, PANELS, 4>(self, start, end))
+            }
+            _ => unreachable!("the panels were made for this instruction set"),
+        }
+    }
+}
+
+/// A sweep's rows from one to another.
+struct Tiles<'a, T: Lane, const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(
+    &'a Sweep<'a, T>,
+    usize,
+    usize,
+);
+
+impl<T: Lane, const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize> WithSimd
+    for Tiles<'_, T, DEEP, ROWS, PANELS, VECTORS>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self(sweep, start, end) = self;
+        let lanes = T::lanes::<S>();
+        for (position, rows) in (start.div_ceil(TILE_ROWS)..).zip(sweep.rows[start..end].chunks(ROWS)) {
+            // The first tiles each fetch a part of the next panel, and the rest ask for what they have.
+            let ahead =
+                if position < VECTORS { sweep.next.skip(position * sweep.depths.len() * lanes) } else { sweep.b };
+            // SAFETY: the sweep's.
+            unsafe {
+                let sums = self.sums(simd, rows, ahead);
+                if !DEEP && rows.len() == ROWS && sweep.columns == PANELS * VECTORS * lanes {
+                    self.write_whole(simd, rows, sums);
+                } else {
+                    let spilt = sums;
+                    write_part::<S, T, DEEP>(simd, sweep, rows, spilt.as_flattened().as_flattened(), PANELS * VECTORS);
+                }
+            }
+        }
+    }
+}
+
+impl<T: Lane, const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>
+    Tiles<'_, T, DEEP, ROWS, PANELS, VECTORS>
+{
+    /// A short tile repeats its last row. Each step prefetches a vector from `ahead` on.
     ///
     /// # Safety
-    /// Each row of `a` is readable at each depth: a whole vector if it is `DEEP`, else an element. Each of `PANELS` panels
-    /// of `b` has `VECTORS` vectors for each depth. The first `rows` rows of `c` are this task's to write, from
-    /// `first_column` on, over what `columns` lanes give.
+    /// These are rows of the sweep.
     #[inline(always)]
-    unsafe fn sum<const DEEP: bool, const ROWS: usize, const PANELS: usize, const VECTORS: usize>(self, simd: S) {
-        let a: [_; ROWS] = std::array::from_fn(|row| self.a[row.min(self.a.len() - 1)]);
-        let b: [_; PANELS] = std::array::from_fn(|panel| self.b.skip(panel * self.panel_len));
-        let c = self.c.iter().map(|row| row.skip(self.first_column));
-        let mut sums = [[[T::Vector::zeroed(); VECTORS]; PANELS]; ROWS];
+    unsafe fn sums<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row<T>],
+        ahead: Elements<T>,
+    ) -> [[[T::Vector<S>; VECTORS]; PANELS]; ROWS] {
+        let Sweep { depths, b, panel_len, .. } = *self.0;
+        let lanes = T::lanes::<S>();
+        let a: [_; ROWS] = std::array::from_fn(|row| rows[row.min(rows.len() - 1)].a);
+        let b: [_; PANELS] = std::array::from_fn(|panel| b.skip(panel * panel_len));
+        let mut sums = [[[T::Vector::<S>::zeroed(); VECTORS]; PANELS]; ROWS];
+        for (k, &offset) in depths.iter().enumerate() {
+            if PANELS == 1 {
+                memory::prefetch(ahead.skip(k * lanes).0.cast());
+            }
+            for (panel, b) in b.iter().enumerate() {
+                let mut row = [T::Vector::<S>::zeroed(); VECTORS];
+                for (vector, loaded) in row.iter_mut().enumerate() {
+                    // SAFETY: the sweep's.
+                    *loaded = unsafe { T::load(simd, b.skip((k * VECTORS + vector) * lanes)) };
+                }
+                for (sums, a) in sums.iter_mut().zip(a) {
+                    let a = a.offset(offset);
+                    // SAFETY: the sweep's.
+                    let a = unsafe { if DEEP { a.cast().get(0) } else { T::splat(simd, a) } };
+                    for (sum, b) in sums[panel].iter_mut().zip(row) {
+                        *sum = T::mul_add(simd, a, b, *sum);
+                    }
+                }
+            }
+        }
+        sums
+    }
+
+    /// # Safety
+    /// These are `ROWS` rows of the sweep, which has a column for every lane.
+    #[inline(always)]
+    unsafe fn write_whole<S: Simd>(&self, simd: S, rows: &[Row<T>], sums: [[[T::Vector<S>; VECTORS]; PANELS]; ROWS]) {
+        for (row, sums) in sums.into_iter().enumerate() {
+            let c = rows[row].c.skip(self.0.first_column).cast::<T::Vector<S>>();
+            for (panel, sums) in sums.into_iter().enumerate() {
+                for (vector, sum) in (panel * VECTORS..).zip(sums) {
+                    // SAFETY: the caller's.
+                    unsafe { c.set(vector, if self.0.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum }) };
+                }
+            }
+        }
+    }
+}
+
+/// Writes those of a tile's sums that have a place. Each row has so many vectors of them.
+///
+/// # Safety
+/// These are rows of the sweep.
+#[inline(always)]
+unsafe fn write_part<S: Simd, T: Lane, const DEEP: bool>(
+    simd: S,
+    sweep: &Sweep<T>,
+    rows: &[Row<T>],
+    sums: &[T::Vector<S>],
+    vectors: usize,
+) {
+    let Sweep { first_column, columns, adds, .. } = *sweep;
+    let whole = columns / T::lanes::<S>();
+    for (row, sums) in rows.iter().zip(sums.chunks(vectors)) {
+        let c = row.c.skip(first_column);
         // SAFETY: the caller's.
         unsafe {
-            for (k, &offset) in self.depths.iter().enumerate() {
-                if PANELS == 1 {
-                    memory::prefetch(self.ahead.skip(k * T::LANES).0.cast());
-                }
-                for (panel, b) in b.iter().enumerate() {
-                    let mut row = [T::Vector::zeroed(); VECTORS];
-                    for (vector, lanes) in row.iter_mut().enumerate() {
-                        *lanes = T::load(simd, b.skip((k * VECTORS + vector) * T::LANES));
-                    }
-                    for (sums, a) in sums.iter_mut().zip(a) {
-                        let a = a.offset(offset);
-                        let a = if DEEP { a.cast().get(0) } else { T::splat(simd, a) };
-                        for (sum, b) in sums[panel].iter_mut().zip(row) {
-                            *sum = T::mul_add(simd, a, b, *sum);
-                        }
-                    }
-                }
-            }
-            if !DEEP && self.rows == ROWS && self.columns == PANELS * VECTORS * T::LANES {
-                for (row, sums) in sums.into_iter().enumerate() {
-                    let c = self.c[row].skip(self.first_column).cast::<T::Vector>();
-                    for (panel, sums) in sums.into_iter().enumerate() {
-                        for (vector, sum) in (panel * VECTORS..).zip(sums) {
-                            c.set(vector, if self.adds { T::add_lanes(simd, c.get(vector), sum) } else { sum });
-                        }
-                    }
-                }
-                return;
-            }
-            let spilt = sums;
-            for (sums, c) in spilt.iter().zip(c).take(self.rows) {
-                let sums = sums.as_flattened();
-                let write = |column, sum| c.set(column, if self.adds { T::add(c.get(column), sum) } else { sum });
-                if DEEP {
-                    let used = &sums[..self.columns / T::LANES];
-                    for (column, &lanes) in used.iter().enumerate() {
-                        write(column, T::total(simd, lanes));
-                    }
+            let write = |column, sum| c.set(column, if adds { T::add(c.get(column), sum) } else { sum });
+            for (vector, &sum) in sums.iter().enumerate() {
+                if vector >= whole {
+                    break;
+                } else if DEEP {
+                    write(vector, T::total(simd, sum));
                 } else {
-                    for (column, &sum) in bytemuck::cast_slice::<_, T::Sum>(sums)[..self.columns].iter().enumerate() {
-                        write(column, sum);
-                    }
+                    c.cast().set(vector, if adds { T::add_lanes(simd, c.cast().get(vector), sum) } else { sum });
                 }
+            }
+            for column in whole * T::lanes::<S>()..columns {
+                write(column, bytemuck::cast_slice::<_, T::Sum>(sums)[column]);
             }
         }
     }

@@ -53,7 +53,8 @@ impl Tiling {
         let products = || nests.iter().filter_map(|nest| nest.product.as_ref());
         for product in products() {
             block_rows = block_rows.max(PRODUCT_BLOCK.div_ceil(product.positions() / rows));
-            task_rows = task_rows.max(block_rows);
+            // Such tasks are long, so their number should divide evenly among the threads.
+            task_rows = task_rows.max(rows.div_ceil(1 << (rows / block_rows).max(1).ilog2()));
         }
         // A product that is cut along its depths adds to its result, so no two tasks may share one of its batches.
         let most_tasks = products().filter(|product| product.cut == Cut::Depths).map(Product::batches).fold(rows, gcd);
