@@ -138,7 +138,7 @@ fn streamed_rows_of_odd_length_are_whole() {
     let len = 771;
     let x = Tensor::new(&[rows, len], (0..rows * len).map(|index| (index % 251) as f32).collect());
     let case = Case::of(&[x], |x| vec![x[0] - x[0].max(&[1]).spread(x[0].shape(), &[1])]);
-    for backend in backends().into_iter().filter(|backend| backend.jit && !matches!(backend.arch, Arch::Scalar)) {
+    for backend in backends().into_iter().filter(|backend| !matches!(backend.arch, Arch::Scalar)) {
         let y = case.run(backend).remove(0);
         assert!(y.as_slice::<f32>().iter().enumerate().all(|(index, &y)| y == (index % 251) as f32 - 250.0));
     }
@@ -174,6 +174,14 @@ fn many_slabs_may_each_give_a_few_elements() {
         });
         case.check_on(&backends()[..1], 0.0);
     }
+}
+
+#[test]
+fn a_few_rows_may_each_give_many_elements() {
+    let x = Tensor::new(&[2, 17, 30], (0..2 * 17 * 30).collect());
+    let indices = Tensor::new(&[2, 45], (0..90i64).map(|at| at * 7 % 30).collect());
+    Case::of(&[x, indices], |x| vec![-x[0], (-x[0]).gather(x[1], 2, 1), x[0].at(0, 1).gather(x[1], 1, 0)])
+        .check_on(&backends()[..1], 0.0);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::{Case, SEED, backends};
 use crate::exec::Executable;
 use crate::exec::fold::Folder;
 use crate::exec::row::Kernels;
-use crate::ir::{Builder, Expr, Type, concat, einsum, select};
+use crate::ir::{Builder, Conv, ConvRole, Expr, Type, concat, einsum, select};
 use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
@@ -66,6 +66,35 @@ fn a_left_operand_whose_depths_lie_far_apart_is_copied() {
 }
 
 #[test]
+fn any_number_of_rows_meets_panels_from_any_layout() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (rows, [depth, columns]) in iproduct!(1..16, [[37, 70], [64, 3]]) {
+        let builder = Builder::new();
+        let inputs =
+            [[rows, depth], [depth, columns], [columns, depth]].map(|shape| whole(rng, DType::F32, &shape, -3..4));
+        let [a, b, transposed] = [0, 1, 2].map(|side| builder.input(format!("x{side}"), Type::of(&inputs[side])));
+        let weight = builder.weight("w", inputs[1].clone());
+        let outputs = [b, weight, transposed.transpose(&[1, 0]), b.reverse(&[1])].map(|b| einsum("mk,kn->mn", [a, b]));
+        Case::new(&builder, inputs.into(), &outputs).check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn depthwise_filters_follow_the_layout_of_the_image() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (groups, width, stride, is_last) in iproduct!([8, 19], [6, 35], [1, 2], [false, true]) {
+        let image = if is_last { [2, 4, width, groups] } else { [2, groups, 4, width] };
+        let inputs = [image, [groups, 1, 3, 3]].map(|shape| whole(rng, DType::F32, &shape, -3..4));
+        let size = [4usize, width].map(|size| size.div_ceil(stride)).into();
+        let (strides, dilations) = ([stride; 2][..].into(), [1; 2][..].into());
+        let conv = Conv { role: ConvRole::Output, size, strides, dilations, pads: [1, 1].into(), groups };
+        let case =
+            Case::of(&inputs, |x| vec![if is_last { x[0].move_axis(3, 1) } else { x[0] }.conv(x[1], conv.clone())]);
+        case.check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
 fn a_weight_of_halves_is_widened_as_it_is_packed() {
     let rng = &mut Rng::with_seed(SEED);
     for (dtype, rows) in iproduct!([DType::F16, DType::BF16], [1, 9]) {
@@ -95,8 +124,8 @@ fn through_scores<'g>(x: &[Expr<'g>]) -> Vec<Expr<'g>> {
 #[test]
 fn products_take_turns_with_nests() {
     let rng = &mut Rng::with_seed(SEED);
-    for [batch, queries, keys] in [[1, 250, 70], [3, 101, 90], [5, 40, 41]] {
-        let inputs = [queries, keys, keys, queries].map(|len| whole(rng, DType::F32, &[batch, len, 9], -2..3));
+    for [batch, queries, keys, width] in [[1, 250, 70, 9], [3, 101, 90, 9], [5, 40, 41, 9], [2, 64, 128, 3]] {
+        let inputs = [queries, keys, keys, queries].map(|len| whole(rng, DType::F32, &[batch, len, width], -2..3));
         Case::of(&inputs, through_scores).check_on(&backends(), 0.0);
     }
 }

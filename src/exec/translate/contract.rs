@@ -5,7 +5,7 @@
 //! other.
 
 use super::product::is_large;
-use super::store::{LANES, runs_on};
+use super::store::{LANES, axis_order, runs_on};
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
 use crate::exec::buffer::{BufferId, Home, View};
@@ -25,6 +25,8 @@ const FEW: usize = 2;
 /// A matrix product pays if the elements of one operand are used so often, and those of the other more than `FEW`
 /// times.
 const MANY_USES: usize = 8;
+/// From about so many columns on, a task copies a left operand whose depths lie far apart.
+const COPIED_COLUMNS: usize = 128;
 /// A sum of more terms than this hides the cost of packing.
 const DEEP: usize = 64;
 
@@ -95,6 +97,7 @@ impl Translator<'_> {
             });
         }
         if !is_matrix {
+            self.lay_along_lanes(&mut factors, &mut reindexed);
             let [a, b] = reindexed.map(|x| x.cast(dtype.widened()));
             return Ok(self
                 .reduce(Reduce::Sum, a.binary(Binary::Mul, b), &[products / depth, depth], &[1])
@@ -113,7 +116,27 @@ impl Translator<'_> {
         Ok(Formula::load(self.multiply(a, b, &results)?).cast(dtype))
     }
 
-    /// The same without the products where `mask`, which is reindexed as the first operand is, is false. It is slow.
+    /// A small operand that the lines of a loop would read with a stride is first stored with that axis last.
+    /// The filters of a depthwise convolution thus follow an image that has its channels last.
+    fn lay_along_lanes(&mut self, factors: &mut [Factor; 2], reindexed: &mut [Formula; 2]) {
+        let small = usize::from(factors[1].0.formula.count < factors[0].0.formula.count);
+        let [(x, to_x), (large, to_large)] = factors.get_disjoint_mut([small, 1 - small]).expect("there are two");
+        let innermost = |x: &Lazy| axis_order(&x.formula, &x.shape).into_iter().rfind(|&axis| x.shape[axis] > 1);
+        let source = |map: &AxisMap| map.along.map(|(axis, _)| axis);
+        let lanes = to_large.axes.iter().position(|map| source(map) == innermost(large));
+        let Some(axis) = lanes.and_then(|lanes| source(&to_x.axes[lanes])) else { return };
+        if x.formula.count * MANY_USES > reindexed[0].count || x.shape[axis] < LANES / 2 || innermost(x) == Some(axis) {
+            return;
+        }
+        let order: Extents = (0..x.shape.len()).filter(|&other| other != axis).chain([axis]).collect();
+        let stored = Formula::load(self.store_in_order(x.formula.clone(), &x.shape, &order));
+        let suits = |formula: &Formula| formula.shape_with(reindexed[1 - small].layouts()).is_some();
+        if let Some(formula) = stored.reindexed(&x.shape, to_x).filter(suits) {
+            reindexed[small] = formula;
+        }
+    }
+
+    /// As `contract`, without the products where `mask`, which is reindexed as the first operand is, is false. It is slow.
     pub(super) fn contract_where(&mut self, mask: &mut Lazy, factors: [Factor; 2], summed: usize) -> Result<Formula> {
         let [(a, to_a), (b, to_b)] = factors;
         let shape = index_space(&to_a)?;
@@ -167,6 +190,10 @@ impl Translator<'_> {
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
         let result = self.temporary(panels.sum_dtype(), results.distinct());
         let stored_runs = runs_on(&stored, &shape);
+        // Rows that are a filter's channels and taps are copied in the order of the image.
+        if a.layout.overlaps() && panels.columns() >= COPIED_COLUMNS {
+            rows.sort_by_key(|&axis| std::cmp::Reverse(a_runs[axis].stride.abs()));
+        }
         let multiply = Multiply {
             buffers: [left, result.buffer],
             right: Right::Packed(packed),

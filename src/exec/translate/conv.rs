@@ -111,9 +111,13 @@ impl Translator<'_> {
         };
         // With too few filters to fill a vector, vectors run along the channels, which must then be side by side.
         let mut order = axis_order(&image.formula, &image.shape);
-        let puts_channels_last = filters <= LANES / 2
-            && shape[2].is_multiple_of(LANES)
-            && order.iter().rfind(|&&axis| shape[axis] > 1) != Some(&2);
+        let fills_vectors = match shape[2] {
+            // So they do along the groups of a depthwise filter, unless the image has long dense lines.
+            1 if filters == 1 => shape[1] >= LANES && slides.last().is_some_and(|last| last.outputs < LANES),
+            channels => filters <= LANES / 2 && channels.is_multiple_of(LANES),
+        };
+        let innermost = order.iter().copied().rfind(|&axis| shape[axis] > 1);
+        let puts_channels_last = fills_vectors && innermost != Some(if shape[2] == 1 { 1 } else { 2 });
         if puts_channels_last {
             order = [0].into_iter().chain(SPATIAL..shape.len()).chain([1, 2]).collect();
         }

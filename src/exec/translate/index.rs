@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::reduce::{signed, unsigned};
-use super::store::axis_order;
+use super::store::{LANES, axis_order};
 use super::{Lazy, Translator};
 use crate::exec::buffer::View;
 use crate::exec::formula::Formula;
@@ -58,6 +58,11 @@ impl Translator<'_> {
         };
         if x.formula.shape_with([&parts]).is_none() || !x.formula.layouts().all(has_one_run) {
             self.store_row_major(&mut x.formula);
+        }
+        let picks = indices.formula.count / shape[0];
+        // Many picks from each of a few rows, such as an image's channels, are better copied as whole columns.
+        if shape[1] >= LANES && shape[3] == 1 && picks >= shape[2].max(shape[1] + 1) {
+            x.formula = Formula::load(self.store_in_order(x.formula.clone(), &shape, &[0, 2, 1, 3]));
         }
         let indices = self.indices(indices, shape[0], shape[2]);
         let gathered = x.formula.with_views(count, |view| Some(self.gather_view(view, shape, indices)));
@@ -146,16 +151,6 @@ impl Translator<'_> {
         let result = self.temporary(result_dtype, shape.iter().product()).with(Layout::packed(&shape, &order));
         self.call(Along { op, operands, result: result.buffer, sizes, arch: self.arch });
         if let AlongOp::Scan(_) = op { unsigned(Formula::load(result), dtype, compared) } else { Formula::load(result) }
-    }
-
-    /// The formula without gaps, and with its axes in this order.
-    fn store_in_order(&mut self, formula: Formula, shape: &[usize], order: &[usize]) -> View {
-        let layout = Layout::packed(shape, order);
-        formula.as_view().filter(|view| view.layout.runs() == layout.runs()).cloned().unwrap_or_else(|| {
-            let view = self.temporary(formula.dtype(), formula.count).with(layout);
-            self.write(formula, view.clone());
-            view
-        })
     }
 }
 

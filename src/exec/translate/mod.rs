@@ -187,6 +187,8 @@ impl<'a> Translator<'a> {
         }
         let ranks = index::sliced_ranks(graph, self.bindings);
         let mut values: Vec<Option<Lazy>> = vec![None; readers.len()];
+        // Later readers may store an output again, in another order.
+        let mut outputs = FxHashMap::default();
         let mut inputs = 0..;
         for (value, node) in graph.iter().filter(|(value, _)| !is_folded_away[value.index()]) {
             self.origin = node.origin;
@@ -205,9 +207,12 @@ impl<'a> Translator<'a> {
             } else if lazy.formula.terms.len() > MAX_TERMS || readers[value.index()] > 1 && !is_cheap(&lazy.formula) {
                 self.store(&mut lazy.formula);
             }
+            if is_output[value.index()] {
+                outputs.insert(value, lazy.clone());
+            }
             values[value.index()] = Some(lazy);
         }
-        Ok(graph.outputs().values().filter_map(|output| values[output.index()].clone()).collect())
+        Ok(graph.outputs().values().map(|output| outputs[output].clone()).collect())
     }
 
     fn node(

@@ -27,7 +27,7 @@ impl Translator<'_> {
     pub(super) fn add_product(&mut self, multiply: Multiply, depths: &Layout, right_len: usize) {
         let Multiply { buffers, batches, rows, panels, .. } = &multiply;
         let repeated = |size| Layout::new(0, [Run { size, stride: 0 }]);
-        let columns = panels.columns();
+        let columns = panels.columns() / panels.run;
         let mut axes = [
             [batches[0].clone(), rows[0].clone(), depths.clone(), repeated(columns)],
             [batches[1].clone(), rows[1].clone(), repeated(depths.count()), Layout::dense(columns)],
@@ -35,12 +35,12 @@ impl Translator<'_> {
         let [left_len, result_len] = axes.each_ref().map(|axes| Layout::nested(axes).distinct());
         let outermost = |layout: &Layout| layout.runs().first().map_or(0, |run| run.stride);
         let (cut, large) = match outermost(depths) > outermost(&rows[0]) {
-            _ if panels.run > 1 || panels.has_spare_depths() => return self.call(multiply),
+            _ if panels.has_spare_depths() => return self.call(multiply),
             _ if is_large(result_len, [left_len, right_len]) => (Cut::Rows, buffers[1]),
             _ if !is_large(left_len, [result_len, right_len]) => return self.call(multiply),
             false => (Cut::Rows, buffers[0]),
-            // Bytes lie in pairs of depths, which a cut might part.
-            true if depths.count() > MAX_CUT_DEPTH || panels.dtype().is_byte() => return self.call(multiply),
+            // A cut might part the depths that share a row of a panel.
+            true if depths.count() > MAX_CUT_DEPTH || depths.count() != panels.depth() => return self.call(multiply),
             true if batches[0].count() < CUT_BATCHES && left_len < HUGE_LEN => return self.call(multiply),
             true => (Cut::Depths, buffers[0]),
         };

@@ -72,6 +72,16 @@ impl Translator<'_> {
         self.replace(formula, view)
     }
 
+    /// The formula without gaps, and with its axes in this order.
+    pub(super) fn store_in_order(&mut self, formula: Formula, shape: &[usize], order: &[usize]) -> View {
+        let layout = Layout::packed(shape, order);
+        formula.as_view().filter(|view| view.layout.runs() == layout.runs()).cloned().unwrap_or_else(|| {
+            let view = self.temporary(formula.dtype(), formula.count).with(layout);
+            self.write(formula, view.clone());
+            view
+        })
+    }
+
     /// Makes a formula a whole row-major buffer that the caller gets.
     pub(super) fn hand_over(&mut self, formula: &mut Formula) {
         let is_own = |view: &&View| {
@@ -152,6 +162,11 @@ impl Translator<'_> {
             && source[lanes].unsigned_abs() >= LANES
             && let Some(dense) = source.iter().position(|&stride| stride == 1)
         {
+            // Strided loads are slow, so a formula of several is computed first, and only its result is transposed.
+            if formula.layouts().filter(|layout| strides(layout, &shape)[lanes].unsigned_abs() >= LANES).count() > 1 {
+                self.view(&mut formula);
+                return self.write(formula, to);
+            }
             // A transpose: the next line should read the rest of the cache lines that this one has touched.
             order.retain(|axis| *axis != dense);
             order.insert(order.len() - 1, dense);
