@@ -180,12 +180,22 @@ impl WithSimd for Run<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         if const { size_of::<S::f32s>() == 64 } {
             self.in_blocks::<S, 4>(simd);
-        } else if const { size_of::<S::f32s>() == 16 && S::REGISTER_COUNT >= 32 } {
-            self.in_blocks::<S, 16>(simd);
         } else {
             self.in_blocks::<S, 8>(simd);
         }
     }
+}
+
+/// A loop of up to eight turns, written out. An array stays in registers only if no index is a variable, and the compiler
+/// unrolls too late for that when it optimises across crates.
+macro_rules! unrolled {
+    ($index:ident < $count:ident, $body:block) => { unrolled!($index < $count, $body, 0 1 2 3 4 5 6 7) };
+    ($index:ident < $count:ident, $body:block, $($turn:literal)*) => {
+        $(if const { $turn < $count } {
+            let $index = $turn;
+            $body
+        })*
+    };
 }
 
 impl Run<'_> {
@@ -193,18 +203,19 @@ impl Run<'_> {
     #[inline(always)]
     fn in_blocks<S: Simd, const VECTORS: usize>(self, simd: S) {
         let bytes = VECTORS * size_of::<S::f32s>();
-        let mut a = [simd.splat_f32s(0.0); VECTORS];
+        let zero = simd.splat_f32s(0.0);
+        let mut a = [zero, zero, zero, zero, zero, zero, zero, zero];
         for offset in (0..self.chunks * CHUNK * size_of::<f32>()).step_by(bytes) {
             /// Replaces each vector `$a`. Each other name stands for the same vector of a value.
             macro_rules! each {
                 (|$a:pat_param $(, $id:ident)*| $value:expr) => {{
                     $(let $id = self.sources[$id].at(offset).cast::<S::f32s>();)*
-                    for vector in 0..VECTORS {
+                    unrolled!(vector < VECTORS, {
                         // SAFETY: the block is within the chunks.
                         $(let $id = unsafe { $id.add(vector).read_unaligned() };)*
                         let $a = a[vector];
                         a[vector] = $value;
-                    }
+                    });
                 }};
             }
             for link in &self.chain.links {
@@ -223,7 +234,7 @@ impl Run<'_> {
                     Action::AddProduct(b, c) => each!(|a, b, c| simd.mul_add_f32s(b, c, a)),
                     Action::Polynomial(x, start, end) => {
                         let coefficients = &self.chain.coefficients[start as usize..end as usize];
-                        a = [simd.splat_f32s(coefficients[0]); VECTORS];
+                        each!(|_| simd.splat_f32s(coefficients[0]));
                         for &coefficient in &coefficients[1..] {
                             each!(|a, x| simd.mul_add_f32s(a, x, simd.splat_f32s(coefficient)));
                         }
@@ -249,10 +260,8 @@ impl Run<'_> {
                 }
                 if let Some(id) = link.kept {
                     let to = self.sources[id].at(offset).cast::<S::f32s>();
-                    for (vector, &a) in a.iter().enumerate() {
-                        // SAFETY: the block is within the chunks, and this source is writable.
-                        unsafe { to.add(vector).write_unaligned(a) };
-                    }
+                    // SAFETY: the block is within the chunks, and this source is writable.
+                    unrolled!(vector < VECTORS, { unsafe { to.add(vector).write_unaligned(a[vector]) } });
                 }
             }
         }
