@@ -20,7 +20,7 @@ use crate::exec::memory::CACHE_LINE;
 /// A task's rows of `a`, to the depth of one pass, stay in the second cache beside a panel.
 pub const MAX_ROWS: usize = 32 * TILE_ROWS;
 /// The multiplications that are worth a task.
-const TASK_PRODUCTS: usize = 5 << 16;
+const TASK_PRODUCTS: usize = 1 << 19;
 const TASKS_PER_THREAD: usize = 16;
 /// A task reads each of its panels for at least so many tiles.
 const MIN_TASK_TILES: usize = 4;
@@ -94,7 +94,7 @@ impl Routine for Multiply {
         // Each element's sum has one order however the work is cut, so the cuts may depend on the threads.
         // A short tile takes about as long as a whole one, since it waits for the panel.
         let products = (batches * tiles * TILE_ROWS * self.depths.len()).saturating_mul(panels * self.panels.width);
-        let wanted = match products.div_ceil(TASK_PRODUCTS).min(TASKS_PER_THREAD * context.threads()) {
+        let wanted = match (products / TASK_PRODUCTS).min(TASKS_PER_THREAD * context.threads()) {
             0 | 1 => 1,
             several => several.next_multiple_of(context.threads().min(several)),
         };
