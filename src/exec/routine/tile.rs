@@ -16,7 +16,7 @@ const SHORT_TILE_ROWS: usize = 4;
 pub fn span(rows: usize) -> usize {
     match rows {
         1 => 4,
-        2 | 3 => 2,
+        2 => 2,
         _ => 1,
     }
 }
@@ -60,8 +60,7 @@ impl<T: Lane> Sweep<'_, T> {
         match panels {
             _ if T::ROUNDS && self.is_deep => self.in_tiles::<S, true, TILE_ROWS, 1>(simd, 0, count),
             4 => self.in_tiles::<S, false, 1, 4>(simd, 0, count),
-            2 if count == 2 => self.in_tiles::<S, false, 2, 2>(simd, 0, count),
-            2 => self.in_tiles::<S, false, 3, 2>(simd, 0, count),
+            2 => self.in_tiles::<S, false, 2, 2>(simd, 0, count),
             _ => {
                 self.in_tiles::<S, false, TILE_ROWS, 1>(simd, 0, tall);
                 self.in_tiles::<S, false, SHORT_TILE_ROWS, 1>(simd, tall, count);
