@@ -159,6 +159,27 @@ fn a_singular_matrix_has_its_cofactors_as_its_gradient() {
 }
 
 #[test]
+fn a_norm_holds_at_both_ends_of_the_range() {
+    for unit in [1e-42f32, 1e-30, 1e30, 6e37] {
+        let x = [3.0 * unit, 4.0 * unit];
+        let expected = f64::from(x[0]).hypot(x[1].into()) as f32;
+        assert_close(&value(floats(&x), "y = lp_norm(x)"), &[expected.into()], 1e-6);
+    }
+}
+
+#[test]
+fn linear_attention_in_chunks_sums_only_earlier_tokens() {
+    for (tokens, spoilt) in [(64, 64), (150, 150), (150, 70)] {
+        let x: Vec<f32> =
+            (0..tokens).map(|token| if token == spoilt { f32::NAN } else { (token % 5) as f32 }).collect();
+        let state = |token: usize| x[..=token].iter().map(|x| f64::from(x * x)).sum::<f64>();
+        let expected: Vec<f64> = (0..tokens).map(|token| f64::from(x[token]) * state(token)).collect();
+        let y = value(floats(&x).reshape(&[1, tokens, 1]), "y, state = linear_attention(x, x, x)");
+        assert_close(&y, &expected, 0.0);
+    }
+}
+
+#[test]
 fn a_scale_is_the_fraction_that_was_meant() {
     // In f32, 0.7 is a little less and 1.1 a little more.
     assert_eq!(value(counting(&[10]), "y = resize(x, scales=[0.7])").numel(), 7);

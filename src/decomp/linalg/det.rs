@@ -7,7 +7,7 @@ use crate::decomp::Fused;
 use crate::error::{Result, ensure, error};
 use crate::fused::matmul as kernel;
 use crate::ir::{Args, Composite, Expr, Reduce, Scan, Type, Values, select, stack};
-use crate::shape::{Guard, Shape};
+use crate::shape::Guard;
 use crate::tensor::{DType, Tensor};
 use crate::{composite, values};
 
@@ -23,13 +23,11 @@ composite! {
     pub struct Det: "det"("x") {}
 }
 
-/// Moves the chosen row or column of each matrix to the front, and says where that is an odd permutation.
-fn bring_first<'g>(matrices: Expr<'g>, chosen: Expr<'g>, axis: usize) -> (Expr<'g>, Expr<'g>) {
-    let shape = Shape::from(&matrices.shape()[..2]);
-    let position = chosen.builder().positions(shape, 1);
-    let pivot = chosen.spread(shape, &[1]);
-    let swapped = select(position.eq(0), pivot, select(position.eq(pivot), 0, position));
-    (matrices.gather(swapped, axis, 1), chosen.ne(0))
+/// Swaps the chosen position along an axis of each row or matrix with the first. Gives the new first, and the others.
+fn bring_first<'g>(x: Expr<'g>, chosen: Expr<'g>, axis: usize) -> [Expr<'g>; 2] {
+    let is_chosen = chosen.builder().iota(x.dim(axis)).eq(chosen.unsqueeze(&[1])).broadcast_in(x.shape(), &[0, axis]);
+    let others = |x: Expr<'g>| x.narrow(axis, 1, x.dim(axis) - 1);
+    [select(is_chosen, x, 0.0).sum(&[axis]), select(others(is_chosen), x.narrow(axis, 0, 1), others(x))]
 }
 
 /// Factors of the determinant of each matrix, as `[matrices, order]`.
@@ -43,15 +41,14 @@ fn pivots(mut rest: Expr, order: i64) -> Expr {
         if size == EXPANDED_ORDER {
             last_block = rest;
         }
-        let largest = rest.abs().flatten_around(1).argmax(1);
-        let (swapped, odd_rows) = bring_first(rest, largest / size, 1);
-        let (swapped, odd_columns) = bring_first(swapped, largest % size, 2);
-        let top = swapped.narrow(1, 0, 1);
-        let below = swapped.narrow(1, 1, size - 1);
-        let pivot = top.narrow(2, 0, 1);
-        pivots.push(select(odd_rows ^ odd_columns, -pivot.flatten(), pivot.flatten()));
-        let factors = below.narrow(2, 0, 1) / select(pivot.eq(0.0), 1.0, pivot);
-        rest = below.narrow(2, 1, size - 1) - factors * top.narrow(2, 1, size - 1);
+        let row = rest.abs().max(&[2]).argmax(1);
+        let [top, below] = bring_first(rest, row, 1);
+        let column = top.abs().argmax(1);
+        let [pivot, top] = bring_first(top, column, 1);
+        let [left, below] = bring_first(below, column, 2);
+        pivots.push(select(row.ne(0) ^ column.ne(0), -pivot, pivot));
+        let factors = left / select(pivot.eq(0.0), 1.0, pivot).unsqueeze(&[1]);
+        rest = below - factors.unsqueeze(&[2]) * top.unsqueeze(&[1]);
     }
     let stalled = pivots[pivots.len() - 2].eq(0.0);
     let expanded = by_cofactors(select(stalled.unsqueeze(&[1, 2]), last_block, 0.0));

@@ -1,13 +1,17 @@
 //! Attention whose memory is one matrix for each head, updated token by token.
 
 use super::attention::{scaled, split_heads};
+use crate::decomp::gradient::StopGradient;
 use crate::decomp::{Fused, by_name};
 use crate::error::{Result, ensure};
 use crate::fused::attention as kernel;
-use crate::ir::{Args, Composite, Expr, Repeat, Type, Values, einsum};
+use crate::ir::{Args, Composite, Expr, Repeat, Scan, Type, Values, concat, einsum, select};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::{composite, values};
+
+/// So many tokens are taken at once, where nothing decays.
+const CHUNK: i64 = 64;
 
 composite! {
     /// For each token, `S ← exp(decay) S`, `S ← S + k ⊗ u` and `y = scale q S`, where `u` is `v`, or with `beta` is
@@ -26,6 +30,26 @@ composite! {
 fn repeat_heads(x: Expr, heads: usize) -> Expr {
     let repeats = Dim::from(heads) / x.dim(2);
     x.spread(x.shape().splice(3..3, &[repeats]), &[3]).reshape(x.shape().with(2, heads))
+}
+
+/// A state that only adds up needs no loop: `y = q S + tril(q kᵀ) v` in each chunk, where `S` sums the chunks before it.
+fn in_chunks<'g>(operands: [Expr<'g>; 3], state: Option<Expr<'g>>, tokens: i64) -> [Expr<'g>; 2] {
+    let chunks = (tokens + CHUNK - 1) / CHUNK;
+    let [q, k, v] =
+        operands.map(|x| x.pad_axis(1, 0, chunks * CHUNK - tokens, 0.0).split_axis(1, &[chunks.into(), CHUNK.into()]));
+    let updates = einsum("bcshk,bcshv->bchkv", [k, v]);
+    let after = state.map_or(updates, |state| concat(&[state.unsqueeze(&[1]), updates], 1)).scan(Scan::Sum, 1);
+    let before = if state.is_some() { after } else { after.pad_axis(1, 1, 0, 0.0) }.narrow(1, 0, chunks);
+
+    let scores = einsum("bcthgk,bcshk->bchgts", [q, k]);
+    let position = |axis| q.builder().positions([CHUNK; 2].into(), axis);
+    let scores = select(position(1).le(position(0)), scores, 0.0);
+    // A masked score of 0 would carry a value that is not finite back to earlier tokens. It makes the later ones NaN.
+    let is_finite = v.abs().lt(f64::INFINITY);
+    let spoilt = (v.call(StopGradient {}) * 0.0).scan(Scan::Sum, 2).unsqueeze(&[4]);
+    let within = einsum("bchgts,bcshv->bcthgv", [scores, select(is_finite, v, 0.0)]) + spoilt;
+    let y = if state.is_some() || chunks > 1 { within + einsum("bcthgk,bchkv->bcthgv", [q, before]) } else { within };
+    [y.merge_axes(3..6).merge_axes(1..3).narrow(1, 0, tokens), after.at(1, after.dim(1) - 1)]
 }
 
 impl LinearAttention {
@@ -77,6 +101,10 @@ impl Composite for LinearAttention {
         let [q, k, v] = self.by_state(args)?;
         let [state, decay, beta] = self.extras(args, k, v)?;
         let q = scaled(q, self.scale);
+        if let (None, None, false, Some(tokens @ CHUNK..)) = (decay, beta, self.states, q.dim(1).known()) {
+            let results = in_chunks([q, k, v], state, tokens);
+            return Ok(results.into_iter().zip(types).map(|(result, ty)| result.cast(ty.dtype)).collect());
+        }
         let start = state.unwrap_or_else(|| args.builder().full(Type { dtype: k.dtype(), ..types[1] }, 0.0));
         let read = |rows: Expr<'g>, state| einsum("bh...k,bhkv->bh...v", [rows, state]);
         let by_token: Values = [q, k, v].into_iter().chain(decay).chain(beta).map(|x| x.move_axis(1, 0)).collect();
@@ -111,6 +139,7 @@ impl Composite for LinearAttention {
         &[
             "f32[1, 2, 4], f32[1, 2, 2], f32[1, 2, 3]; q_heads=2, states=true",
             "f32[b, t, 2], f32[b, t, 2], f32[b, t, 4], f32[b, 2, 2, 2], f32[b, t, 2] in -1..0, f32[b, t, 1] in 0..1; v_heads=2",
+            "f32[1, 66, 2], f32[1, 66, 1], f32[1, 66, 1], f32[1, 1, 1, 1]; q_heads=2",
         ]
     }
 
