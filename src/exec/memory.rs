@@ -1,5 +1,9 @@
 //! Blocks of memory. Where the system has none to give, that is an error and never an abort.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::Pod;
 use memmap2::MmapMut;
 
 use crate::error::{Result, error};
@@ -8,8 +12,16 @@ use crate::process;
 /// Blocks start at a cache line, and so do the buffers in them.
 pub const CACHE_LINE: usize = 64;
 
+/// The bytes that go past the cache at once.
+pub const STREAMED: usize = 16;
+
 /// Blocks of this size and more get pages of their own, and huge ones where the system has them.
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Such blocks start this far apart within their first page. Streams that keep the same place in their pages compete for the
+/// same sets of the cache and banks of memory, and can take several times as long.
+const STAGGER: usize = 9 * CACHE_LINE;
+const PAGE: usize = 4 << 10;
 
 /// Initialised bytes.
 pub struct Block {
@@ -31,6 +43,10 @@ impl Block {
         };
         let mut block = Self { storage: storage.ok_or_else(|| too_large(len))?, start: 0, len };
         block.start = block.as_mut_ptr().addr().wrapping_neg() % alignment;
+        if alignment == HUGE_PAGE {
+            static MADE: AtomicUsize = AtomicUsize::new(0);
+            block.start += MADE.fetch_add(1, Relaxed) % (PAGE / STAGGER) * STAGGER;
+        }
         Ok(block)
     }
 
@@ -61,7 +77,7 @@ impl AsRef<[u8]> for Block {
     }
 }
 
-/// Pages with room for `len` bytes from the start of a huge page on.
+/// Pages with room for `len` bytes from anywhere in the first page of a huge one.
 fn huge_pages(len: usize) -> Option<MmapMut> {
     let pages = MmapMut::map_anon(len.checked_add(HUGE_PAGE)?).ok()?;
     // Only a wish, and not for the last part: a huge page there would be mostly waste.
@@ -98,6 +114,11 @@ pub fn prefetch(address: *const u8) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
+    // SAFETY: a prefetch never faults, and changes nothing.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
     let _ = address;
 }
 
@@ -107,21 +128,34 @@ pub fn prefetch(address: *const u8) {
 /// So many bytes at `to` are the caller's to write.
 #[inline(always)]
 pub unsafe fn stream(to: *mut u8, bytes: &[u8]) {
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
-    let mut copied = 0;
-    // SAFETY: the caller's. Every x86-64 processor has SSE2, and the streamed stores are aligned.
+    let (head, rest) = bytes.split_at((to.addr().wrapping_neg() % STREAMED).min(bytes.len()));
+    let (pieces, tail) = rest.as_chunks::<STREAMED>();
+    // SAFETY: the caller's, and the pieces are aligned.
     unsafe {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::{__m128i, _mm_stream_si128};
-            const WIDTH: usize = size_of::<__m128i>();
-            copied += (to.addr().wrapping_neg() % WIDTH).min(bytes.len());
-            to.copy_from_nonoverlapping(bytes.as_ptr(), copied);
-            for &vector in bytes[copied..].as_chunks::<WIDTH>().0 {
-                _mm_stream_si128(to.add(copied).cast(), bytemuck::cast(vector));
-                copied += WIDTH;
-            }
+        to.copy_from_nonoverlapping(head.as_ptr(), head.len());
+        for (position, &piece) in pieces.iter().enumerate() {
+            stream_aligned(to.add(head.len() + position * STREAMED).cast(), piece);
         }
-        to.add(copied).copy_from_nonoverlapping(bytes[copied..].as_ptr(), bytes.len() - copied);
+        to.add(bytes.len() - tail.len()).copy_from_nonoverlapping(tail.as_ptr(), tail.len());
     }
+}
+
+/// The same for one value.
+///
+/// # Safety
+/// It is the caller's to write, at a multiple of [`STREAMED`].
+#[inline(always)]
+pub unsafe fn stream_aligned<T: Pod>(to: *mut T, value: T) {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<T>().is_multiple_of(STREAMED) } {
+        for (position, &piece) in bytemuck::bytes_of(&value).as_chunks::<STREAMED>().0.iter().enumerate() {
+            // SAFETY: the caller's. Every x86-64 processor has SSE2.
+            unsafe {
+                std::arch::x86_64::_mm_stream_si128(to.byte_add(position * STREAMED).cast(), bytemuck::cast(piece))
+            };
+        }
+        return;
+    }
+    // SAFETY: the caller's.
+    unsafe { to.write_unaligned(value) };
 }

@@ -8,11 +8,6 @@ use crate::tensor::Element;
 pub const MAX_ROUNDINGS: usize = 1024;
 
 pub trait Number: Element + Pod + PartialOrd {
-    const ZERO: Self;
-    const ONE: Self;
-    const LOWEST: Self;
-    const HIGHEST: Self;
-
     fn plus(self, other: Self) -> Self;
     fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
@@ -56,11 +51,6 @@ macro_rules! inlined {
 macro_rules! integer {
     ($($T:ty),*) => {$(
         impl Number for $T {
-            const ZERO: Self = 0;
-            const ONE: Self = 1;
-            const LOWEST: Self = Self::MIN;
-            const HIGHEST: Self = Self::MAX;
-
             inlined! {
                 fn plus(self, other) { self.wrapping_add(other) }
                 fn minus(self, other) { self.wrapping_sub(other) }
@@ -75,11 +65,6 @@ integer!(i32, i64);
 macro_rules! float {
     ($T:ty, $Bits:ty) => {
         impl Number for $T {
-            const ZERO: Self = 0.0;
-            const ONE: Self = 1.0;
-            const LOWEST: Self = Self::NEG_INFINITY;
-            const HIGHEST: Self = Self::INFINITY;
-
             inlined! {
                 fn plus(self, other) { self + other }
                 fn minus(self, other) { self - other }

@@ -129,7 +129,7 @@ impl RowBuilder {
         if dtype.is_half() {
             return self.op(RowOp::Narrow(dtype), &[x]);
         }
-        if !dtype.is_integer() || dtype.size() == self.kind(x).dtype().size() {
+        if !dtype.is_integer() || dtype.size() == self.kind(x).size() {
             return x;
         }
         let modulus = (1u64 << (8 * dtype.size())) as f64;

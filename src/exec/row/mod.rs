@@ -183,12 +183,14 @@ pub struct RowProgram {
     pub width: usize,
 }
 
+/// For each instruction, those that read it, in order and once each.
+type Readers = Vec<SmallVec<[Id; 4]>>;
+
 impl RowProgram {
     /// The `width` of lines that are as long as any.
     pub const WIDE: usize = 1024;
 
-    /// For each instruction, those that read it, in order and once each.
-    fn readers(&self) -> Vec<SmallVec<[Id; 4]>> {
+    fn readers(&self) -> Readers {
         let mut readers = vec![SmallVec::new(); self.insts.len()];
         for (id, inst) in self.insts.iter().enumerate() {
             for &arg in &inst.args {

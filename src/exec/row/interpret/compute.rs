@@ -16,6 +16,8 @@ use crate::ir::{Binary, Compare, eval};
 use crate::tensor::{DType, Element, Scalar};
 
 pub const CHUNK: usize = 64;
+/// A source that repeats has so many elements, which is the most that a chain takes at once.
+pub const REPEATED: usize = 2 * CHUNK;
 /// The loops here are unrolled by so many elements.
 const UNROLLED: usize = 32;
 
@@ -39,13 +41,17 @@ impl Tile {
     }
 }
 
-/// One chunk of a constant.
+/// Room for a source that repeats. It holds one chunk of elements of 64 bits, which no chain reads.
 #[repr(align(64))]
 pub struct Splat([u64; CHUNK]);
 
 impl Splat {
     pub fn of(bits: u64, kind: Kind) -> Self {
-        Self([if kind.is_wide() { bits } else { bits << 32 | bits }; CHUNK])
+        Self([if kind.is_wide() { bits } else { bits << 32 | bits }; _])
+    }
+
+    pub fn writable(&mut self) -> Source {
+        Source::repeated(self.0.as_mut_ptr().cast())
     }
 
     pub fn source(&self) -> Source {

@@ -4,12 +4,14 @@
 
 mod chain;
 mod compute;
+mod lines;
 mod patch;
 mod turns;
 
 use pulp::{Arch, Simd, WithSimd};
 
-use self::compute::{Arguments, CHUNK, Source, Splat, Tile};
+use self::compute::{Arguments, CHUNK, REPEATED, Source, Splat, Tile};
+use self::lines::Lines;
 use self::patch::Patch;
 use self::turns::{Turn, Value};
 use super::{Access, Cursor, Id, Inst, Kind, RowOp, RowProgram};
@@ -21,12 +23,15 @@ const TILE: usize = 1024;
 #[derive(Default)]
 pub struct Tiles {
     tiles: Vec<Tile>,
+    chunks: Vec<Splat>,
     /// Where each value is for the tile at hand.
     sources: Vec<Source>,
 }
 
 pub struct Interpreter {
     program: RowProgram,
+    /// It takes the whole chunks of each line, if it can. The turns do the rest.
+    lines: Option<Box<Lines>>,
     turns: Vec<Turn>,
     constants: Vec<(Id, Splat)>,
     tiles: usize,
@@ -40,7 +45,7 @@ impl Interpreter {
             if let RowOp::Constant(bits) = inst.op { Some((id, Splat::of(bits, inst.kind))) } else { None }
         };
         let constants = program.insts.iter().enumerate().filter_map(constant).collect();
-        Self { program: program.clone(), turns, constants, tiles, arch }
+        Self { program: program.clone(), lines: Lines::new(program).map(Box::new), turns, constants, tiles, arch }
     }
 
     /// # Safety
@@ -68,13 +73,23 @@ impl WithSimd for Invocation<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Interpreter { program, turns, .. } = self.interpreter;
-        let Tiles { tiles, sources } = self.memory;
+        let Tiles { tiles, chunks, sources } = self.memory;
+        let mut first = 0;
+        if let Some(lines) = self.interpreter.lines.as_ref().filter(|_| self.lanes >= CHUNK) {
+            // SAFETY: that of `run`, which has set the constants.
+            unsafe { lines.run(simd, self.cursors, [self.lanes / CHUNK, self.lines], sources, chunks) };
+            first = self.lanes - self.lanes % CHUNK;
+        }
+        let rest = self.lanes - first;
+        if rest == 0 {
+            return;
+        }
         let tiles = tiles.as_mut_ptr();
         // Long lines go one by one, so that what is the same along a line is never written out.
-        let lines_per_tile = if self.lanes < TILE / 4 { TILE / self.lanes } else { 1 };
+        let lines_per_tile = if rest < TILE / 4 { TILE / rest } else { 1 };
         for line in (0..self.lines).step_by(lines_per_tile) {
             let lines = lines_per_tile.min(self.lines - line);
-            let mut lane = 0;
+            let mut lane = first;
             while lane < self.lanes {
                 let left = TILE.min(self.lanes - lane);
                 let lanes = if lines_per_tile == 1 && left > TILE / 2 { left - left % CHUNK } else { left };
@@ -95,7 +110,7 @@ impl WithSimd for Invocation<'_> {
                                 sources[value.id] = run_single(value, &args, &mut *tiles.add(value.home), patch);
                             }
                             Turn::Chain(chain, kept) => {
-                                for &Value { id, home, may_repeat, destination } in kept {
+                                for &Value { id, home, may_repeat, destination, .. } in kept {
                                     let tile = (*tiles.add(home)).start();
                                     let direct =
                                         destination.and_then(|access| patch(access).as_source(size_of::<f32>()));
@@ -126,7 +141,7 @@ unsafe fn run_single(value: &Value, args: &Arguments, out: &mut Tile, patch: imp
             RowOp::Load(access) => {
                 let patch = patch(access);
                 if patch.lines == 1 && patch.lane == 0 && value.may_repeat {
-                    Patch { lanes: CHUNK, ..patch }.load(access.dtype, out);
+                    Patch { lanes: REPEATED.min(patch.lanes.next_multiple_of(CHUNK)), ..patch }.load(access.dtype, out);
                     return Source::repeated(out.start());
                 }
                 match patch.as_source(kind.size()).filter(|_| access.dtype == kind.dtype()) {
@@ -139,10 +154,10 @@ unsafe fn run_single(value: &Value, args: &Arguments, out: &mut Tile, patch: imp
             RowOp::Store(access) => patch(access).store(access.dtype, args),
             RowOp::Accumulate(op, access) => match kind {
                 Kind::F32 if access.dtype == DType::F64 => patch(access).add_widened(args.get(0)),
-                Kind::F32 => patch(access).accumulate::<f32>(op, args.get(0)),
-                Kind::F64 => patch(access).accumulate::<f64>(op, args.get(0)),
-                Kind::I32 => patch(access).accumulate_integers::<i32>(op, args.get(0)),
-                Kind::I64 => patch(access).accumulate_integers::<i64>(op, args.get(0)),
+                Kind::F32 => patch(access).accumulate(op, f32::from_bits(value.identity as u32), args.get(0)),
+                Kind::F64 => patch(access).accumulate(op, f64::from_bits(value.identity), args.get(0)),
+                Kind::I32 => patch(access).accumulate_integers(op, value.identity as i32, args.get(0)),
+                Kind::I64 => patch(access).accumulate_integers(op, value.identity as i64, args.get(0)),
             },
             RowOp::Prefetch(access) => patch(access).prefetch(),
             _ => args.compute(out),

@@ -175,14 +175,14 @@ impl Patch {
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(always)]
-    pub(super) unsafe fn accumulate<T: Number>(self, op: Reduce, values: &[T]) {
+    pub(super) unsafe fn accumulate<T: Number>(self, op: Reduce, identity: T, values: &[T]) {
         // SAFETY: a reduction's memory holds its kind's own dtype.
         unsafe {
             match op {
-                Reduce::Sum => self.accumulate_with(values, T::ZERO, |x| x, T::plus),
-                Reduce::Prod => self.accumulate_with(values, T::ONE, |x| x, T::times),
-                Reduce::Max => self.accumulate_with(values, T::LOWEST, |x| x, T::larger),
-                Reduce::Min => self.accumulate_with(values, T::HIGHEST, |x| x, T::smaller),
+                Reduce::Sum => self.accumulate_with(values, identity, |x| x, T::plus),
+                Reduce::Prod => self.accumulate_with(values, identity, |x| x, T::times),
+                Reduce::Max => self.accumulate_with(values, identity, |x| x, T::larger),
+                Reduce::Min => self.accumulate_with(values, identity, |x| x, T::smaller),
             }
         }
     }
@@ -198,9 +198,9 @@ impl Patch {
     /// # Safety
     /// As for `update`, on elements of the values' type.
     #[inline(never)]
-    pub(super) unsafe fn accumulate_integers<T: Number>(self, op: Reduce, values: &[T]) {
+    pub(super) unsafe fn accumulate_integers<T: Number>(self, op: Reduce, identity: T, values: &[T]) {
         // SAFETY: as in `accumulate`.
-        unsafe { self.accumulate(op, values) }
+        unsafe { self.accumulate(op, identity, values) }
     }
 
     /// # Safety

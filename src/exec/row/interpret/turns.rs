@@ -21,6 +21,8 @@ pub struct Value {
     pub may_repeat: bool,
     /// Where a chain may write it at once, since it will be stored there.
     pub destination: Option<Access>,
+    /// If it is a reduction, the bits that its totals start from.
+    pub identity: u64,
 }
 
 /// The turns, and the number of tiles. A constant that can repeat has no turn.
@@ -45,14 +47,17 @@ pub fn turns(program: &RowProgram) -> (Vec<Turn>, usize) {
         let home = tiles.iter().position(|&busy| busy < turn_of[id]).unwrap_or(tiles.len());
         tiles.resize(tiles.len().max(home + 1), 0);
         tiles[home] = last_turn(id);
-        Value { id, home, may_repeat, destination: destination(id) }
+        let kind = insts[id].kind;
+        let identity =
+            if let RowOp::Accumulate(op, _) = insts[id].op { kind.bits(op.identity(kind.dtype())) } else { 0 };
+        Value { id, home, may_repeat, destination: destination(id), identity }
     };
     let mut turns = Vec::new();
     for ids in &groups {
         let id = ids[0];
         if Chain::takes(program, id) {
             let leaves = |id: Id| last_turn(id) > turn_of[id];
-            let chain = Chain::new(program, ids, leaves);
+            let chain = Chain::new(program, &readers, ids, leaves);
             let kept = chain.kept().map(|id| value(id, !leaves(id))).collect();
             turns.push(Turn::Chain(chain, kept));
         } else {

@@ -158,7 +158,7 @@ impl Isa for Avx2 {
         if kind.is_wide() {
             combine(asm, op, kind, low, low, high)?;
         }
-        let size = kind.dtype().size();
+        let size = kind.size();
         for bytes in [16, 8, 4].into_iter().filter(|&bytes| size <= bytes && bytes < width * size) {
             match bytes {
                 16 => emit!(asm, VEX_Vperm2f128_ymm_ymm_ymmm256_imm8, spare, low, low, 1),
@@ -177,7 +177,7 @@ impl Isa for Avx2 {
 /// Whether it is dense, and either whole or of elements that can be masked.
 fn is_direct(memory: Memory, kind: Kind) -> bool {
     let size = memory.dtype.size();
-    memory.stride == size as isize && (!memory.partial || size == kind.dtype().size())
+    memory.stride == size as isize && (!memory.partial || size == kind.size())
 }
 
 /// Puts the elements of some lanes side by side at the start of a register, as they are stored.

@@ -23,7 +23,7 @@ use smallvec::SmallVec;
 use self::asm::{Address, Asm, emit};
 use self::isa::{Isa, Memory, Vector};
 use self::registers::{Registers, SPILL_END};
-use super::{Access, Cursor, Id, Inst, Kind, RowOp, RowProgram};
+use super::{Access, Cursor, Id, Inst, Kind, Readers, RowOp, RowProgram};
 use crate::exec::memory::CACHE_LINE;
 use crate::ir::Reduce;
 
@@ -41,7 +41,7 @@ const HELD: [Register; 7] = [R11, RBX, RBP, R12, R13, R14, R15];
 const COPIES: [usize; 6] = [8, 6, 4, 3, 2, 1];
 /// More copies pay only for more than `LONG_PROGRAM` instructions, on lines that are much longer than they are.
 const USUAL_COPIES: usize = 4;
-const LONG_PROGRAM: usize = 32;
+const LONG_PROGRAM: usize = 24;
 const REGISTERS_PER_COPY: usize = 4;
 /// The running totals of all the reductions of a long program. Its copies share them.
 const SHARED_TOTALS: usize = 2;
@@ -92,7 +92,7 @@ struct Emitter<'a> {
     isa: &'a dyn Isa,
     asm: Asm,
     registers: Registers<'a>,
-    readers: Vec<SmallVec<[Id; 4]>>,
+    readers: Readers,
     /// The running totals of each reduction along the lanes.
     totals: Vec<Vectors>,
 }

@@ -90,7 +90,7 @@ impl Isa for Avx512 {
                     EVEX_Vpbroadcastq_zmm_k1z_xmmm64,
                 ];
                 emit!(asm, spread[dtype.size().ilog2() as usize], to, address.plus(0));
-                let narrow = match dtype.size() * 16 / Kind::of(dtype).dtype().size() {
+                let narrow = match dtype.size() * 16 / Kind::of(dtype).size() {
                     16 => to,
                     8 => ymm(register),
                     _ => xmm(register),
@@ -175,7 +175,7 @@ impl Isa for Avx512 {
         if kind != Kind::F32 {
             combine(asm, op, kind, low, high, all)?;
         }
-        let size = kind.dtype().size();
+        let size = kind.size();
         for bytes in [32, 16, 8, 4].into_iter().filter(|&bytes| size <= bytes && bytes < width * size) {
             let order = if bytes == 32 || bytes == 8 { 0b01_00_11_10 } else { 0b10_11_00_01 };
             match bytes {

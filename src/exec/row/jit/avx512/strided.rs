@@ -93,7 +93,7 @@ fn each_indexed(
     memory: Memory,
     access: impl Fn(&mut Asm, Register, MemoryOperand),
 ) -> Option<()> {
-    if memory.dtype.size() != vector.kind.dtype().size() || i32::try_from(16 * memory.stride).is_err() {
+    if memory.dtype.size() != vector.kind.size() || i32::try_from(16 * memory.stride).is_err() {
         return None;
     }
     let offsets = asm.words::<16>(|lane| (lane as isize * memory.stride) as u32);
