@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use super::context::Settings;
 use super::cut;
+use super::levels::without_levels;
 use super::plan::Plan;
 use super::routine::{Coded, Parts};
 use super::row::Kernels;
@@ -107,10 +108,12 @@ impl Folder<'_> {
         if !suits || self.bytes(operand) < MIN_CODED_BYTES {
             return Ok(None);
         }
-        let parts = translate_coded(&self.part(&[operand]), dot, side, self.means(&mut WeightCache::default()))?;
+        let part = self.part(&[operand]);
+        let (part, levels) = without_levels(&part)?.map_or((part, None), |(part, levels)| (part, Some(levels)));
+        let parts = translate_coded(&part, dot, side, self.means(&mut WeightCache::default()))?;
         let Some((steps, layouts)) = parts else { return Ok(None) };
         let (codes, scales, zeros) = self.run(steps)?.into_iter().collect_tuple().expect("a matrix has three parts");
-        Coded::new(&Parts { codes, layouts, scales, zeros }, self.kernels.backend.arch, self.threads)
+        Coded::new(&Parts { codes, layouts, scales, zeros, levels }, self.kernels.backend.arch, self.threads)
     }
 
     fn part(&self, outputs: &[Value]) -> Graph {

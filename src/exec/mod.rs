@@ -16,6 +16,7 @@ mod cut;
 mod fold;
 mod formula;
 mod layout;
+mod levels;
 mod memory;
 mod number;
 mod placement;
@@ -25,6 +26,7 @@ mod precompute;
 mod repeat;
 mod routine;
 mod row;
+mod scaled;
 mod schedule;
 mod segment;
 mod sequence;
@@ -74,6 +76,7 @@ impl Executable {
     }
 
     fn on(graph: Arc<Graph>, backend: Backend) -> Self {
+        let graph = scaled::in_integers(graph);
         let kernels = Kernels::new(backend);
         let code = match graph.has_flow() || !cut::parities(&graph, &cut::constants(&graph)).is_empty() {
             true => Code::Flow(OnceLock::new(), kernels),
@@ -86,9 +89,10 @@ impl Executable {
     /// planned when a run gets there.
     pub fn prepare(&self, inputs: &[Tensor], threads: Option<usize>) -> Result<()> {
         let situation = Situation { bindings: self.graph.bind(inputs)?, masks_padding: false };
+        let threads = threads::available(threads);
         match &self.code {
-            Code::Straight(segment) => segment.plan(&situation, threads::available(threads)).map(drop),
-            Code::Flow(sequence, kernels) => self.sequence(sequence, kernels).map(drop),
+            Code::Straight(segment) => segment.plan(&situation, threads).map(drop),
+            Code::Flow(sequence, kernels) => self.sequence(sequence, kernels, threads).map(drop),
         }
     }
 
@@ -110,13 +114,21 @@ impl Executable {
         match &self.code {
             Code::Straight(segment) => segment.run(inputs, bindings, settings, &self.pool),
             Code::Flow(sequence, kernels) => {
-                self.sequence(sequence, kernels)?.run(inputs.to_vec(), bindings, settings, &self.pool)
+                self.sequence(sequence, kernels, settings.threads)?.run(inputs.to_vec(), bindings, settings, &self.pool)
             }
         }
     }
 
-    fn sequence<'a>(&self, sequence: &'a OnceLock<Result<Sequence>>, kernels: &Kernels) -> Result<&'a Sequence> {
-        let cut = || self.graph.verify().and_then(|()| Sequence::new(self.graph.clone(), kernels));
+    fn sequence<'a>(
+        &self,
+        sequence: &'a OnceLock<Result<Sequence>>,
+        kernels: &Kernels,
+        threads: usize,
+    ) -> Result<&'a Sequence> {
+        let cut = || {
+            self.graph.verify()?;
+            Sequence::new(self.graph.clone(), kernels).inspect(|sequence| sequence.fold_largest(threads))
+        };
         fork::get_or_init(sequence, cut).as_ref().map_err(Error::clone)
     }
 }

@@ -19,6 +19,9 @@ const RUNS_KEPT: usize = 2;
 /// A run is recent for at least so many further runs, and at most twice as many.
 const RUNS_IN_PERIOD: usize = 32;
 const MAX_IDLE_BLOCKS: usize = 1024;
+/// Lengths are rounded up to one of so many, but by no more than these bytes.
+const LENGTHS_PER_DOUBLING: usize = 4;
+const MAX_ROUNDING: usize = 1 << 18;
 
 #[derive(Default)]
 pub struct Pool(Mutex<Idle>);
@@ -59,14 +62,20 @@ impl Pool {
 
 impl Idle {
     fn take(&mut self, len: usize) -> Result<Block> {
+        // With few lengths in use, a tensor that grows from run to run finds its last block again.
+        let len =
+            len.next_multiple_of((len.next_power_of_two() / LENGTHS_PER_DOUBLING / 2).clamp(CACHE_LINE, MAX_ROUNDING));
         // The newest of equals is the likeliest to be in the cache.
         let lengths = self.blocks.iter().map(Block::len).enumerate().rev();
-        let fitting = lengths.filter(|(_, found)| (len..=2 * len + CACHE_LINE).contains(found));
+        let fitting = lengths.filter(|(_, found)| (len..=2 * len).contains(found));
         let best = fitting.clone().find(|&(_, found)| found == len).or_else(|| fitting.min_by_key(|&(_, found)| found));
         if let Some(block) = best.and_then(|(position, _)| self.blocks.remove(position)) {
             self.bytes -= block.len();
             return Ok(block);
         }
+        // The new block can serve in place of one that it has outgrown.
+        let outgrown = self.blocks.iter().position(|block| (len / 2..len).contains(&block.len()));
+        self.bytes -= outgrown.and_then(|position| self.blocks.remove(position)).map_or(0, |block| block.len());
         self.trim_to(SPARE_BYTES);
         Block::new(len)
     }
@@ -148,6 +157,13 @@ mod tests {
         let pool = Arc::<Pool>::default();
         drop(Vec::from_iter((0..100).map(|_| take(&pool, 4 * MIB))));
         assert_eq!(idle_bytes(&pool), 72 * MIB);
+    }
+
+    #[test]
+    fn a_growing_output_leaves_one_block() {
+        let pool = Arc::<Pool>::default();
+        (10..=100).for_each(|tokens| drop(take(&pool, tokens * 1000)));
+        assert_eq!(idle_bytes(&pool), 112 << 10);
     }
 
     #[test]

@@ -47,12 +47,18 @@ fn split_off(translation: &mut Translation, changing: usize, max_bytes: usize) -
         Home::Constant(_) | Home::Packed(_) | Home::Temporary => false,
     };
     let mut varies: Vec<bool> = buffers.iter().map(changes).collect();
+    let reads_any = |step: &Step, varies: &[bool]| step.buffers().into_iter().any(|buffer| varies[buffer]);
+    for step in &*steps {
+        let repeats = matches!(step, Step::Routine(call) if call.routine.repeats());
+        varies[step.result()] = repeats || reads_any(step, &varies);
+    }
+    // A buffer may have several writers, as one with padding has. It counts once, and only if none of them varies.
+    let mut is_counted = vec![false; buffers.len()];
     let mut bytes = 0;
     for step in &*steps {
         let result = step.result();
-        let size = buffers[step.result()].bytes();
-        let repeats = matches!(step, Step::Routine(call) if call.routine.repeats());
-        varies[result] = repeats || bytes + size > max_bytes || step.buffers().into_iter().any(|buffer| varies[buffer]);
+        let size = if std::mem::replace(&mut is_counted[result], true) { 0 } else { buffers[result].bytes() };
+        varies[result] = bytes + size > max_bytes || reads_any(step, &varies);
         bytes += if varies[result] { 0 } else { size };
     }
     let fixed: Vec<Step> = steps.extract_if(.., |step| !varies[step.result()]).collect();

@@ -82,6 +82,18 @@ impl Segment {
         })
     }
 
+    /// Works out its constants now, and not with its first plan. If that fails, the plan will say why.
+    pub fn fold(&self, threads: usize) {
+        fork::with_lock(&self.cache, |cache| _ = self.folded(&mut cache.folded, threads));
+    }
+
+    fn folded<'a>(&self, known: &'a mut Option<Folded>, threads: usize) -> Result<&'a Folded> {
+        match known {
+            Some(folded) => Ok(folded),
+            None => Ok(known.insert(Folder { graph: &self.graph, kernels: &self.kernels, threads }.fold()?)),
+        }
+    }
+
     fn make_plan(
         &self,
         situation: &Situation,
@@ -92,10 +104,7 @@ impl Segment {
         let Self { ref graph, ref kernels, .. } = *self;
         let further_guards = self.further_guards.as_ref().map_err(Error::clone)?;
         graph.check_guards(further_guards.iter().copied(), &situation.bindings)?;
-        let folded = match folded {
-            Some(folded) => folded,
-            None => folded.insert(Folder { graph, kernels, threads }.fold()?),
-        };
+        let folded = self.folded(folded, threads)?;
         let mut steps = translate(graph, folded, situation, Means { arch: kernels.backend.arch, weights, threads })?;
         precompute(graph, &mut steps, kernels, threads)?;
         let once = self.changing_inputs.map(|changing| prelude(&mut steps, changing, graph.inputs().len(), kernels));

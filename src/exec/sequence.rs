@@ -14,7 +14,7 @@ use super::repeat::Repeater;
 use super::row::Kernels;
 use super::segment::Segment;
 use crate::error::Result;
-use crate::ir::{Graph, Node, Op, Symbols, Value};
+use crate::ir::{Graph, Node, Op, Prim, Symbols, Value};
 use crate::shape::Bindings;
 use crate::tensor::Tensor;
 
@@ -85,6 +85,20 @@ impl Sequence {
             );
         }
         Ok(Self { slots: slots.len(), graph, stages, outputs })
+    }
+
+    /// Folds the segment with the largest operand of a `dot`. That takes room for a while, which is best found before the
+    /// other segments have packed their weights.
+    pub fn fold_largest(&self, threads: usize) {
+        let largest = |segment: &&Segment| {
+            let products = segment.graph.nodes().iter().filter(|node| matches!(node.prim(), Some(Prim::Dot(_))));
+            products.flat_map(|node| &node.args).filter_map(|&arg| segment.graph[arg].ty.shape.numel().known()).max()
+        };
+        let segments = self.stages.iter().filter_map(|stage| match &stage.action {
+            Action::Straight(segment, _) => Some(&**segment),
+            Action::Size(_) | Action::If(..) | Action::Loop(..) => None,
+        });
+        segments.max_by_key(largest).into_iter().for_each(|segment| segment.fold(threads));
     }
 
     /// Runs it as a region of a graph with these bindings.

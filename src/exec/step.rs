@@ -99,7 +99,7 @@ impl Step {
     pub fn buffers(&self) -> Vec<BufferId> {
         match self {
             Self::Nest(nest) => {
-                let panels = nest.product.as_ref().and_then(|product| product.multiply.packed());
+                let panels = nest.product.as_ref().and_then(|product| product.multiply.right_buffer());
                 nest.views().map(|view| view.buffer).chain(panels).collect()
             }
             Self::Routine(call) => call.buffers().collect(),

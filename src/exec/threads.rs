@@ -204,3 +204,28 @@ fn wait_until(holds: impl Fn() -> bool, rest: fn()) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_task_runs_once_on_a_worker_that_the_job_has() {
+        for round in 0..3000 {
+            let (tasks, threads) = (round % 7, 1 + round % 3);
+            let runs: Vec<AtomicUsize> = (0..tasks).map(|_| 0.into()).collect();
+            for_each(tasks, threads, &|task, worker| {
+                assert!(worker < threads.min(tasks));
+                runs[task].fetch_add(1, Relaxed);
+            });
+            assert!(runs.iter().all(|count| count.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
+    fn a_panic_of_any_task_reaches_the_caller() {
+        for failing in 0..4 {
+            assert!(catch_unwind(|| for_each(4, 2, &|task, _| assert_ne!(task, failing))).is_err());
+        }
+    }
+}

@@ -3,6 +3,7 @@
 //! A task walks down a strip of neighbouring columns at once, so that its loops run along memory.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use pulp::Arch;
@@ -58,14 +59,21 @@ impl Routine for Along {
     }
 
     unsafe fn run(&self, context: &Context) -> Result<()> {
-        let work = match Kind::stored_as(self.operands[0].dtype) {
-            Kind::F32 => Self::strip::<f32, f64>,
-            Kind::F64 => Self::strip::<f64, f64>,
+        type OnStrip = unsafe fn(&Along, &Context, usize, Range<usize>) -> Result<()>;
+        type OnRows = unsafe fn(&Along, &Context, Range<usize>);
+        let (work, of_rows): (OnStrip, OnRows) = match Kind::stored_as(self.operands[0].dtype) {
+            Kind::F32 => (Self::strip::<f32, f64>, Self::argmax_of_rows::<f32>),
+            Kind::F64 => (Self::strip::<f64, f64>, Self::argmax_of_rows::<f64>),
             Kind::I32 => unreachable!("integers were cast to i64"),
-            Kind::I64 => Self::strip::<i64, i64>,
+            Kind::I64 => (Self::strip::<i64, i64>, Self::argmax_of_rows::<i64>),
         };
         let [outer, len, inner] = self.sizes;
         assert!(len > 0, "an empty axis needs no routine");
+        if self.op == AlongOp::ArgMax && inner == 1 {
+            // SAFETY: the caller's, and each row has its own element of the result.
+            context.for_ranges(outer, len, &|rows| unsafe { of_rows(self, context, rows) });
+            return Ok(());
+        }
         let strips = inner.div_ceil(STRIP);
         let effort = if let AlongOp::ArgSort(_) = self.op { SORT_EFFORT } else { 1 };
         context.try_for_ranges(outer * strips, len * inner.min(STRIP) * effort, &|range| {
@@ -105,6 +113,23 @@ struct Strip {
 }
 
 impl Along {
+    /// # Safety
+    /// As for `Routine::run`. `T` is the operand's dtype, its rows are dense, and no other task has these.
+    unsafe fn argmax_of_rows<T: Number>(&self, context: &Context, rows: Range<usize>) {
+        let (len, view) = (self.sizes[1], &self.operands[0]);
+        let x = context.elements::<T>(view.buffer).offset(view.layout.offset);
+        let result = context.elements::<i64>(self.result);
+        self.arch.dispatch(
+            #[inline(always)]
+            || {
+                for row in rows {
+                    // SAFETY: the caller's.
+                    unsafe { result.set(row, first_largest(x.skip(row * len), len) as i64) };
+                }
+            },
+        );
+    }
+
     /// A scan keeps its running totals as `Total`.
     ///
     /// # Safety
@@ -195,9 +220,6 @@ impl Strip {
         let Self { len, width, pitch } = self;
         // SAFETY: every position is within the strip.
         unsafe {
-            if pitch == 1 {
-                return result.set(0, first_largest(x, len) as i64);
-            }
             let best = &mut [T::zeroed(); STRIP][..width];
             let rows = &mut [0; STRIP][..width];
             best.iter_mut().enumerate().for_each(|(column, best)| *best = x.get(column));
@@ -205,8 +227,8 @@ impl Strip {
                 for (column, (best, best_row)) in best.iter_mut().zip(rows.iter_mut()).enumerate() {
                     let value = x.get(row * pitch + column);
                     let wins = exceeds(value, *best);
-                    *best = std::hint::select_unpredictable(wins, value, *best);
-                    *best_row = std::hint::select_unpredictable(wins, row, *best_row);
+                    *best = select_unpredictable(wins, value, *best);
+                    *best_row = select_unpredictable(wins, row, *best_row);
                 }
             }
             rows.iter().enumerate().for_each(|(column, &row)| result.set(column, row as i64));
@@ -254,21 +276,26 @@ impl Strip {
 /// So many elements are readable, and that is at least one.
 #[inline(always)]
 unsafe fn first_largest<T: Number>(x: Elements<T>, len: usize) -> usize {
+    const LANES: usize = 16;
     // SAFETY: the caller's, for whole vectors below `len` and for single elements.
-    let vector = |at: usize| unsafe { Elements(x.0.cast::<[T; 16]>()).get(at) };
+    let vector = |at: usize| unsafe { x.skip(at).cast::<[T; LANES]>().get(0) };
     let element = |at| unsafe { x.get(at) };
-    let vectors = len / 16;
-    let mut lanes = [element(0); 16];
-    for at in 0..vectors {
-        lanes.iter_mut().zip(vector(at)).for_each(|(lane, value)| *lane = lane.larger(value));
+    if len < LANES {
+        let better = |best: (usize, T), at| select_unpredictable(exceeds(element(at), best.1), (at, element(at)), best);
+        return (1..len).fold((0, element(0)), better).0;
+    }
+    // The last vector overlaps the one before it.
+    let starts = || (0..len.div_ceil(LANES)).map(|number| (number * LANES).min(len - LANES));
+    let mut lanes = vector(0);
+    for start in starts() {
+        lanes.iter_mut().zip(vector(start)).for_each(|(lane, value)| *lane = lane.larger(value));
     }
     for half in [8, 4, 2, 1] {
         (0..half).for_each(|lane| lanes[lane] = lanes[lane].larger(lanes[lane + half]));
     }
-    let largest = (16 * vectors..len).map(element).fold(lanes[0], T::larger);
-    let is_it = |value: T| (value == largest) | value.is_nan();
-    let passed = (0..vectors).take_while(|&at| !vector(at).into_iter().fold(false, |any, value| any | is_it(value)));
-    (16 * passed.count()..len).find(|&at| is_it(element(at))).unwrap_or(0)
+    let is_it = |value: T| (value == lanes[0]) | value.is_nan();
+    let has_it = |&start: &usize| vector(start).into_iter().fold(false, |any, value| any | is_it(value));
+    (starts().find(has_it).unwrap_or(0)..len).find(|&at| is_it(element(at))).unwrap_or(0)
 }
 
 /// An integer in the order of the numbers, with the zeros equal and NaN last.

@@ -1,156 +1,192 @@
-//! What one lane of a matrix product multiplies: two floats, or two pairs of small integers.
+//! What one lane of a matrix product multiplies: two floats, or a few bytes of each operand.
 
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
-use pulp::Simd;
+use std::marker::PhantomData;
 
-use super::Elements;
-use crate::tensor::Element;
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use pulp::{Simd, WithSimd};
 
-/// The type of a lane of a panel, with its arithmetic in each instruction set.
-pub trait Lane: Pod {
-    /// An element of the left operand.
-    type Left: Pod;
-    type Sum: Element + Pod;
+use super::{Elements, instructions};
+use crate::exec::number::Number;
+
+/// The type of a product's sums, with their arithmetic in each instruction set.
+pub trait Sum: Number {
     type Vector<S: Simd>: Pod;
 
-    /// Whether sums round, so that a long one must go on in a wider type.
-    const ROUNDS: bool;
+    fn splat<S: Simd>(simd: S, value: Self) -> Self::Vector<S>;
+    fn add_lanes<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
+    fn total<S: Simd>(simd: S, lanes: Self::Vector<S>) -> Self;
+}
+
+pub type Vector<T, S> = <<T as Lane>::Sum as Sum>::Vector<S>;
+
+/// The type of a lane of a panel. It meets as many bytes of the left operand as a sum has.
+pub trait Lane: Copy {
+    /// An element of the left operand.
+    type Left: Pod;
+    type Sum: Sum;
+
+    /// Whether it is a float as it is, whose panels may have any form.
+    const IS_PLAIN: bool = false;
 
     #[inline(always)]
     fn lanes<S: Simd>() -> usize {
-        size_of::<Self::Vector<S>>() / size_of::<Self::Sum>()
+        size_of::<Vector<Self, S>>() / size_of::<Self::Sum>()
     }
 
-    /// What a lane takes of the left operand, in every lane.
+    /// Runs work on these lanes with the instructions that they need.
     ///
     /// # Safety
-    /// As many elements are readable as a lane has depths.
-    unsafe fn splat<S: Simd>(simd: S, left: Elements<Self::Left>) -> Self::Vector<S>;
+    /// The panels were made for this processor and this instruction set.
+    #[inline(always)]
+    unsafe fn vectorize<S: Simd>(simd: S, work: impl WithSimd<Output = ()>) {
+        simd.vectorize(work);
+    }
+
+    /// One of the vectors of a panel's row.
+    ///
+    /// # Safety
+    /// As for `vectorize`, and the row is readable.
+    unsafe fn load<S: Simd>(simd: S, row: Elements<Self>, vector: usize) -> Vector<Self, S>;
 
     /// # Safety
-    /// A vector's lanes are readable.
-    unsafe fn load<S: Simd>(simd: S, lanes: Elements<Self>) -> Self::Vector<S>;
-
-    fn mul_add<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>, sums: Self::Vector<S>) -> Self::Vector<S>;
-    fn add_lanes<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S>;
-    fn add(a: Self::Sum, b: Self::Sum) -> Self::Sum;
-    fn total<S: Simd>(simd: S, lanes: Self::Vector<S>) -> Self::Sum;
+    /// As for `vectorize`.
+    unsafe fn mul_add<S: Simd>(
+        simd: S,
+        a: Vector<Self, S>,
+        b: Vector<Self, S>,
+        sums: Vector<Self, S>,
+    ) -> Vector<Self, S>;
 }
 
-macro_rules! float {
-    ($T:ty, $Vector:ident, $splat:ident, $add:ident, $mul_add:ident, $total:ident) => {
-        impl Lane for $T {
-            type Left = Self;
-            type Sum = Self;
+macro_rules! sum {
+    ($T:ty, $Vector:ident, $splat:ident, $add:ident, |$simd:pat_param, $lanes:ident| $total:expr) => {
+        impl Sum for $T {
             type Vector<S: Simd> = S::$Vector;
 
-            const ROUNDS: bool = true;
-
             #[inline(always)]
-            unsafe fn splat<S: Simd>(simd: S, left: Elements<Self>) -> Self::Vector<S> {
-                // SAFETY: the caller's.
-                simd.$splat(unsafe { left.get(0) })
+            fn splat<S: Simd>(simd: S, value: Self) -> S::$Vector {
+                simd.$splat(value)
             }
 
             #[inline(always)]
-            unsafe fn load<S: Simd>(_: S, lanes: Elements<Self>) -> Self::Vector<S> {
-                // SAFETY: the caller's.
-                unsafe { lanes.cast().get(0) }
-            }
-
-            #[inline(always)]
-            fn mul_add<S: Simd>(
-                simd: S,
-                a: Self::Vector<S>,
-                b: Self::Vector<S>,
-                sums: Self::Vector<S>,
-            ) -> Self::Vector<S> {
-                simd.$mul_add(a, b, sums)
-            }
-
-            #[inline(always)]
-            fn add_lanes<S: Simd>(simd: S, a: Self::Vector<S>, b: Self::Vector<S>) -> Self::Vector<S> {
+            fn add_lanes<S: Simd>(simd: S, a: S::$Vector, b: S::$Vector) -> S::$Vector {
                 simd.$add(a, b)
             }
 
             #[inline(always)]
-            fn add(a: Self, b: Self) -> Self {
-                a + b
-            }
-
-            #[inline(always)]
-            fn total<S: Simd>(simd: S, lanes: Self::Vector<S>) -> Self {
-                simd.$total(lanes)
+            fn total<S: Simd>($simd: S, $lanes: S::$Vector) -> Self {
+                $total
             }
         }
     };
 }
 
-float!(f32, f32s, splat_f32s, add_f32s, mul_add_e_f32s, reduce_sum_f32s);
-float!(f64, f64s, splat_f64s, add_f64s, mul_add_e_f64s, reduce_sum_f64s);
+sum!(f32, f32s, splat_f32s, add_f32s, |simd, lanes| simd.reduce_sum_f32s(lanes));
+sum!(f64, f64s, splat_f64s, add_f64s, |simd, lanes| simd.reduce_sum_f64s(lanes));
+sum!(i32, i32s, splat_i32s, add_i32s, |_, lanes| cast_slice(&[lanes]).iter().copied().fold(0, i32::wrapping_add));
 
-/// Bytes are multiplied as i16. An instruction that adds products of bytes in i16 would saturate.
-impl<Byte: Pod + Into<i16>> Lane for [Byte; 2] {
-    type Left = i16;
-    type Sum = i32;
-    type Vector<S: Simd> = S::i32s;
+macro_rules! plain {
+    ($T:ty, $Vector:ident, $mul_add:ident) => {
+        impl Lane for $T {
+            type Left = Self;
+            type Sum = Self;
 
-    const ROUNDS: bool = false;
+            const IS_PLAIN: bool = true;
+
+            #[inline(always)]
+            unsafe fn load<S: Simd>(_: S, row: Elements<Self>, vector: usize) -> S::$Vector {
+                // SAFETY: the caller's.
+                unsafe { row.cast().get(vector) }
+            }
+
+            #[inline(always)]
+            unsafe fn mul_add<S: Simd>(simd: S, a: S::$Vector, b: S::$Vector, sums: S::$Vector) -> S::$Vector {
+                simd.$mul_add(a, b, sums)
+            }
+        }
+    };
+}
+
+plain!(f32, f32s, mul_add_e_f32s);
+plain!(f64, f64s, mul_add_e_f64s);
+
+/// An f32 that is stored as f16, or else as bf16.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Half<const IS_F16: bool>(u16);
+
+impl<const IS_F16: bool> Lane for Half<IS_F16> {
+    type Left = f32;
+    type Sum = f32;
 
     #[inline(always)]
-    unsafe fn splat<S: Simd>(simd: S, left: Elements<i16>) -> S::i32s {
+    unsafe fn vectorize<S: Simd>(simd: S, work: impl WithSimd<Output = ()>) {
         // SAFETY: the caller's.
-        simd.splat_i32s(unsafe { left.cast().get(0) })
+        if const { IS_F16 } { unsafe { instructions::with_f16(simd, work) } } else { simd.vectorize(work) }
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, lanes: Elements<Self>) -> S::i32s {
+    unsafe fn load<S: Simd>(simd: S, row: Elements<Self>, vector: usize) -> S::f32s {
+        if const { IS_F16 } {
+            // SAFETY: the caller's.
+            return unsafe { instructions::load_f16(simd, row.skip(vector * S::F32_LANES).0.cast()) };
+        }
+        // SAFETY: the caller's, and a row has an even number of vectors.
+        let words = unsafe { row.cast().get(vector / 2) };
+        simd.transmute_f32s_u32s(match vector % 2 {
+            0 => simd.wrapping_dyn_shl_u32s(words, simd.splat_u32s(16)),
+            _ => simd.and_u32s(words, simd.splat_u32s(0xFFFF << 16)),
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add<S: Simd>(simd: S, a: S::f32s, b: S::f32s, sums: S::f32s) -> S::f32s {
+        simd.mul_add_e_f32s(a, b, sums)
+    }
+}
+
+/// So many depths of a column, which meet as many elements of the left operand in 32 bits. `Packing` describes each form.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Bytes<Left, const DEPTHS: usize, const VNNI: bool>([i8; DEPTHS], PhantomData<Left>);
+
+pub type Pairs = Bytes<i16, 2, false>;
+pub type Quads<const VNNI: bool> = Bytes<u8, 4, VNNI>;
+
+impl<Left: Pod, const DEPTHS: usize, const VNNI: bool> Lane for Bytes<Left, DEPTHS, VNNI> {
+    type Left = Left;
+    type Sum = i32;
+
+    #[inline(always)]
+    unsafe fn vectorize<S: Simd>(simd: S, work: impl WithSimd<Output = ()>) {
+        // SAFETY: the caller's.
+        if const { VNNI } { unsafe { instructions::with_vnni(simd, work) } } else { simd.vectorize(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, row: Elements<Self>, vector: usize) -> S::i32s {
+        let lanes = row.skip(vector * S::F32_LANES);
+        if const { DEPTHS == 4 } {
+            // SAFETY: the caller's.
+            return unsafe { lanes.cast().get(0) };
+        }
         let mut wide = [simd.splat_i32s(0)];
         for (position, half) in cast_slice_mut::<_, i16>(&mut wide).iter_mut().enumerate() {
             // SAFETY: the caller's.
-            *half = unsafe { lanes.cast::<Byte>().get(position) }.into();
+            *half = unsafe { lanes.cast::<i8>().get(position) }.into();
         }
         wide[0]
     }
 
     #[inline(always)]
-    fn mul_add<S: Simd>(simd: S, a: S::i32s, b: S::i32s, sums: S::i32s) -> S::i32s {
-        simd.add_i32s(sums, pair_products(simd, a, b))
-    }
-
-    #[inline(always)]
-    fn add_lanes<S: Simd>(simd: S, a: S::i32s, b: S::i32s) -> S::i32s {
-        simd.add_i32s(a, b)
-    }
-
-    #[inline(always)]
-    fn add(a: i32, b: i32) -> i32 {
-        a.wrapping_add(b)
-    }
-
-    #[inline(always)]
-    fn total<S: Simd>(_: S, lanes: S::i32s) -> i32 {
-        cast_slice(&[lanes]).iter().copied().fold(0, i32::wrapping_add)
-    }
-}
-
-/// In each lane, the sum of the products of its two i16.
-#[inline(always)]
-fn pair_products<S: Simd>(_: S, a: S::i32s, b: S::i32s) -> S::i32s {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_mm256_madd_epi16, _mm512_madd_epi16};
-        // SAFETY: a token with vectors of 32 bytes proves AVX2, and one with vectors of 64 proves AVX-512BW.
-        match size_of::<S::i32s>() {
-            32 => return cast(unsafe { _mm256_madd_epi16(cast(a), cast(b)) }),
-            64 => return cast(unsafe { _mm512_madd_epi16(cast(a), cast(b)) }),
-            _ => {}
+    unsafe fn mul_add<S: Simd>(simd: S, a: S::i32s, b: S::i32s, sums: S::i32s) -> S::i32s {
+        if const { VNNI } {
+            // SAFETY: the caller's.
+            unsafe { instructions::add_quad_products(simd, sums, a, b) }
+        } else if const { DEPTHS == 4 } {
+            simd.add_i32s(sums, instructions::saturating_quad_products(simd, a, b))
+        } else {
+            simd.add_i32s(sums, instructions::pair_products(simd, a, b))
         }
     }
-    let mut sums = [a];
-    for (lane, &b) in cast_slice_mut::<_, i32>(&mut sums).iter_mut().zip(cast_slice::<_, i32>(&[b])) {
-        let [a, b] = [*lane, b].map(|pair| cast::<_, [i16; 2]>(pair).map(i32::from));
-        *lane = a[0] * b[0] + a[1] * b[1];
-    }
-    sums[0]
 }

@@ -1,16 +1,21 @@
 //! The steps that are not row programs. Each one's tasks write disjoint elements.
 
 mod along;
-mod block;
 mod coded;
+mod coded_rows;
+mod excess;
+mod fixed;
 mod gather;
 mod generate;
 mod indices;
+mod instructions;
 mod lanes;
 mod left;
 mod multiply;
 mod pack;
+mod panels;
 mod scatter;
+mod share;
 mod tile;
 
 use std::ops::Range;
@@ -18,11 +23,14 @@ use std::sync::{Mutex, PoisonError};
 
 pub use self::along::{Along, AlongOp};
 pub use self::coded::{BLOCK_UNIT, Coded, Parts};
+pub use self::coded_rows::CodedRows;
+pub use self::excess::Excess;
 pub use self::gather::Gather;
 pub use self::generate::Generate;
 pub use self::indices::{CheckIndices, Indices};
 pub use self::multiply::{Cut, Multiply, Right};
-pub use self::pack::{Pack, Panels};
+pub use self::pack::Pack;
+pub use self::panels::{Packing, Panels, VectorShape};
 pub use self::scatter::Scatter;
 use super::buffer::{BufferId, View};
 use super::context::Context;

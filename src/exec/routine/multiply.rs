@@ -7,11 +7,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use pulp::{Arch, Simd, WithSimd};
+use pulp::Arch;
 
-use super::block::Block;
+use super::share::Share;
 use super::tile::TILE_ROWS;
-use super::{Coded, Context, Elements, Panels, Routine, pieces};
+use super::{Coded, Context, Elements, Excess, Panels, Routine, pieces};
 use crate::error::Result;
 use crate::exec::buffer::{BufferId, View};
 use crate::exec::layout::{Layout, Run};
@@ -19,6 +19,8 @@ use crate::exec::memory::CACHE_LINE;
 
 /// A task's rows of `a`, to the depth of one pass, stay in the second cache beside a panel.
 pub const MAX_ROWS: usize = 32 * TILE_ROWS;
+/// A task of an interleaved product has fewer, since they lie far apart.
+const INTERLEAVED_ROWS: usize = 8 * TILE_ROWS;
 /// The multiplications that are worth a task.
 const TASK_PRODUCTS: usize = 1 << 19;
 const TASKS_PER_THREAD: usize = 16;
@@ -41,7 +43,8 @@ pub struct Multiply {
 }
 
 pub enum Right {
-    Packed(BufferId),
+    /// With what was kept out of them.
+    Panels(BufferId, Option<Arc<Excess>>),
     Coded(Arc<Coded>),
 }
 
@@ -53,19 +56,6 @@ pub enum Cut {
     Depths,
 }
 
-/// The bytes of a vector, and the most vectors of a tile's row that leave registers for the operands.
-pub fn vector_shape(arch: Arch) -> (usize, usize) {
-    struct Probe;
-    impl WithSimd for Probe {
-        type Output = (usize, usize);
-
-        fn with_simd<S: Simd>(self, _: S) -> (usize, usize) {
-            (size_of::<S::f32s>(), if S::REGISTER_COUNT >= 32 { 4 } else { 2 })
-        }
-    }
-    arch.dispatch(Probe)
-}
-
 impl Routine for Multiply {
     fn reads(&self) -> Vec<View> {
         let Self { buffers: [a, _], batches, rows, depths, panels, .. } = self;
@@ -73,8 +63,9 @@ impl Routine for Multiply {
         let read_at_once = Run { size: panels.run * panels.lane_depths(), stride: 1 };
         let depth_ends = Layout::new(first, [Run { size: 2, stride: last - first }, read_at_once]);
         let layout = Layout::nested([&batches[0], &rows[0], &depth_ends]);
-        let lanes = batches[0].count() * panels.count() * depths.len() * panels.width;
-        let b = self.packed().map(|b| View::dense(b, panels.dtype(), lanes * panels.lane_depths()));
+        let counts = [panels.source[0].count(), panels.depth];
+        assert_eq!([batches[0].count(), depths.len()], counts, "`a` and `b` have the same batches and depths");
+        let b = self.right_buffer().map(|buffer| View { buffer, dtype: panels.dtype(), layout: panels.layout() });
         [View { buffer: *a, dtype: panels.left_dtype(), layout }].into_iter().chain(b).collect()
     }
 
@@ -98,39 +89,50 @@ impl Routine for Multiply {
             0 | 1 => 1,
             several => several.next_multiple_of(context.threads().min(several)),
         };
-        let mut row_blocks = rows.div_ceil(MAX_ROWS);
+        // Where each row holds all the batches, a thread takes a few rows through all of those.
+        let outermost = |layout: &Layout| layout.runs().first().map_or(0, |run| run.stride.abs());
+        let is_interleaved = batches > 1 && rows > MAX_ROWS && outermost(&self.rows[1]) > outermost(&self.batches[1]);
+        let mut row_blocks = rows.div_ceil(if is_interleaved { INTERLEAVED_ROWS } else { MAX_ROWS });
         let least_panels = if self.copies_left(panels) { (2 * COPY_VECTORS).div_ceil(self.panels.vectors) } else { 1 };
         let panel_blocks = wanted.div_ceil(batches * row_blocks).min(panels / least_panels).max(1);
         row_blocks = row_blocks.max(wanted.div_ceil(batches * panel_blocks).min(tiles.div_ceil(MIN_TASK_TILES)));
         context.for_each_task(batches * row_blocks * panel_blocks, &|task, _| {
             let part = |count: usize, block: usize, blocks: usize| count * block / blocks..count * (block + 1) / blocks;
-            let tiles = part(tiles, task / panel_blocks % row_blocks, row_blocks);
-            let block = Block {
-                batch: task / (panel_blocks * row_blocks),
+            let outer = task / panel_blocks;
+            let (batch, row_block) = match is_interleaved {
+                true => (outer % batches, outer / batches),
+                false => (outer / row_blocks, outer % row_blocks),
+            };
+            let tiles = part(tiles, row_block, row_blocks);
+            let share = Share {
+                batch,
                 rows: tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS),
                 panels: part(panels, task % panel_blocks, panel_blocks),
                 ..self.first_batch(&|buffer| context.elements(buffer).0)
             };
-            // SAFETY: the caller's, and the blocks of the tasks are disjoint.
-            unsafe { block.run() };
+            // SAFETY: the caller's, and the shares of the tasks are disjoint.
+            unsafe { share.run() };
         });
         Ok(())
     }
 }
 
 impl Multiply {
-    pub fn packed(&self) -> Option<BufferId> {
-        if let Right::Packed(buffer) = self.right { Some(buffer) } else { None }
+    pub fn right_buffer(&self) -> Option<BufferId> {
+        if let Right::Panels(buffer, _) = self.right { Some(buffer) } else { None }
+    }
+
+    /// Whether these panels have enough columns to pay for a copy of `a`.
+    pub fn may_copy_left(form: &Panels, panels: usize) -> bool {
+        panels * form.vectors >= COPY_VECTORS && form.run * form.lane_depths() == 1
     }
 
     /// Whether a task with so many panels copies its part of `a`.
     pub(super) fn copies_left(&self, panels: usize) -> bool {
         let Self { depths, panels: form, .. } = self;
         let is_worth =
-            panels * form.vectors >= COPY_VECTORS && depths.len() >= COPY_DEPTH && self.len(Cut::Rows) > TILE_ROWS;
-        is_worth
-            && form.run * form.lane_depths() == 1
-            && depths[0].abs_diff(depths[1]) * form.dtype().size() >= CACHE_LINE
+            Self::may_copy_left(form, panels) && depths.len() >= COPY_DEPTH && self.len(Cut::Rows) > TILE_ROWS;
+        is_worth && depths[0].abs_diff(depths[1]) * form.left_dtype().size() >= CACHE_LINE
     }
 
     /// The positions along a cut in one batch.
@@ -144,22 +146,22 @@ impl Multiply {
     /// As for `Routine::run`, on the elements of `a` and `c` that this part has. `start` gives each buffer's address.
     pub unsafe fn run_part(&self, cut: Cut, positions: Range<usize>, start: &dyn Fn(BufferId) -> *mut u8) {
         for (batch, within) in pieces(positions, self.len(cut)) {
-            let whole = Block { batch, ..self.first_batch(start) };
+            let whole = Share { batch, ..self.first_batch(start) };
             let part = match cut {
-                Cut::Rows => Block { rows: within, ..whole },
-                Cut::Depths => Block { depths: within, ..whole },
+                Cut::Rows => Share { rows: within, ..whole },
+                Cut::Depths => Share { depths: within, ..whole },
             };
             for first in part.rows.clone().step_by(MAX_ROWS) {
                 // SAFETY: the caller's.
-                unsafe { Block { rows: first..part.rows.end.min(first + MAX_ROWS), ..part.clone() }.run() };
+                unsafe { Share { rows: first..part.rows.end.min(first + MAX_ROWS), ..part.clone() }.run() };
             }
         }
     }
 
-    fn first_batch(&self, start: &dyn Fn(BufferId) -> *mut u8) -> Block<'_> {
+    fn first_batch(&self, start: &dyn Fn(BufferId) -> *mut u8) -> Share<'_> {
         let [a, c] = self.buffers.map(|buffer| Elements(start(buffer)));
-        let b = Elements(self.packed().map_or(std::ptr::null_mut(), start));
+        let b = Elements(self.right_buffer().map_or(std::ptr::null_mut(), start));
         let [rows, panels, depths] = [self.rows[0].count(), self.panels.count(), self.depths.len()].map(|len| 0..len);
-        Block { multiply: self, a, b, c, batch: 0, rows, panels, depths }
+        Share { multiply: self, a, b, c, batch: 0, rows, panels, depths }
     }
 }

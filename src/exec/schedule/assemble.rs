@@ -19,6 +19,8 @@ use crate::exec::threads;
 
 /// A group that touches more than this would only push its own inputs out of the last cache, so it writes past it.
 const STREAM_BYTES: usize = 20 << 20;
+/// Not so if the whole plan touches no more than this: most of that then stays there from run to run.
+const RESIDENT_BYTES: usize = 40 << 20;
 /// A line that is written past the cache begins and ends with ordinary stores, so it must be this long.
 const SHORTEST_STREAMED_LINE: usize = 256;
 
@@ -26,6 +28,8 @@ const SHORTEST_STREAMED_LINE: usize = 256;
 pub struct Assembler<'a> {
     pub buffers: &'a mut Vec<Buffer>,
     pub kernels: &'a Kernels,
+    /// Of the buffers that no group keeps to itself.
+    pub plan_bytes: usize,
 }
 
 impl Assembler<'_> {
@@ -45,7 +49,9 @@ impl Assembler<'_> {
         let tiling = Tiling::new(&borrowed, rows, self.buffers);
         let traffic = footprint(&borrowed, self.buffers, |buffer| !is_private(buffer));
         let prefetches = prefetch::distribute(&nests, tiling, traffic, self.buffers, is_private);
-        let streamed: Vec<_> = nests.iter().map(|nest| streamed(nest, &nests, traffic)).collect();
+        let overflows = traffic >= STREAM_BYTES && self.plan_bytes > RESIDENT_BYTES;
+        let streamed: Vec<_> =
+            nests.iter().map(|nest| if overflows { streamed(nest, &nests) } else { Vec::new() }).collect();
 
         let mut places = Vec::<Place>::new();
         let mut totals = Vec::new();
@@ -114,8 +120,8 @@ impl Assembler<'_> {
 }
 
 /// The buffers that a nest should write past the cache.
-fn streamed(nest: &LoopNest, group: &[LoopNest], traffic: usize) -> Vec<BufferId> {
-    if nest.product.is_some() || traffic < STREAM_BYTES || nest.lanes() < SHORTEST_STREAMED_LINE {
+fn streamed(nest: &LoopNest, group: &[LoopNest]) -> Vec<BufferId> {
+    if nest.product.is_some() || nest.lanes() < SHORTEST_STREAMED_LINE {
         return Vec::new();
     }
     let is_suited = |write: &&Write| {

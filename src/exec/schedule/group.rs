@@ -81,7 +81,7 @@ impl Member {
         match self {
             Self::Nest(nest) => nest.buffers().collect(),
             Self::Product { product, .. } => {
-                product.multiply.buffers.into_iter().chain(product.multiply.packed()).collect()
+                product.multiply.buffers.into_iter().chain(product.multiply.right_buffer()).collect()
             }
         }
     }

@@ -54,7 +54,9 @@ pub fn schedule(steps: Vec<Step>, buffers: &mut Vec<Buffer>, kernels: &Kernels) 
             is_private[buffer] &= *owners[buffer].get_or_insert(position) == position;
         }
     }
-    let mut assembler = Assembler { buffers, kernels };
+    let shared = buffers.iter().zip(&is_private).filter(|(_, is_private)| !**is_private);
+    let plan_bytes = shared.map(|(buffer, _)| buffer.bytes()).fold(0, usize::saturating_add);
+    let mut assembler = Assembler { buffers, kernels, plan_bytes };
     let mut stages = Vec::new();
     for steps in clusters {
         let mut nests = Vec::new();

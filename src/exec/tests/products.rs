@@ -7,7 +7,7 @@ use super::{Case, SEED, backends};
 use crate::exec::Executable;
 use crate::exec::fold::Folder;
 use crate::exec::row::Kernels;
-use crate::ir::{Builder, Conv, ConvRole, Expr, Type, concat, einsum, select};
+use crate::ir::{Builder, Conv, ConvRole, Expr, Prim, Type, concat, einsum, select};
 use crate::shape::Dim;
 use crate::tensor::{DType, Tensor};
 
@@ -19,18 +19,20 @@ fn whole(rng: &mut Rng, dtype: DType, shape: &[usize], range: std::ops::Range<i6
 /// `[columns, depth]`, from two codes to a byte or from one.
 fn dequantised<'g>(builder: &'g Builder, rng: &mut Rng, [columns, blocks, block]: [usize; 3], form: usize) -> Expr<'g> {
     let codes = match form {
-        0 | 1 => {
+        0 | 1 | 4 => {
             let bytes = builder.constant(whole(rng, DType::U8, &[columns, blocks, block / 2, 1], 0..256));
             ((bytes >> builder.constant(Tensor::new(&[2], vec![0u8, 4]))) & 15).merge_axes(2..4)
         }
         2 => builder.constant(whole(rng, DType::U8, &[columns, blocks, block], 0..256)),
         _ => builder.constant(whole(rng, DType::I8, &[blocks, block, columns], -128..128)).move_axis(2, 0),
     };
+    let levels = builder.constant(whole(rng, DType::F32, &[16], -9..9));
     let mut per_block = |name: &str, range| builder.weight(name, whole(rng, DType::F32, &[columns, blocks, 1], range));
     let centred = match form {
         0 => codes.cast(DType::F32) - 8.0,
         1 | 2 => codes.cast(DType::F32) - per_block("zeros", -3..16),
-        _ => codes.cast(DType::F32),
+        3 => codes.cast(DType::F32),
+        _ => levels.gather(codes.cast(DType::I64), 0, 0),
     };
     (centred * per_block("scales", -2..3)).merge_axes(1..3)
 }
@@ -38,7 +40,7 @@ fn dequantised<'g>(builder: &'g Builder, rng: &mut Rng, [columns, blocks, block]
 #[test]
 fn quantised_weights_stay_codes() {
     let rng = &mut Rng::with_seed(SEED);
-    for (form, rows, shape) in iproduct!(0..4, [1, 2, 7], [[270, 1, 16], [37, 5, 32], [9, 2, 520]]) {
+    for (form, rows, shape) in iproduct!(0..5, [1, 2, 7], [[270, 1, 16], [37, 5, 32], [9, 2, 520]]) {
         let builder = Builder::new();
         let weight = dequantised(&builder, rng, shape, form);
         let mut input = whole(rng, DType::F32, &[rows, shape[1] * shape[2]], -3..4).to_vec::<f32>();
@@ -49,6 +51,85 @@ fn quantised_weights_stay_codes() {
         let case = Case::new(&builder, vec![input], &outputs);
         let folder = Folder { graph: &case.graph, kernels: &Kernels::new(backends()[0]), threads: 1 };
         assert_eq!(folder.fold().unwrap().coded.len(), 2, "{}", case.listing());
+        case.check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn a_row_keeps_its_small_elements_beside_large_ones() {
+    const DEPTH: usize = 96;
+    let rng = &mut Rng::with_seed(SEED);
+    // Each column takes one element, so a loss cannot hide in a sum.
+    let codes = (0..DEPTH * DEPTH).map(|at| 8 + u8::from(at % (DEPTH + 1) == 0)).collect();
+    let codes = Tensor::new(&[DEPTH, DEPTH / 32, 32], codes);
+    for (rows, exponents) in iproduct!([1, 3], [-3..3, -14..14, -150..128, -150..-120, 90..128]) {
+        let builder = Builder::new();
+        let scales = builder.weight("scales", Tensor::new(&[DEPTH, DEPTH / 32, 1], vec![1f32; DEPTH * DEPTH / 32]));
+        let weight = ((builder.constant(codes.clone()).cast(DType::F32) - 8.0) * scales).merge_axes(1..3);
+        let element = |_| libm::ldexpf(rng.f32() * 2.0 - 1.0, rng.i32(exponents.clone()));
+        let input = Tensor::new(&[rows, DEPTH], (0..rows * DEPTH).map(element).collect());
+        let y = einsum("mk,nk->mn", [builder.input("x", Type::of(&input)), weight]);
+        // A row in fixed point is within 2^-20 of each element.
+        Case::new(&builder, vec![input], &[y]).check_on(&backends(), 16.0);
+    }
+}
+
+#[test]
+fn weights_of_bytes_never_saturate() {
+    let rng = &mut Rng::with_seed(SEED);
+    let kinds = [(DType::U8, 0), (DType::I8, -128)];
+    // Pairs of weights that add up to over 128 are absent, rare and common.
+    for ((left, least), (right, lowest), spread, rows) in iproduct!(kinds, kinds, [64, 67, 128], [1, 3, 10]) {
+        let builder = Builder::new();
+        let mut weight =
+            |shape: &[usize]| builder.constant(whole(rng, right, shape, lowest + 128 - spread..lowest + 128 + spread));
+        let [matrix, filter] = [weight(&[2, 44, 70]), weight(&[20, 5, 3, 3])];
+        let inputs =
+            [&[2, rows, 44][..], &[1, 4, rows, 5]].map(|shape| whole(rng, left, shape, least + 250..least + 256));
+        let [x, image] = [0, 1].map(|side| builder.input(format!("x{side}"), Type::of(&inputs[side])));
+        let (strides, dilations) = ([1; 2][..].into(), [1; 2][..].into());
+        let conv =
+            Conv { role: ConvRole::Output, size: [4, rows].into(), strides, dilations, pads: [1, 1].into(), groups: 1 };
+        let outputs = [x.wide_dot(matrix, [&[0], &[0]], [&[2], &[1]]), image.move_axis(3, 1).conv(filter, conv)];
+        Case::new(&builder, inputs.into(), &outputs).check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn scaled_bytes_are_multiplied_as_bytes() {
+    let rng = &mut Rng::with_seed(SEED);
+    for (left, right, [pad, size, stride]) in
+        iproduct!([DType::U8, DType::I8], [DType::U8, DType::I8], [[0, 3, 1], [1, 4, 2]])
+    {
+        let builder = Builder::new();
+        let codes = whole(rng, left, &[2, 16, 5, 5], 0..100);
+        let image = (builder.input("x", Type::of(&codes)).cast(DType::F32) - 7.0) * 0.5;
+        let mut weight = |name: &str, shape: &[usize], axis: usize| {
+            let codes = builder.constant(whole(rng, right, shape, 0..100)).cast(DType::F32);
+            let zeros = builder.constant(whole(rng, right, &[shape[axis]], 0..9)).cast(DType::F32);
+            let scales = builder.weight(name, whole(rng, DType::F32, &[shape[axis]], 1..4));
+            (codes - zeros.broadcast_in(codes.shape(), &[axis])) * scales.broadcast_in(codes.shape(), &[axis])
+        };
+        let (strides, dilations) = ([stride; 2][..].into(), [1; 2][..].into());
+        let conv = Conv {
+            role: ConvRole::Output,
+            size: [size; 2].into(),
+            strides,
+            dilations,
+            pads: [pad; 2].into(),
+            groups: 1,
+        };
+        let outputs = [
+            image.conv(weight("filter", &[33, 16, 3, 3], 0), conv),
+            einsum("nchw,cm->nhwm", [image, weight("columns", &[16, 270], 1)]),
+            einsum("nk,mk->nm", [image.flatten_around(1), weight("rows", &[20, 400], 0)]),
+            // Its scales differ along the sum.
+            einsum("nchw,cm->nhwm", [image, weight("depths", &[16, 270], 0)]),
+        ];
+        let case = Case::new(&builder, vec![codes], &outputs);
+        let graph = Executable::new(case.graph.clone()).graph;
+        let products = graph.nodes().iter().filter(|node| matches!(node.prim(), Some(Prim::Dot(_) | Prim::Conv(_))));
+        assert_eq!(products.filter(|node| node.ty.dtype == DType::F32).count(), 1);
         case.check_on(&backends(), 0.0);
     }
 }
@@ -68,7 +149,7 @@ fn a_left_operand_whose_depths_lie_far_apart_is_copied() {
 #[test]
 fn any_number_of_rows_meets_panels_from_any_layout() {
     let rng = &mut Rng::with_seed(SEED);
-    for (rows, [depth, columns]) in iproduct!(1..16, [[37, 70], [64, 3]]) {
+    for (rows, [depth, columns]) in iproduct!(1..16, [[37, 70], [64, 3], [96, 7], [9, 288]]) {
         let builder = Builder::new();
         let inputs =
             [[rows, depth], [depth, columns], [columns, depth]].map(|shape| whole(rng, DType::F32, &shape, -3..4));
@@ -95,7 +176,7 @@ fn depthwise_filters_follow_the_layout_of_the_image() {
 }
 
 #[test]
-fn a_weight_of_halves_is_widened_as_it_is_packed() {
+fn a_weight_of_halves_meets_f32() {
     let rng = &mut Rng::with_seed(SEED);
     for (dtype, rows) in iproduct!([DType::F16, DType::BF16], [1, 9]) {
         let builder = Builder::new();
@@ -104,6 +185,31 @@ fn a_weight_of_halves_is_widened_as_it_is_packed() {
         let x = builder.input("x", Type::of(&input));
         let outputs = [einsum("mk,kn->mn", [x, weight]), einsum("kn,mk->nm", [weight, x]), weight + 1.0];
         Case::new(&builder, vec![input], &outputs).check_on(&backends(), 0.0);
+    }
+}
+
+#[test]
+fn a_weight_is_kept_in_halves_only_if_nothing_changes() {
+    let rng = &mut Rng::with_seed(SEED);
+    let tiny = |exponent| libm::ldexpf(1.0, exponent);
+    let odd_ones = [
+        1.0,
+        1.0 + tiny(-10),
+        1.0 + tiny(-11),
+        1023.0 * tiny(-24),
+        1023.0 * tiny(-25),
+        65504.0,
+        131008.0,
+        f32::INFINITY,
+    ];
+    for (odd_one, rows) in iproduct!(odd_ones, [1, 3, 10]) {
+        let mut elements = whole(rng, DType::F32, &[10, 300], -99..99).to_vec::<f32>();
+        elements[299] = odd_one;
+        let builder = Builder::new();
+        let weight = builder.weight("w", Tensor::new(&[10, 300], elements));
+        let input = Tensor::new(&[rows, 10], (0..rows * 10).map(|at| f32::from(at % 11 == 0)).collect());
+        let y = einsum("mk,kn->mn", [builder.input("x", Type::of(&input)), weight]);
+        Case::new(&builder, vec![input], &[y]).check_on(&backends(), 0.0);
     }
 }
 

@@ -7,10 +7,13 @@ use crate::error::Result;
 use crate::exec::buffer::Home;
 use crate::exec::formula::{Formula, Subterm, SubtermId};
 use crate::exec::layout::{Extents, Layout, Reindexing, Run, gcd, memory_order};
-use crate::exec::routine::{BLOCK_UNIT, Coded, Multiply, Panels, Right};
+use crate::exec::routine::{BLOCK_UNIT, Coded, CodedRows, Multiply, Packing, Panels, Right};
 use crate::exec::row::Elementwise;
 use crate::ir::{Binary, Dot};
 use crate::tensor::{DType, Scalar};
+
+/// Up to so many rows are not worth decoding the weights for.
+const FEW_ROWS: usize = 3;
 
 /// A `dot`'s operand, by its side.
 pub struct CodedOperand {
@@ -89,16 +92,21 @@ impl Translator<'_> {
         let left = self.store_row_major(&mut matrix);
         let result = self.temporary(DType::F32, rows * columns);
         let run = |size: usize, stride: usize| Run { size, stride: stride as isize };
-        let panels = Panels::new([1, depth, columns].map(Layout::dense), DType::F32, 1, self.arch);
-        self.call(Multiply {
-            buffers: [left.buffer, result.buffer],
-            right: Right::Coded(operand.coded.clone()),
-            batches: [left.layout.offset, 0].map(|offset| Layout::new(offset, [])),
-            rows: [depth, columns].map(|stride| Layout::new(0, [run(rows, stride)])),
-            depths: panels.offsets(&Layout::dense(depth))?,
-            panels,
-            arch: self.arch,
-        });
+        let (coded, arch) = (operand.coded.clone(), self.arch);
+        if rows <= FEW_ROWS && coded.levels.is_none() {
+            self.call(CodedRows { left: (left.buffer, left.layout.offset), rows, coded, result: result.buffer, arch });
+        } else {
+            let panels = Panels::new([1, depth, columns].map(Layout::dense), DType::F32, Packing::Floats, 1, arch);
+            self.call(Multiply {
+                buffers: [left.buffer, result.buffer],
+                right: Right::Coded(coded),
+                batches: [left.layout.offset, 0].map(|offset| Layout::new(offset, [])),
+                rows: [depth, columns].map(|stride| Layout::new(0, [run(rows, stride)])),
+                depths: panels.offsets(&Layout::dense(depth))?,
+                panels,
+                arch,
+            });
+        }
         let transposed = Layout::new(0, [run(columns, 1), run(rows, columns)]);
         Ok(Formula::load(if side == 0 { result } else { result.with(transposed) }))
     }

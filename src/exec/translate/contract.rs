@@ -4,29 +4,26 @@
 //! enough there, the matrix routine takes their strides as they are. Else it is a multiplication and a sum like any
 //! other.
 
+use super::operands::{Ready, RightOperand};
 use super::product::is_large;
 use super::store::{LANES, axis_order, runs_on};
 use super::{Lazy, Translator};
 use crate::error::{Result, ensure};
-use crate::exec::buffer::{BufferId, Home, View};
+use crate::exec::buffer::{Home, View};
 use crate::exec::formula::{Formula, Subterm};
 use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, Run};
-use crate::exec::memory;
-use crate::exec::routine::{Multiply, Pack, Panels, Right};
+use crate::exec::routine::Multiply;
 use crate::exec::row::Elementwise;
 use crate::ir::{Binary, Dot, Reduce};
 use crate::tensor::{DType, Scalar};
-
-/// With this many rows, packing takes a small part of a product's time.
-const ROWS_THAT_HIDE_PACKING: usize = 512;
 
 /// Up to so many uses of an element, or terms of a sum, are not worth storing an operand or a matrix product.
 const FEW: usize = 2;
 /// A matrix product pays if the elements of one operand are used so often, and those of the other more than `FEW`
 /// times.
 const MANY_USES: usize = 8;
-/// From about so many columns on, a task copies a left operand whose depths lie far apart.
-const COPIED_COLUMNS: usize = 128;
+/// A product is tall if it has so many rows for each column.
+const TALL: usize = 4;
 /// A sum of more terms than this hides the cost of packing.
 const DEEP: usize = 64;
 
@@ -113,7 +110,7 @@ impl Translator<'_> {
             (_, right_slides) => right_slides,
         };
         let (a, b) = if swaps { (b, a) } else { (a, b) };
-        Ok(Formula::load(self.multiply(a, b, &results)?).cast(dtype))
+        Ok(self.multiply(a, b, &results)?.cast(dtype))
     }
 
     /// A small operand that the lines of a loop would read with a stride is first stored with that axis last.
@@ -157,7 +154,7 @@ impl Translator<'_> {
     }
 
     /// `results` has a stride on the axes that are not summed.
-    fn multiply(&mut self, a: &View, b: &View, results: &Layout) -> Result<View> {
+    fn multiply(&mut self, a: &View, b: &View, results: &Layout) -> Result<Formula> {
         let shape =
             Formula::load(a.clone()).shape_with([&b.layout, results]).expect("the operands have a common shape");
         let [a_runs, b_runs, result_runs] = [&a.layout, &b.layout, results].map(|layout| runs_on(layout, &shape));
@@ -177,26 +174,32 @@ impl Translator<'_> {
         let on = |runs: &[Run], axes: &[usize]| Layout::new(0, axes.iter().map(|&axis| runs[axis]));
         let from = |offset: isize, layout: Layout| Layout::new(offset, layout.runs().iter().copied());
 
-        let source = [from(b.layout.offset, on(&b_runs, &batch)), on(&b_runs, &depth), on(&b_runs, &columns)];
+        let layouts = [from(b.layout.offset, on(&b_runs, &batch)), on(&b_runs, &depth), on(&b_runs, &columns)];
         let depths = on(&a_runs, &depth);
         let dense_depths = depths.runs().last().filter(|run| run.stride == 1).map_or(1, |run| run.size);
-        let panels = Panels::new(source, b.dtype, dense_depths, self.arch);
-        let packed = self.pack(b.buffer, &panels, on(&a_runs, &rows).count())?;
-        let left = self.widened(a, &panels);
+        let operand =
+            RightOperand { view: b, layouts, rows: on(&a_runs, &rows).count(), dense_depths, left_dtype: a.dtype };
+        let Ready { panels, right, sums: column_sums } = self.right_operand(operand)?;
+        let left = self.left_operand(a, &panels);
 
         // Groups of a convolution are a batch here, and belong between the pixels and the channels.
-        let interleaves = a.layout.overlaps() || batch.first() > rows.first() && !rows.is_empty();
+        // Many rows with few columns keep the order that they have in the left operand.
+        let outermost = |axes: &[usize]| axes.iter().map(|&axis| a_runs[axis].stride.abs()).max();
+        let is_tall = on(&a_runs, &rows).count() >= TALL * panels.columns()
+            && !is_large(a.layout.distinct(), [results.distinct(), 0]);
+        let follows_left = is_tall && outermost(&rows) > outermost(&batch) && panels.columns() <= depths.count();
+        let interleaves = a.layout.overlaps() || follows_left || batch.first() > rows.first() && !rows.is_empty();
         let outer = if interleaves { [&rows[..], &batch] } else { [&batch[..], &rows] };
         let stored = Layout::packed(&shape, &[outer[0], outer[1], &columns].concat());
         let result = self.temporary(panels.sum_dtype(), results.distinct());
         let stored_runs = runs_on(&stored, &shape);
         // Rows that are a filter's channels and taps are copied in the order of the image.
-        if a.layout.overlaps() && panels.columns() >= COPIED_COLUMNS {
+        if a.layout.overlaps() && Multiply::may_copy_left(&panels, panels.count()) {
             rows.sort_by_key(|&axis| std::cmp::Reverse(a_runs[axis].stride.abs()));
         }
         let multiply = Multiply {
             buffers: [left, result.buffer],
-            right: Right::Packed(packed),
+            right,
             batches: [from(a.layout.offset, on(&a_runs, &batch)), on(&stored_runs, &batch)],
             rows: [on(&a_runs, &rows), on(&stored_runs, &rows)],
             depths: panels.offsets(&depths)?,
@@ -204,42 +207,19 @@ impl Translator<'_> {
             arch: self.arch,
         };
         self.add_product(multiply, &depths, b.layout.distinct());
-        let kept = (0..shape.len()).filter(|axis| !depth.contains(axis));
-        Ok(result.with(Layout::new(0, kept.map(|axis| stored_runs[axis]))))
-    }
-
-    /// The whole buffer of a view, in the dtype that meets these panels.
-    fn widened(&mut self, view: &View, panels: &Panels) -> BufferId {
-        let len = self.buffers[view.buffer].len;
-        let formula = Formula::load(view.with(Layout::dense(len))).cast(panels.left_dtype());
-        if !panels.has_spare_depths() {
-            return self.store_row_major(&mut formula.clone()).buffer;
+        let kept = shape.len() - depth.len();
+        let mut product = Formula::load(result.with(Layout::new(0, stored_runs[..kept].iter().copied())));
+        // Panels hold u8 as i8, and quads meet i8 as u8.
+        if b.dtype == DType::U8 {
+            let sums = self.row_sums(a, &shape, kept);
+            product = self.unshifted(product, -128, sums);
         }
-        let filling = Formula::constant(Scalar::Int(0), panels.left_dtype(), 1);
-        let parts = [(formula, len), (filling, 1)].map(|(formula, len)| Lazy { formula, shape: [len][..].into() });
-        self.concat(&parts, 0, &[len + 1]).as_view().expect("a concatenation is stored").buffer
-    }
-
-    /// Packs an operand that so many rows are multiplied with.
-    fn pack(&mut self, source: BufferId, panels: &Panels, rows: usize) -> Result<BufferId> {
-        let dtype = panels.dtype();
-        let panels = panels.clone();
-        let len = panels.len();
-        memory::check_room(len.saturating_mul(dtype.size()))?;
-        let weight = match &self.buffers[source].home {
-            Home::Constant(weight) => Some(weight.clone()),
-            _ => None,
-        };
-        // A gradient needs each weight in a second form, which would be a third copy of the model.
-        let is_second = weight.is_some() && self.packed.entry(source).or_insert_with(|| panels.clone()) != &panels;
-        let repacks_every_run = is_second && rows >= ROWS_THAT_HIDE_PACKING;
-        let Some(weight) = weight.filter(|_| !repacks_every_run) else {
-            let result = self.temporary(dtype, len).buffer;
-            self.call(Pack { panels, source, result, repacks_every_run });
-            return Ok(result);
-        };
-        let block = self.weights.packed(&weight, panels, self.threads)?;
-        Ok(self.buffer(dtype, len, Home::Packed(block)).buffer)
+        if let Some(sums) = column_sums.filter(|_| a.dtype == DType::I8) {
+            let sums = self.buffer(DType::I32, sums.numel(), Home::Constant(sums));
+            let layout = Layout::packed(&shape[..kept], &[&batch[..], &columns].concat());
+            product = self.unshifted(product, 128, Formula::load(sums.with(layout)));
+        }
+        Ok(product)
     }
 }
 

@@ -7,6 +7,7 @@ mod coded;
 mod contract;
 mod conv;
 mod index;
+mod operands;
 mod padding;
 mod product;
 mod reduce;

@@ -35,12 +35,13 @@ impl Translator<'_> {
         let [left_len, result_len] = axes.each_ref().map(|axes| Layout::nested(axes).distinct());
         let outermost = |layout: &Layout| layout.runs().first().map_or(0, |run| run.stride);
         let (cut, large) = match outermost(depths) > outermost(&rows[0]) {
-            _ if panels.has_spare_depths() => return self.call(multiply),
+            // No group would know what these read.
+            _ if panels.has_spare_depths() || panels.is_in_place => return self.call(multiply),
             _ if is_large(result_len, [left_len, right_len]) => (Cut::Rows, buffers[1]),
             _ if !is_large(left_len, [result_len, right_len]) => return self.call(multiply),
             false => (Cut::Rows, buffers[0]),
             // A cut might part the depths that share a row of a panel.
-            true if depths.count() > MAX_CUT_DEPTH || depths.count() != panels.depth() => return self.call(multiply),
+            true if depths.count() > MAX_CUT_DEPTH || depths.count() != panels.depth => return self.call(multiply),
             true if batches[0].count() < CUT_BATCHES && left_len < HUGE_LEN => return self.call(multiply),
             true => (Cut::Depths, buffers[0]),
         };

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Translator;
-use super::store::{SHORT_LINE, axis_order, is_tiny, runs_on};
+use super::store::{SHORT_LINE, axis_order, is_tiny, loop_order, runs_on};
 use crate::exec::formula::Formula;
 use crate::exec::layout::{AxisMap, Extents, Layout, Reindexing, divisor_in};
 use crate::exec::number::MAX_ROUNDINGS;
@@ -69,7 +69,11 @@ impl Translator<'_> {
         }
         let mut shape = x.shape_with([&row_major]).expect("a row-major view suits any other");
         let is_kept: Vec<bool> = runs_on(&row_major, &shape).iter().map(|run| run.stride != 0).collect();
-        let mut order = axis_order(&x, &shape);
+        let mut order = loop_order(&x, &shape);
+        // Lanes that share a total gain nothing by lying apart.
+        if order.last().is_some_and(|&lanes| !is_kept[lanes]) {
+            order = axis_order(&x, &shape);
+        }
         if let Some(dominant) = x.dominant().filter(|_| x.slides()) {
             // A loop over the taps of a window belongs outside the loops over a plane.
             let runs = runs_on(dominant, &shape);

@@ -24,6 +24,10 @@ const TINY_LINE: usize = 4;
 /// That pays from so many lines on.
 const MANY_LINES: usize = 64;
 
+/// So are rows and matrices up to this side when they are stored, from so many on.
+const SMALL_SIDE: usize = 8;
+const MANY_MATRICES: usize = if cfg!(test) { 9 } else { 256 };
+
 /// A transpose is cut into lines of at most this length, so that the cache lines that one reads stay for the next.
 const TRANSPOSE_TILE: usize = 128;
 
@@ -34,6 +38,9 @@ const JOINED_LINES: RangeInclusive<usize> = 64..=1024;
 /// For that, an operand's repeats are written out only if the loop is this many times larger.
 const USES_OF_WRITTEN_OUT: usize = 8;
 
+/// Around so many elements, padding is written border by border. Around fewer, one loop fills the whole first.
+const WORTH_BORDERS: usize = if cfg!(test) { 1 << 4 } else { 1 << 12 };
+
 /// Whether lines of this length in these views should be taken apart.
 pub fn is_tiny<'a>(line: usize, count: usize, mut views: impl Iterator<Item = &'a View>) -> bool {
     line <= TINY_LINE && count >= MANY_LINES * line && views.all(|view| view.dtype == DType::F32)
@@ -43,6 +50,18 @@ pub fn is_tiny<'a>(line: usize, count: usize, mut views: impl Iterator<Item = &'
 pub fn axis_order(formula: &Formula, shape: &[usize]) -> Extents {
     let strides = formula.dominant().filter(|_| formula.count > 0).and_then(|layout| layout.strides(shape));
     strides.map_or_else(|| (0..shape.len()).collect(), |strides| memory_order(&strides))
+}
+
+/// The same for a common shape, but that many short rows or small matrices go side by side: a vector has one element of each.
+pub fn loop_order(formula: &Formula, shape: &[usize]) -> Extents {
+    let mut order = axis_order(formula, shape);
+    let small = order.iter().rev().take_while(|&&axis| shape[axis] <= SMALL_SIDE).count();
+    let first_small = order.len() - small;
+    if matches!(small, 1 | 2) && first_small > 0 && shape[order[first_small - 1]] >= MANY_MATRICES && !formula.slides()
+    {
+        order[first_small - 1..].rotate_left(1);
+    }
+    order
 }
 
 impl Translator<'_> {
@@ -59,7 +78,7 @@ impl Translator<'_> {
             return view.clone();
         }
         let shape = formula.shape_with([]).expect("a formula has a common shape");
-        let layout = Layout::packed(&shape, &axis_order(formula, &shape));
+        let layout = Layout::packed(&shape, &loop_order(formula, &shape));
         let view = self.temporary(formula.dtype(), formula.count).with(layout);
         self.replace(formula, view)
     }
@@ -114,7 +133,14 @@ impl Translator<'_> {
             return filling;
         }
         let whole = self.temporary(filling.dtype(), filling.count).with(Layout::packed(shape, order));
-        if filling.count > x.formula.count {
+        let is_thin = x.formula.count >= WORTH_BORDERS && filling.count < 2 * x.formula.count;
+        if is_thin {
+            let reindexed = |border: Reindexing| filling.reindexed(shape, &border).map(|formula| (formula, border));
+            for border in borders(&x.shape, low, shape, order) {
+                let (formula, border) = reindexed(border).expect("the filling is the same throughout");
+                self.write_part(formula, &whole, shape, &border);
+            }
+        } else if filling.count > x.formula.count {
             self.write(filling, whole.clone());
         }
         self.write_part(x.formula.clone(), &whole, shape, &Reindexing::window(low, &x.shape));
@@ -163,9 +189,14 @@ impl Translator<'_> {
             && let Some(dense) = source.iter().position(|&stride| stride == 1)
         {
             // Strided loads are slow, so a formula of several is computed first, and only its result is transposed.
-            if formula.layouts().filter(|layout| strides(layout, &shape)[lanes].unsigned_abs() >= LANES).count() > 1 {
-                self.view(&mut formula);
-                return self.write(formula, to);
+            let strided = |axis: usize| {
+                formula.layouts().filter(|layout| strides(layout, &shape)[axis].unsigned_abs() >= LANES).count()
+            };
+            if strided(lanes) > strided(dense) + 1 {
+                let own = formula.shape_with([]).expect("a formula has a common shape");
+                let order = axis_order(&formula, &own);
+                let computed = self.store_in_order(formula, &own, &order);
+                return self.write(Formula::load(computed), to);
             }
             // A transpose: the next line should read the rest of the cache lines that this one has touched.
             order.retain(|axis| *axis != dense);
@@ -244,6 +275,21 @@ impl Translator<'_> {
             *view = written_out.with(Layout::packed(&shape, &axes));
         }
     }
+}
+
+/// The windows that cover a shape around `inner` from `low` on. Those across the outermost axis of `order` are the largest.
+fn borders(inner: &[usize], low: &[usize], shape: &[usize], order: &[usize]) -> Vec<Reindexing> {
+    let (mut starts, mut sizes) = (Extents::from_elem(0, shape.len()), Extents::from(shape));
+    let mut borders = Vec::new();
+    for &axis in order {
+        let end = low[axis] + inner[axis];
+        for (start, size) in [(0, low[axis]), (end, shape[axis] - end)] {
+            (starts[axis], sizes[axis]) = (start, size);
+            borders.extend((size > 0).then(|| Reindexing::window(&starts, &sizes)));
+        }
+        (starts[axis], sizes[axis]) = (low[axis], inner[axis]);
+    }
+    borders
 }
 
 /// The runs of a layout on a shape that is common to it.
